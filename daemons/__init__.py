@@ -1,0 +1,1 @@
+"""Long-running processes: controller, agent, stepd, logger."""

@@ -1,0 +1,1 @@
+"""Moving bytes: publisher, collector, journal, subscriber. Knows nothing of processes or jobs."""

@@ -1,0 +1,92 @@
+"""A job as it is stored and listed. It holds no secrets: viewers read it."""
+
+from msgspec import Struct
+
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.specs import Dependency, Shape
+
+ACTIVE_STATES = frozenset({"PENDING", "RUNNING", "COMPLETING"})
+DEFAULT_PARTITION = "main"
+
+
+class Share(Struct, frozen=True, array_like=True):
+    """A job's part of one node."""
+
+    node: str
+    cpus: int
+    tasks: int
+
+
+class ArrayMember(Struct, frozen=True, kw_only=True):
+    job: int
+    """The id of the array, which is the id of its first task."""
+    index: int
+    count: int
+    lowest: int
+    highest: int
+    stride: int = 1
+    throttle: int | None = None
+
+
+class Job(Struct, kw_only=True, omit_defaults=True):
+    id: int
+    name: str
+    user: str
+    kind: str
+    """sbatch, salloc, srun or tap."""
+    state: str = "PENDING"
+    """One of ACTIVE_STATES, or COMPLETED, FAILED, CANCELLED, TIMEOUT or NODE_FAIL."""
+    reason: str = ""
+    attempt: int = 0
+    exit: Exit = Exit()
+    submitted_ns: int = 0
+    started_ns: int = 0
+    ended_ns: int = 0
+    time_limit_seconds: float | None = None
+    shape: Shape = Shape()
+    shares: tuple[Share, ...] = ()
+    array: ArrayMember | None = None
+    dependencies: tuple[Dependency, ...] = ()
+    partition: str = DEFAULT_PARTITION
+    account: str = ""
+    requeue: bool = False
+    work_dir: bytes = b""
+    script_path: bytes = b""
+    stdin: bytes = b""
+    stdout: bytes = b""
+    stderr: bytes = b""
+    """The three paths of a batch job, with patterns expanded."""
+
+    @property
+    def active(self) -> bool:
+        return self.state in ACTIVE_STATES
+
+    @property
+    def display_id(self) -> str:
+        return f"{self.array.job}_{self.array.index}" if self.array else str(self.id)
+
+    @property
+    def nodes(self) -> list[str]:
+        return [share.node for share in self.shares]
+
+
+class JobFacts(Struct, frozen=True, kw_only=True):
+    """What file name patterns need to know of a job."""
+
+    id: int
+    name: str
+    user: str
+    attempt: int = 0
+    array_job: int | None = None
+    array_index: int | None = None
+
+    @classmethod
+    def of(cls, job: Job) -> "JobFacts":
+        return cls(
+            id=job.id,
+            name=job.name,
+            user=job.user,
+            attempt=job.attempt,
+            array_job=job.array.job if job.array else None,
+            array_index=job.array.index if job.array else None,
+        )

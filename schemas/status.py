@@ -1,0 +1,49 @@
+"""Reports on a running fabric."""
+
+from msgspec import Struct
+
+from stepwire.schemas.ids import StepKey
+
+
+class DaemonStatus(Struct, frozen=True):
+    role: str
+    """controller, agent, stepd or logger."""
+    node: str
+    pid: int
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    cpus: int
+    used_cpus: int
+    up: bool
+    hostname: str = ""
+
+
+class StepStatus(Struct, frozen=True, kw_only=True):
+    key: StepKey
+    name: str
+    nodes: list[str]
+    task_count: int
+    started_ns: int
+    time_limit_seconds: float | None = None
+    detached: bool = False
+    viewers: int = 0
+    journal_bytes: int = 0
+    unread_bytes: int = 0
+    """How far the slowest of the owner and the loggers is behind."""
+    quota_bytes: int = 0
+    stalled: bool = False
+    """Tasks are held up: unread output has reached the quota, or the journal cannot be written."""
+
+
+class TaskProbe(Struct, frozen=True, kw_only=True):
+    """What a task's processes were doing just now."""
+
+    task: int
+    pid: int
+    activity: str
+    """computing, sleeping, stopped, disk, back-pressure or gone."""
+    stacks: list[list[str]] = []
+    """For each Python process of the task, its frames, innermost first."""
+    stack_error: str = ""

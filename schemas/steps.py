@@ -1,0 +1,102 @@
+"""The state of a step at one point of its journal. It holds no secrets: viewers read it."""
+
+from msgspec import Struct
+
+from stepwire.schemas.frames import Exit, Notice
+from stepwire.schemas.ids import StepKey, source_of_file, task_of
+
+
+class Placement(Struct, frozen=True, array_like=True):
+    """The tasks of one source. Where another launcher places them, they are known once it joins."""
+
+    node: str = ""
+    tasks: tuple[int, ...] = ()
+
+
+class StepInfo(Struct, frozen=True, kw_only=True):
+    key: StepKey
+    name: str
+    task_count: int
+    started_ns: int
+    pty: bool = False
+
+
+class StreamState(Struct, array_like=True, gc=False):
+    size: int = 0
+    last_record: int = -1
+    """Position of the newest record with output of this stream: the head of its back links."""
+    last_output_ns: int = 0
+    """By the collector's clock."""
+    ended: bool = False
+    path: bytes = b""
+    label: str = ""
+
+
+class TaskState(Struct, array_like=True, gc=False):
+    source: int
+    exit: Exit | None = None
+    exited_ns: int = 0
+    """By the collector's clock."""
+
+
+class SourceState(Struct, array_like=True, gc=False):
+    node: str = ""
+    joined_ns: int = 0
+    batches: int = 0
+    done: bool = False
+    lost: str = ""
+
+    @property
+    def open(self) -> bool:
+        return not (self.done or self.lost)
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    state: str
+    """COMPLETED, FAILED, CANCELLED, TIMEOUT, NODE_FAIL or REQUEUED."""
+    exit: Exit
+    ended_ns: int
+    reason: str = ""
+
+
+class StepState(Struct, array_like=True, tag=103):
+    """Stored as a checkpoint at the start of each segment and, with an outcome, as the last record."""
+
+    info: StepInfo
+    sources: list[SourceState]
+    tasks: dict[int, TaskState] = {}
+    streams: dict[int, StreamState] = {}
+    notices: list[Notice] = []
+    """The newest few."""
+    outcome: Outcome | None = None
+
+    def source_of(self, stream: int) -> int | None:
+        task = task_of(stream)
+        if task is None:
+            return source_of_file(stream)
+        return self.tasks[task].source if task in self.tasks else None
+
+    def node_of(self, stream: int) -> str:
+        source = self.source_of(stream)
+        return self.sources[source].node if source is not None and source < len(self.sources) else ""
+
+    def node_of_task(self, task: int) -> str:
+        return self.sources[self.tasks[task].source].node if task in self.tasks else ""
+
+    def placements(self) -> list[Placement]:
+        tasks: list[list[int]] = [[] for _ in self.sources]
+        for task in sorted(self.tasks):
+            tasks[self.tasks[task].source].append(task)
+        return [Placement(source.node, tuple(own)) for source, own in zip(self.sources, tasks, strict=True)]
+
+    def last_heard_ns(self, task: int) -> int:
+        """When the task last wrote, or else when it started; 0 if it has not."""
+        streams = (self.streams.get(stream) for stream in (task * 2, task * 2 + 1))
+        joined_ns = self.sources[self.tasks[task].source].joined_ns
+        return max([joined_ns, *(stream.last_output_ns for stream in streams if stream)])
+
+    def worst_exit(self) -> Exit:
+        exits = [task.exit for task in self.tasks.values() if task.exit]
+        if any(source.lost for source in self.sources):
+            exits.append(Exit(code=1))
+        return max(exits, key=lambda exit: exit.severity, default=Exit())

@@ -1,0 +1,96 @@
+"""Versioned encodings of messages and stored files."""
+
+import re
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from stepwire.schemas.errors import Malformed, VersionError
+
+T = TypeVar("T")
+Buffer = bytes | bytearray | memoryview
+
+WIRE_VERSION = 1
+PREFIX = b"SW" + bytes([WIRE_VERSION])
+REFUSAL_PREFIX = b"SW\0"
+"""Followed by plain text, in every version, so that any peer can read why it was turned away."""
+
+_encoder = msgspec.msgpack.Encoder()
+_DECODE_ERRORS = (msgspec.DecodeError, ValueError, OverflowError, RecursionError, MemoryError)
+_FILE_HEADER = re.compile(rb"stepwire-([a-z]+) ([0-9]{1,6})\n")
+
+
+def pack(value: object) -> bytes:
+    return _encoder.encode(value)
+
+
+def encode(message: object) -> bytearray:
+    buffer = bytearray(PREFIX)
+    _encoder.encode_into(message, buffer, len(PREFIX))
+    return buffer
+
+
+def payload(message: Buffer) -> memoryview:
+    """The message without its prefix."""
+    view = memoryview(message)
+    prefix = view[: len(PREFIX)]
+    if prefix == PREFIX:
+        return view[len(PREFIX) :]
+    if prefix == REFUSAL_PREFIX:
+        raise VersionError(bytes(view[len(PREFIX) : 500]).decode("ascii", "replace"))
+    if len(prefix) == len(PREFIX) and prefix[:2] == PREFIX[:2]:
+        raise VersionError(
+            f"wire versions {prefix[2]} and {WIRE_VERSION} cannot talk to each other: use one release of "
+            "Stepwire everywhere, and stop an older fabric with `stepwire down` of its own release"
+        )
+    raise Malformed("not a Stepwire message")
+
+
+class Codec(Generic[T]):
+    """Decodes one type, building its decoder on first use to keep start-up short."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._decoder: msgspec.msgpack.Decoder[T] | None = None
+
+    def unpack(self, data: Buffer) -> T:
+        if self._decoder is None:
+            self._decoder = msgspec.msgpack.Decoder(self._kind)
+        try:
+            return self._decoder.decode(data)
+        except _DECODE_ERRORS as error:
+            raise Malformed(f"malformed data: {error}") from None
+
+    def decode(self, message: Buffer) -> T:
+        return self.unpack(payload(message))
+
+
+class FileFormat(Generic[T]):
+    """A stored file: the line `stepwire-NAME VERSION`, then its content."""
+
+    def __init__(self, name: str, version: int, kind: Any) -> None:
+        self._name = name
+        self._version = version
+        self._codec: Codec[T] = Codec(kind)
+        self.header = f"stepwire-{name} {version}\n".encode()
+
+    def check_version(self, start: Buffer, path: str) -> None:
+        """Refuses another version of this format. Bytes that are no header at all pass."""
+        match = _FILE_HEADER.match(bytes(start[:40]))
+        if match and match[1].decode() == self._name and int(match[2]) != self._version:
+            raise VersionError(
+                f"{path} has {self._name} format version {int(match[2])} and this release reads "
+                f"version {self._version}: upgrade Stepwire"
+            )
+
+    def dumps(self, value: T) -> bytes:
+        return self.header + pack(value)
+
+    def loads(self, data: bytes, path: str) -> T:
+        self.check_version(data, path)
+        try:
+            if data.startswith(self.header):
+                return self._codec.unpack(data[len(self.header) :])
+        except Malformed:
+            pass
+        raise Malformed(f"{path} is damaged, or is not a Stepwire {self._name} file")

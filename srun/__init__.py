@@ -1,0 +1,1 @@
+"""What people touch: the Python API, commands, dashboard and launch back ends."""

@@ -1,0 +1,1 @@
+"""Stepwire: live, lossless output for cluster jobs."""

@@ -1,0 +1,3 @@
+from stepwire.srun.entry import main
+
+main()
