@@ -31,6 +31,7 @@ class Shape(Spec, frozen=True, kw_only=True):
     relative: Natural | None = None
     distribution: Literal["block", "cyclic", "arbitrary"] = "block"
     exclusive: bool = False
+    overcommit: bool = False
 
 
 class Process(Spec, frozen=True, kw_only=True):

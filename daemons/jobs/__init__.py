@@ -1,0 +1,1 @@
+"""The job layer: first come, first served, counting CPUs."""

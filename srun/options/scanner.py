@@ -1,0 +1,116 @@
+"""Splits a command line into flags and operands by the rules of getopt_long."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from stepwire.schemas.errors import UnknownOption
+from stepwire.schemas.parsing import quoted
+
+
+class Spelling(Protocol):
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Long names, without dashes, and one-letter short names."""
+
+    @property
+    def takes(self) -> Literal["nothing", "value", "optional"]:
+        """An optional value must be attached: --name=VALUE or -xVALUE."""
+
+    @property
+    def own(self) -> bool:
+        """Not one of Slurm's: it gives way where an abbreviation would otherwise be ambiguous."""
+
+
+FlagT = TypeVar("FlagT", bound=Spelling)
+
+
+class Use(NamedTuple):
+    """One appearance of a flag."""
+
+    value: str | None
+    words: tuple[str, ...]
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(name[:100], list(known), 1)
+    return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
+
+
+class Scanner(Generic[FlagT]):
+    def __init__(self, command: str, flags: Iterable[FlagT]) -> None:
+        self._command = command
+        named = [(name, flag) for flag in flags for name in flag.names]
+        self.long = {name: flag for name, flag in named if len(name) > 1}
+        self._short = {name: flag for name, flag in named if len(name) == 1}
+
+    def scan(
+        self, argv: Sequence[str], *, permute: bool = False, tolerant: bool = False
+    ) -> tuple[list[tuple[FlagT | None, Use]], list[str]]:
+        """The flags and the operands. The first operand ends the flags, unless `permute`.
+
+        With `tolerant` nothing raises: what cannot be read is reported with None for its flag.
+        """
+        found: list[tuple[FlagT | None, Use]] = []
+        operands: list[str] = []
+        words = iter(argv)
+        for word in words:
+            if word == "--":
+                break
+            if word == "-" or not word.startswith("-"):
+                operands.append(word)
+                if not permute:
+                    break
+                continue
+            try:
+                found += [self._read_long(word, words)] if word[1] == "-" else self._read_bundle(word, words)
+            except UnknownOption:
+                if not tolerant:
+                    raise
+                found.append((None, Use(None, (word,))))
+        return found, [*operands, *words]
+
+    def _read_long(self, word: str, following: Iterator[str]) -> tuple[FlagT, Use]:
+        name, equals, value = word[2:].partition("=")
+        flag = self.long.get(name) or self._complete(name)
+        if equals and flag.takes == "nothing":
+            raise self._error(f"option --{flag.names[0]} takes no value")
+        if equals or flag.takes != "value":
+            return flag, Use(value if equals else None, (word,))
+        return flag, self._with_next(word, following)
+
+    def _read_bundle(self, word: str, following: Iterator[str]) -> list[tuple[FlagT, Use]]:
+        found = []
+        for position, letter in enumerate(word[1:], 2):
+            flag = self._short.get(letter)
+            if flag is None:
+                raise self._error(f"unrecognized option {quoted('-' + letter)}")
+            if flag.takes == "nothing":
+                found.append((flag, Use(None, (f"-{letter}",))))
+                continue
+            rest = word[position:]
+            if rest or flag.takes == "optional":
+                return [*found, (flag, Use(rest or None, (f"-{letter}{rest}",)))]
+            return [*found, (flag, self._with_next(f"-{letter}", following))]
+        return found
+
+    def _with_next(self, word: str, following: Iterator[str]) -> Use:
+        value = next(following, None)
+        if value is None:
+            raise self._error(f"option {word} needs a value")
+        return Use(value, (word, value))
+
+    def _complete(self, prefix: str) -> FlagT:
+        matches = {
+            flag.names[0]: flag for name, flag in self.long.items() if prefix and name.startswith(prefix)
+        }
+        flags = [flag for flag in matches.values() if not flag.own] or list(matches.values())
+        if len(flags) == 1:
+            return flags[0]
+        if flags:
+            raise self._error(f"option --{prefix} is ambiguous: it could be --{', --'.join(matches)}")
+        raise self._error(f"unrecognized option {quoted('--' + prefix)}{suggestion(prefix, self.long, '--')}")
+
+    def _error(self, cause: str) -> UnknownOption:
+        return UnknownOption(f"{cause}; see `{self._command} --help`")
