@@ -125,5 +125,8 @@ class Heartbeat(Struct, array_like=True, tag=102):
     """Tells viewers where the journal ends, and whether the collector still writes to it."""
 
     end: int
+    time_ns: int
     live: bool = True
+    stalled: bool = False
     trouble: str = ""
+    viewers: int = 0

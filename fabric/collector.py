@@ -1,0 +1,267 @@
+"""The receiving end: journals each batch once and in order, acknowledges, publishes, shares out credit."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from stepwire.fabric.disk import Disk
+from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.writer import JournalWriter
+from stepwire.schemas import limits, wire
+from stepwire.schemas.errors import Malformed
+from stepwire.schemas.frames import Batch, Frame, Heartbeat, Output, Poll
+from stepwire.schemas.ids import COLLECTOR, StepKey
+from stepwire.schemas.messages import Abandon, Ack
+from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
+from stepwire.schemas.wire import Buffer, Codec
+
+_INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
+_UNWRITTEN_FRAMES = 4096
+_LEAST_INTERVAL_SECONDS = 0.002
+_SECONDS_PER_BUSY_SOURCE = 40e-6
+
+
+class Inflow(Struct, gc=False):
+    """What the collector remembers of a source beyond the journal. A restart may forget it."""
+
+    granted_bytes: int = limits.FIRST_CREDIT_BYTES
+    unacknowledged_bytes: int = 0
+    unacknowledged_batches: int = 0
+    resend_round: int = -1
+    heard: bool = False
+    """Set by every message; for whoever watches for silence to clear."""
+
+
+class LiveStep:
+    def __init__(self, writer: JournalWriter) -> None:
+        self.writer = writer
+        self.state: StepState = writer.state
+        self.key = self.state.info.key
+        self.topic = self.key.topic
+        self.inflows = [Inflow() for _ in self.state.sources]
+        self.pins: dict[int, int] = {}
+        self.viewers = 0
+        self.over_quota = False
+        self.draining = False
+        """Its tasks are being killed, so the little that they left is taken in beyond the quota."""
+        self.trouble = ""
+        self.unwritten: list[Frame] = []
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.trouble) or (self.over_quota and not self.draining)
+
+    @property
+    def complete(self) -> bool:
+        return not self.unwritten and not any(source.open for source in self.state.sources)
+
+
+class Outlet(Protocol):
+    """Where the collector's effects go. Replies and publications may be lost."""
+
+    def reply(self, step: StepKey, source: int, message: Ack | Abandon) -> None: ...
+
+    def publish(self, topic: bytes, payload: bytes) -> None:
+        """The payload is a record, or an encoded Heartbeat."""
+
+    def recorded(self, step: LiveStep, source: int, event: Frame) -> None: ...
+
+    def polled(self, step: LiveStep, poll: Poll) -> None: ...
+
+
+class Collector:
+    """Has no socket and no clock, and never looks inside output."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        outlet: Outlet,
+        quota_bytes: int = limits.STEP_QUOTA_BYTES,
+        segment_bytes: int = limits.SEGMENT_BYTES,
+    ) -> None:
+        self.steps: dict[StepKey, LiveStep] = {}
+        self.quota_bytes = quota_bytes
+        """What one step may keep."""
+        self._disk = disk
+        self._outlet = outlet
+        self._segment_bytes = min(segment_bytes, quota_bytes // 8)
+        self._sources = 0
+        self._busy_sources = 0
+        self._last_busy_sources = 0
+
+    def open(self, info: StepInfo, placements: Sequence[Placement]) -> LiveStep:
+        writer = JournalWriter(self._disk, ledger.first_state(info, placements), self._segment_bytes)
+        writer.begin(info.started_ns)
+        return self._add(writer)
+
+    def recover(self, key: StepKey) -> LiveStep:
+        """Takes up a step after a restart. It may turn out to have its outcome already."""
+        return self._add(JournalWriter.recover(self._disk, key, self._segment_bytes))
+
+    def receive(self, message: Buffer, time_ns: int, node: str | None = None) -> LiveStep | None:
+        """Takes a message from the ingest socket, and returns its step.
+
+        With `node`, the sender may speak for that node only.
+        Raises Malformed or VersionError for a message that must be dropped.
+        """
+        body = wire.payload(message)
+        content = _INGEST.unpack(body)
+        step = self.steps.get(content.step)
+        if step is None:
+            self._outlet.reply(content.step, content.source, Abandon())
+            return None
+        if not 0 <= content.source < len(step.inflows):
+            raise Malformed("no such source")
+        source, inflow = step.state.sources[content.source], step.inflows[content.source]
+        if node is not None and node != source.node:
+            raise Malformed("published as another node")
+        inflow.heard = True
+        if isinstance(content, Poll):
+            # The source no longer has what a damaged journal lost: viewers will see the offsets jump.
+            source.batches = max(source.batches, content.oldest - 1)
+            if content.sent > source.batches:
+                inflow.resend_round = content.round
+            self.acknowledge(step, content.source)
+            self._outlet.polled(step, content)
+        elif self.is_next(step, content):
+            if not ledger.may_send(step.state, content):
+                raise Malformed("frames of another source")
+            self._take(step, content, body, time_ns)
+        return step
+
+    def is_next(self, step: LiveStep, batch: Batch) -> bool:
+        """Drops duplicates, and batches behind a lost one: the next poll brings those again."""
+        source = step.state.sources[batch.source]
+        return batch.number == source.batches + 1 and source.open
+
+    def acknowledge(self, step: LiveStep, source: int) -> None:
+        known, inflow = step.state.sources[source], step.inflows[source]
+        if known.lost:
+            self._outlet.reply(step.key, source, Abandon())
+            return
+        share = limits.TOTAL_CREDIT_BYTES // max(1, self._sources)
+        credit = 0 if step.stalled else min(limits.MOST_CREDIT_BYTES, max(limits.LEAST_CREDIT_BYTES, share))
+        inflow.granted_bytes = credit
+        inflow.unacknowledged_bytes = inflow.unacknowledged_batches = 0
+        busy = max(self._busy_sources, self._last_busy_sources)
+        interval = max(_LEAST_INTERVAL_SECONDS, busy * _SECONDS_PER_BUSY_SOURCE)
+        self._outlet.reply(step.key, source, Ack(known.batches, credit, interval, inflow.resend_round))
+
+    def note(self, step: LiveStep, event: Frame, time_ns: int) -> None:
+        """Records an event of the collector's own: now, or as soon as the journal can be written."""
+        if len(step.unwritten) < _UNWRITTEN_FRAMES + len(step.inflows):
+            step.unwritten.append(event)
+        self._write_notes(step, time_ns)
+
+    def pin(self, step: LiveStep, holder: int, position: int | None) -> None:
+        """Keeps records from `position` on for a holder. None lets go."""
+        if position is None:
+            step.pins.pop(holder, None)
+        else:
+            step.pins[holder] = position
+        if step.over_quota:
+            self._keep_quota(step)
+
+    def drain(self, step: LiveStep) -> None:
+        step.draining = True
+        self._acknowledge_all(step)
+
+    def seal(self, step: LiveStep, outcome: Outcome) -> bool:
+        """Records the end. The caller has synced the journal first. False if the disk refuses."""
+        try:
+            step.writer.seal(outcome)
+        except OSError as error:
+            self._troubled(step, error)
+            return False
+        step.trouble = ""
+        self.beat(step, outcome.ended_ns)
+        return True
+
+    def close(self, step: LiveStep) -> None:
+        step.writer.close()
+        self._sources -= len(step.inflows)
+        del self.steps[step.key]
+
+    def tick(self, time_ns: int) -> None:
+        """To be called twice a second."""
+        self._last_busy_sources, self._busy_sources = self._busy_sources, 0
+        for step in list(self.steps.values()):
+            if step.unwritten:
+                self._write_notes(step, time_ns)
+            if step.writer.size_bytes > self.quota_bytes or step.over_quota:
+                self._keep_quota(step)
+            self.beat(step, time_ns)
+
+    def beat(self, step: LiveStep, time_ns: int) -> None:
+        if step.viewers:
+            beat = Heartbeat(step.writer.end, time_ns, True, step.stalled, step.trouble, step.viewers)
+            self._outlet.publish(step.topic, bytes(wire.encode(beat)))
+
+    def _add(self, writer: JournalWriter) -> LiveStep:
+        step = self.steps[writer.state.info.key] = LiveStep(writer)
+        self._sources += len(step.inflows)
+        return step
+
+    def _take(self, step: LiveStep, batch: Batch, body: Buffer, time_ns: int) -> None:
+        if not self._append(step, batch, body, time_ns):
+            return
+        inflow = step.inflows[batch.source]
+        inflow.unacknowledged_bytes += len(body)
+        inflow.unacknowledged_batches += 1
+        if inflow.unacknowledged_batches == 2:
+            self._busy_sources = min(self._sources, self._busy_sources + 1)
+        if step.writer.size_bytes > self.quota_bytes:
+            self._keep_quota(step)
+        if (
+            inflow.unacknowledged_bytes * 4 >= inflow.granted_bytes
+            or inflow.unacknowledged_batches * 4 >= limits.UNACKNOWLEDGED_BATCHES
+            or step.state.sources[batch.source].done
+        ):
+            self.acknowledge(step, batch.source)
+        self._report(step, batch)
+
+    def _append(self, step: LiveStep, batch: Batch, body: Buffer, time_ns: int) -> bool:
+        try:
+            head = step.writer.append(batch, body, time_ns)
+        except OSError as error:
+            self._troubled(step, error)
+            return False
+        if step.trouble:
+            step.trouble = ""
+            self._acknowledge_all(step)
+        if len(body) > limits.PUBLISHED_RECORD_BYTES:
+            # Viewers fetch large records from the journal: the feed's queues stay small in bytes,
+            # and one more viewer costs the collector no copy.
+            self.beat(step, time_ns)
+        elif step.viewers:
+            self._outlet.publish(step.topic, head + body)
+        return True
+
+    def _write_notes(self, step: LiveStep, time_ns: int) -> None:
+        batch = Batch(step.key, COLLECTOR, 0, step.unwritten)
+        if self._append(step, batch, wire.pack(batch), time_ns):
+            step.unwritten = []
+            self._report(step, batch)
+
+    def _report(self, step: LiveStep, batch: Batch) -> None:
+        for frame in batch.frames:
+            if not isinstance(frame, Output):
+                self._outlet.recorded(step, batch.source, frame)
+
+    def _troubled(self, step: LiveStep, error: OSError) -> None:
+        step.trouble = error.strerror or str(error)
+
+    def _keep_quota(self, step: LiveStep) -> None:
+        try:
+            within = step.writer.trim(self.quota_bytes, min(step.pins.values(), default=step.writer.end))
+        except OSError:
+            within = False
+        if step.over_quota == within:
+            step.over_quota = not within
+            self._acknowledge_all(step)
+
+    def _acknowledge_all(self, step: LiveStep) -> None:
+        for source, known in enumerate(step.state.sources):
+            if known.open:
+                self.acknowledge(step, source)

@@ -1,0 +1,159 @@
+"""Input runs the other way, with its own credit, and is never stored. Neither end has a socket or a clock."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from stepwire.schemas import limits
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import Fed, Feed
+
+_KEPT_CHUNKS = 256
+_FIRST_POLL_SECONDS = 0.002
+_LAST_POLL_SECONDS = 0.5
+
+
+class Feeder:
+    """Keeps input until every source that still has a reading task has passed it on."""
+
+    def __init__(self, step: StepKey, identity: int, sources: Iterable[int], now: float) -> None:
+        self._step = step
+        self._identity = identity
+        self._consumed = dict.fromkeys(sources, 0)
+        self._unheard = set(self._consumed)
+        self._kept: deque[Feed] = deque()
+        self._outbox: list[Feed] = []
+        self.size = 0
+        self._ended = False
+        self._round = 0
+        self._poll_seconds = _FIRST_POLL_SECONDS
+        self._poll_at = now
+
+    @property
+    def closed(self) -> bool:
+        """No task reads any more."""
+        return not self._consumed
+
+    def room(self) -> int:
+        kept_bytes = self.size - self._kept[0].offset if self._kept else 0
+        full = kept_bytes + limits.INPUT_CHUNK_BYTES > limits.INPUT_WINDOW_BYTES
+        if full or self.closed or self._ended or len(self._kept) >= _KEPT_CHUNKS:
+            return 0
+        return limits.INPUT_CHUNK_BYTES
+
+    def write(self, data: bytes) -> None:
+        chunk = Feed(self._step, self._identity, self.size, memoryview(data))
+        self.size += len(data)
+        self._kept.append(chunk)
+        if not self._unheard:
+            self._outbox.append(chunk)
+
+    def end(self) -> None:
+        self._ended = True
+        self._poll_at = 0
+
+    def receive(self, fed: Fed) -> None:
+        if fed.source not in self._consumed:
+            return
+        if fed.closed:
+            del self._consumed[fed.source]
+        else:
+            self._consumed[fed.source] = max(self._consumed[fed.source], fed.consumed)
+        slowest = min(self._consumed.values(), default=self.size)
+        while self._kept and self._kept[0].offset + len(self._kept[0].data) <= slowest:
+            self._kept.popleft()
+        starting = bool(self._unheard)
+        self._unheard.discard(fed.source)
+        if not self._unheard and (starting or fed.resend_round == self._round):
+            self._round += 1
+            self._outbox = list(self._kept)
+            if self._ended:
+                self._poll_at = 0
+
+    def outgoing(self, now: float) -> list[Feed]:
+        outbox, self._outbox = self._outbox, []
+        if now >= self.deadline():
+            outbox.append(Feed(self._step, self._identity, self.size, end=self._ended, round=self._round))
+            self._poll_seconds = min(_LAST_POLL_SECONDS, self._poll_seconds * 1.5)
+            self._poll_at = now + (self._poll_seconds if self._unheard else _LAST_POLL_SECONDS)
+        return outbox
+
+    def deadline(self) -> float:
+        waiting = not self.closed and (self._kept or self._ended)
+        return self._poll_at if waiting else float("inf")
+
+
+class _Progress(Struct):
+    received: int = 0
+    consumed: int = 0
+    resend_round: int = -1
+
+
+class InputBuffer:
+    """A node's copy of the input. Each task reads at its own pace; one that has closed holds up nobody."""
+
+    def __init__(self, step: StepKey, source: int, tasks: Iterable[int]) -> None:
+        self._step = step
+        self._source = source
+        self._read = dict.fromkeys(tasks, 0)
+        self._chunks: deque[Feed] = deque()
+        self._start = 0
+        self._end = 0
+        self._ended = False
+        self._feeders: dict[int, _Progress] = {}
+        self._to_answer: set[int] = set()
+
+    def receive(self, feed: Feed) -> None:
+        progress = self._feeders.setdefault(feed.feeder, _Progress())
+        has_room = self._end - self._start < limits.INPUT_FEEDERS * limits.INPUT_WINDOW_BYTES
+        if feed.offset == progress.received and self._read and not self._ended and has_room:
+            self._ended = feed.end
+            if len(feed.data):
+                self._chunks.append(feed)
+                self._end += len(feed.data)
+                progress.received += len(feed.data)
+                return
+        if not len(feed.data):
+            if feed.offset > progress.received:
+                progress.resend_round = feed.round
+            self._to_answer.add(feed.feeder)
+
+    def unread(self, task: int) -> list[memoryview]:
+        skip = self._read[task] - self._start
+        parts = []
+        for chunk in self._chunks:
+            if skip < len(chunk.data):
+                parts.append(chunk.data[skip:])
+            skip = max(0, skip - len(chunk.data))
+        return parts
+
+    def at_end(self, task: int) -> bool:
+        return self._ended and self._read[task] == self._end
+
+    def advance(self, task: int, size: int) -> None:
+        self._read[task] += size
+        self._release()
+
+    def close(self, task: int) -> None:
+        del self._read[task]
+        self._release()
+        if not self._read:
+            self._to_answer.update(self._feeders)
+
+    def outgoing(self) -> list[Fed]:
+        answers = []
+        for feeder in self._to_answer:
+            known = self._feeders[feeder]
+            closed = not self._read
+            answers.append(Fed(self._step, self._source, feeder, known.consumed, closed, known.resend_round))
+        self._to_answer.clear()
+        return answers
+
+    def _release(self) -> None:
+        slowest = min(self._read.values(), default=self._end)
+        while self._chunks and self._start + len(self._chunks[0].data) <= slowest:
+            chunk = self._chunks.popleft()
+            self._start += len(chunk.data)
+            self._feeders[chunk.feeder].consumed += len(chunk.data)
+            self._to_answer.add(chunk.feeder)

@@ -1,0 +1,1 @@
+"""Append-only segments per step. docs/protocol.md gives the format."""

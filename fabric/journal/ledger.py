@@ -1,0 +1,116 @@
+"""How records change a step's state. The collector, recovery and every viewer share these rules."""
+
+from collections.abc import Sequence
+
+from stepwire.schemas import limits
+from stepwire.schemas.frames import (
+    Batch,
+    FileNamed,
+    Frame,
+    Notice,
+    Output,
+    SourceDone,
+    SourceJoined,
+    SourceLost,
+    StreamEnded,
+    TaskExited,
+)
+from stepwire.schemas.ids import COLLECTOR, STDERR, index_of_file, is_file, task_stream
+from stepwire.schemas.steps import Placement, SourceState, StepInfo, StepState, StreamState, TaskState
+
+_KEPT_NOTICES = 16
+
+
+def first_state(info: StepInfo, placements: Sequence[Placement]) -> StepState:
+    return StepState(
+        info,
+        [SourceState(placement.node) for placement in placements],
+        {task: TaskState(source) for source, placement in enumerate(placements) for task in placement.tasks},
+    )
+
+
+def may_send(state: StepState, batch: Batch) -> bool:
+    """Whether a source speaks only of its own node, tasks and files, and never repeats a byte."""
+    source = batch.source
+    joining: set[int] = set()
+    sizes: dict[int, int] = {}
+
+    def owns(stream: int) -> bool:
+        if stream < 0 or (is_file(stream) and index_of_file(stream) >= limits.FILES_PER_NODE):
+            return False
+        return state.source_of(stream) == source or stream >> 1 in joining
+
+    for frame in batch.frames:
+        if isinstance(frame, Output):
+            known = state.streams.get(frame.stream)
+            size = sizes.get(frame.stream, known.size if known else 0)
+            allowed = owns(frame.stream) and size <= frame.offset < 2**62
+            sizes[frame.stream] = frame.offset + len(frame.data)
+        elif isinstance(frame, StreamEnded | FileNamed):
+            allowed = owns(frame.stream)
+        elif isinstance(frame, TaskExited):
+            allowed = owns(task_stream(frame.task, STDERR))
+        elif isinstance(frame, SourceJoined):
+            joining = set(frame.tasks)
+            allowed = state.sources[source].node in ("", frame.node) and all(
+                0 <= task < state.info.task_count
+                and state.tasks.get(task, TaskState(source)).source == source
+                for task in joining
+            )
+        else:
+            allowed = not isinstance(frame, SourceLost)
+        if not allowed:
+            return False
+    return True
+
+
+def back_links(state: StepState, batch: Batch) -> list[int]:
+    streams = state.streams
+    return [
+        streams[frame.stream].last_record if frame.stream in streams else -1
+        for frame in batch.frames
+        if isinstance(frame, Output)
+    ]
+
+
+def stream_state(state: StepState, stream: int) -> StreamState:
+    known = state.streams.get(stream)
+    if known is None:
+        known = state.streams[stream] = StreamState()
+    return known
+
+
+def apply_frame(state: StepState, source: int, frame: Frame, position: int, time_ns: int) -> None:
+    if isinstance(frame, Output):
+        stream = stream_state(state, frame.stream)
+        stream.size = frame.offset + len(frame.data)
+        stream.last_record = position
+        stream.last_output_ns = time_ns
+    elif isinstance(frame, StreamEnded):
+        stream = stream_state(state, frame.stream)
+        stream.size = frame.size
+        stream.ended = True
+    elif isinstance(frame, TaskExited):
+        state.tasks[frame.task] = TaskState(source, frame.exit, time_ns)
+    elif isinstance(frame, SourceJoined):
+        state.sources[source].node = frame.node
+        state.sources[source].joined_ns = time_ns
+        for task in frame.tasks:
+            state.tasks.setdefault(task, TaskState(source))
+    elif isinstance(frame, FileNamed):
+        stream = stream_state(state, frame.stream)
+        stream.path = frame.path
+        stream.label = frame.label
+    elif isinstance(frame, SourceDone):
+        state.sources[source].done = True
+    elif isinstance(frame, SourceLost):
+        state.sources[frame.source].lost = frame.reason
+    elif isinstance(frame, Notice):
+        state.notices = [*state.notices[1 - _KEPT_NOTICES :], frame]
+
+
+def apply_batch(state: StepState, batch: Batch, position: int, time_ns: int) -> None:
+    if batch.source != COLLECTOR:
+        state.sources[batch.source].batches = batch.number
+    for frame in batch.frames:
+        apply_frame(state, batch.source, frame, position, time_ns)

@@ -1,0 +1,1 @@
+"""The ZeroMQ sockets around the protocol cores."""

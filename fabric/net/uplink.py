@@ -1,0 +1,71 @@
+"""A publisher on its two sockets: PUSH for output, DEALER for what comes back."""
+
+import zmq
+
+from stepwire.fabric.net import sockets
+from stepwire.fabric.net.client import REPLY
+from stepwire.fabric.publisher import Publisher
+from stepwire.schemas import limits, wire
+from stepwire.schemas.contact import Contact
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import Ack, Attach, FromHub, Request, ToHub
+
+_REATTACH_SECONDS = 0.45
+_LAST_RECONNECT_SECONDS = 30.0
+
+
+class Uplink:
+    def __init__(self, contact: Contact, step: StepKey, source: int, now: float) -> None:
+        self.publisher = Publisher(step, source, now)
+        self.welcomed = False
+        """The hub has answered at least once."""
+        self.heard = now
+        self._contact = contact
+        self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
+        self._connect(now)
+
+    def close(self) -> None:
+        self._push.close()
+        self.socket.close()
+
+    def send(self, message: ToHub) -> None:
+        sockets.send(self.socket, wire.encode(Request(0, message)))
+
+    def flush(self, now: float) -> None:
+        """Sends what the publisher has, and mends the link if the hub has gone quiet."""
+        publisher = self.publisher
+        if publisher.unanswered_seconds(now) > _REATTACH_SECONDS and now - self._attached > _REATTACH_SECONDS:
+            silent = min(publisher.unanswered_seconds(now), now - self._connected)
+            if self._contact.remote and silent > self._reconnect_seconds:
+                # A dead TCP link says nothing. Backing off lets a crowd finish its handshakes.
+                self._reconnect_seconds = min(_LAST_RECONNECT_SECONDS, self._reconnect_seconds * 1.5)
+                self.close()
+                self._connect(now)
+            else:
+                self._attach(now)
+        for message in publisher.outgoing(now):
+            sockets.send(self._push, message)
+
+    def receive(self, now: float) -> list[FromHub]:
+        """Takes acknowledgements itself, and returns all other messages."""
+        messages: list[FromHub] = []
+        while sockets.readable(self.socket):
+            body = REPLY.decode(self.socket.recv(copy=False).buffer).body
+            self.heard = now
+            if isinstance(body, Ack):
+                self.welcomed = True
+                self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
+                self.publisher.acknowledge(body)
+            else:
+                messages.append(body)
+        return messages
+
+    def _connect(self, now: float) -> None:
+        self._push, _ = sockets.connect(zmq.PUSH, self._contact.ingest, self._contact)
+        self.socket, _ = sockets.connect(zmq.DEALER, self._contact.control, self._contact)
+        self._connected = now
+        self._attach(now)
+
+    def _attach(self, now: float) -> None:
+        self._attached = now
+        self.send(Attach(self.publisher.step, self.publisher.source))

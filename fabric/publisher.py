@@ -1,0 +1,127 @@
+"""The sending end: numbers batches, keeps them until acknowledged, and spends credit."""
+
+from collections import deque
+
+from stepwire.schemas import limits, wire
+from stepwire.schemas.frames import Batch, Frame, Output, Poll, SourceDone, StreamEnded
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import Ack
+from stepwire.schemas.wire import Buffer
+
+_BUSY_POLL_SECONDS = 0.5
+_FRAMES_PER_BATCH = 256
+_BURST_BATCHES = 6
+_UNPACED_BYTES = 48 * limits.KIB
+
+
+class Publisher:
+    """Has no socket and no clock. Any message that it hands out may be lost, delayed or doubled."""
+
+    def __init__(self, step: StepKey, source: int, now: float) -> None:
+        self.step = step
+        self.source = source
+        self.last_order = 0
+        self.unacknowledged_bytes = 0
+        self.credit_bytes = limits.FIRST_CREDIT_BYTES
+        self._sizes: dict[int, int] = {}
+        self._frames: list[Frame] = []
+        self._frame_bytes = 0
+        self._kept: deque[bytearray] = deque()
+        self._outbox: list[Buffer] = []
+        self._sent = 0
+        self._round = 0
+        self._done = False
+        self._interval = 0.001
+        self._paced_until = now
+        self._polled = now
+        self._asking_since: float | None = now
+
+    @property
+    def settled(self) -> bool:
+        """The source is done, and all that it sent is in the journal."""
+        return self._done and not self._kept and not self._frames
+
+    @property
+    def blocked(self) -> bool:
+        """Out of credit: reading must wait for an acknowledgement."""
+        free = self.credit_bytes - self.unacknowledged_bytes - self._frame_bytes
+        return free * 4 <= self.credit_bytes or len(self._kept) >= limits.UNACKNOWLEDGED_BATCHES
+
+    def room(self, now: float) -> int:
+        """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
+        if self.blocked or now < self._ready_at():
+            return 0
+        return min(limits.FRAME_BYTES, self.credit_bytes - self.unacknowledged_bytes) - self._frame_bytes
+
+    def write(self, stream: int, data: Buffer, time_ns: int) -> None:
+        """`data` must stay unchanged until the next call of `outgoing`."""
+        offset = self._sizes.get(stream, 0)
+        self._sizes[stream] = offset + len(data)
+        self._frame_bytes += len(data)
+        self.add(Output(stream, offset, time_ns, memoryview(data)))
+
+    def end_stream(self, stream: int) -> None:
+        self.add(StreamEnded(stream, self._sizes.pop(stream, 0)))
+
+    def finish(self) -> None:
+        self.add(SourceDone())
+        self._done = True
+
+    def add(self, frame: Frame) -> None:
+        self._frames.append(frame)
+        if len(self._frames) >= _FRAMES_PER_BATCH:
+            self._close_batch()
+
+    def outgoing(self, now: float) -> list[Buffer]:
+        """The messages to push, in order."""
+        if self._frames:
+            if self._frame_bytes < _UNPACED_BYTES:
+                self._paced_until = max(self._paced_until, now) + self._interval
+            self._close_batch()
+        if now >= self._poll_at():
+            self._polled = now
+            if self._asking_since is None:
+                self._asking_since = now
+            oldest = self._sent - len(self._kept) + 1
+            poll = Poll(self.step, self.source, self._round, oldest, self._sent, self.last_order)
+            self._outbox.append(wire.encode(poll))
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def acknowledge(self, ack: Ack) -> None:
+        while self._kept and self._sent - len(self._kept) < ack.number:
+            self.unacknowledged_bytes -= len(self._kept.popleft())
+        self.credit_bytes = ack.credit_bytes
+        self._interval = ack.interval_seconds
+        self._asking_since = None
+        # One resend per round, so a slow collector is not buried in copies.
+        if ack.resend_round == self._round:
+            self._round += 1
+            self._outbox = list(self._kept)
+
+    def deadline(self, now: float) -> float:
+        """When `room` or `outgoing` may next change by time alone."""
+        ready_at = self._ready_at()
+        return min(ready_at, self._poll_at()) if ready_at > now else self._poll_at()
+
+    def unanswered_seconds(self, now: float) -> float:
+        return 0 if self._asking_since is None else now - self._asking_since
+
+    def unacknowledged(self) -> list[bytearray]:
+        return list(self._kept)
+
+    def _ready_at(self) -> float:
+        return self._paced_until - self._interval * (_BURST_BATCHES - 1)
+
+    def _poll_at(self) -> float:
+        quiet = self._asking_since is None and self.credit_bytes and not self._kept
+        return self._polled + (limits.HEARTBEAT_SECONDS if quiet else _BUSY_POLL_SECONDS)
+
+    def _close_batch(self) -> None:
+        self._sent += 1
+        message = wire.encode(Batch(self.step, self.source, self._sent, self._frames))
+        self._frames = []
+        self._frame_bytes = 0
+        self._kept.append(message)
+        self._outbox.append(message)
+        self.unacknowledged_bytes += len(message)
