@@ -43,9 +43,10 @@ def place_job(shape: Shape, capacity: dict[str, int], free: dict[str, int]) -> t
 def place_step(shape: Shape, shares: Sequence[Share], used: dict[str, int] | None) -> list[Placement] | None:
     """The tasks of each node, or None while other steps hold the CPUs. Raises if it can never run."""
     capacity = {share.node: share.cpus for share in shares}
-    for node in shape.nodelist:
-        if node not in capacity:
-            raise NotFound(f"node {quoted(node)} is not in the job, which has {_listed(capacity)}")
+    named = set(shape.nodelist)
+    if len(named & capacity.keys()) < min(len(named), _most_nodes(shape)):
+        absent = min(named - capacity.keys())
+        raise NotFound(f"node {quoted(absent)} is not in the job, which has {_listed(capacity)}")
     if shape.relative:
         if shape.relative >= len(shares):
             raise UsageError(
@@ -66,6 +67,10 @@ def step_cpus(shape: Shape, placement: Placement, share: Share) -> int:
 
 def _cpus(shape: Shape, tasks: int, capacity: int) -> int:
     return min(capacity, (1 if shape.overcommit else tasks) * (shape.cpus_per_task or 1))
+
+
+def _most_nodes(shape: Shape) -> int:
+    return min(shape.max_nodes or limits.HOSTS, shape.ntasks or limits.HOSTS)
 
 
 def _listed(nodes: Mapping[str, int]) -> str:
@@ -124,7 +129,7 @@ def _choose_nodes(shape: Shape, slots: _Slots) -> _Slots | None:
         each = shape.ntasks_per_node or 1
         slots = {node: each for node, room in slots.items() if room >= each}
     required = set(shape.nodelist)
-    ceiling = min(shape.max_nodes or limits.HOSTS, shape.ntasks or limits.HOSTS)
+    ceiling = _most_nodes(shape)
     fewest = min(max(shape.min_nodes or 1, len(required)), ceiling)
     if len(required) > ceiling:  # the list is then a choice, not a demand
         slots = {node: room for node, room in slots.items() if node in required}
