@@ -1,0 +1,1 @@
+"""The commands that bear Slurm's names."""

@@ -1,0 +1,96 @@
+"""Command lines of the commands that list and cancel jobs."""
+
+import os
+import pwd
+import sys
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from stepwire.schemas.parsing import is_number
+from stepwire.srun.options.help import flag_line
+from stepwire.srun.options.scanner import Scanner
+
+
+class Flag(NamedTuple):
+    spelling: str
+    """NAMES, NAMES=VALUE or NAMES[=VALUE], with | between the names."""
+    help: str
+    own: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.spelling.partition("=")[0].removesuffix("[").split("|"))
+
+    @property
+    def takes(self) -> Literal["nothing", "value", "optional"]:
+        return "optional" if "[=" in self.spelling else "value" if "=" in self.spelling else "nothing"
+
+
+class Arguments:
+    """What was given, by each flag's first name."""
+
+    def __init__(self, values: dict[str, list[str]], operands: list[str]) -> None:
+        self._values = values
+        self.operands = operands
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def last(self, name: str) -> str:
+        return self._values.get(name, [""])[-1]
+
+    def items(self, name: str) -> list[str]:
+        """The items of all the flag's comma-separated lists."""
+        return [item for value in self._values.get(name, []) for item in value.split(",") if item]
+
+    def users(self) -> list[str]:
+        """The names of the users chosen by --user and --me."""
+        users = self.items("user") + ([str(os.getuid())] if "me" in self else [])
+        return users + [_user_name(int(user)) for user in users if is_number(user)]
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return str(uid)
+
+
+class CommandLine:
+    def __init__(self, usage: str, *flags: Flag, footer: str = "") -> None:
+        self._usage = usage
+        self._flags = (*flags, Flag("help|usage", "show this text"), Flag("version|V", "show the version"))
+        self._footer = footer
+
+    def parse(self, argv: Sequence[str]) -> Arguments:
+        """Flags may follow operands."""
+        found, operands = Scanner(self._usage.split()[0], self._flags).scan(argv, permute=True)
+        values: dict[str, list[str]] = {}
+        for flag, use in found:
+            if flag:
+                values.setdefault(flag.names[0], []).append(use.value or "")
+        return Arguments(values, operands)
+
+    def answer(self, arguments: Arguments) -> bool:
+        """Prints the help or the version, if asked to."""
+        if "help" in arguments:
+            from textwrap import fill
+
+            lines = [
+                flag_line(flag.names, flag.spelling[len("|".join(flag.names)) :], flag.help)
+                for flag in self._flags
+            ]
+            footer = ["", *(fill(line, 100) for line in self._footer.split("\n"))] if self._footer else []
+            write_lines([f"Usage: {self._usage}", "", "Options:", *lines, *footer])
+        elif "version" in arguments:
+            from importlib.metadata import version
+
+            write_lines([f"stepwire {version('stepwire')}"])
+        return "help" in arguments or "version" in arguments
+
+
+def write_lines(lines: Sequence[str]) -> None:
+    """Bytes that are not UTF-8 come out as they went in."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"))
+    sys.stdout.buffer.flush()
