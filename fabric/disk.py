@@ -75,12 +75,14 @@ def open_private(path: str, flags: int) -> int:
         return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def replace_file(path: str, data: bytes) -> None:
+def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
     """Readers see the old content or the new, never a part."""
     draft = f"{path}.{os.getpid()}.new"
     fd = open_private(draft, os.O_WRONLY | os.O_TRUNC)
     try:
         write_all(fd, [data])
+        if mode:
+            os.fchmod(fd, mode)
         os.rename(draft, path)
     except OSError:
         remove_file(draft)

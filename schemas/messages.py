@@ -123,7 +123,7 @@ class AwaitJob(Message):
 class JobReport(Message):
     job: Job
     """Of a finished array, the task that ended worst."""
-    environment: dict[str, str] = {}
+    environment: dict[bytes, bytes] = {}
 
 
 class ReleaseJob(Message):
@@ -185,7 +185,7 @@ class Hold(Message):
 class Order(Message):
     """Something for every node of a step to do. The hub numbers orders and repeats them until done."""
 
-    action: Literal["signal", "terminate", "close_stdout", "resize"]
+    action: Literal["signal", "terminate", "close_stdout", "close_stderr", "resize"]
     signal: SignalNumber = 0
     grace_seconds: float = 0
     """For terminate: the time from `signal` to SIGKILL."""
@@ -208,6 +208,10 @@ class Forward(Message):
     step: int | None
     attempt: int
     spec: LoggerSpec
+
+
+class LoggerStarted(Message):
+    logger: int
 
 
 class AwaitLogger(Message):
@@ -250,6 +254,7 @@ class Attach(Message):
 
     step: StepKey
     source: Natural
+    pid: int = 0
 
 
 class Ack(Message):
@@ -267,12 +272,11 @@ class Abandon(Message):
 
 
 class Fed(Message):
-    """How much of a feeder's input a source has received, and passed on to its tasks."""
+    """How much of a feeder's input a source has passed on to its tasks."""
 
     step: StepKey
     source: Natural
     feeder: int
-    received: int
     consumed: int
     closed: bool = False
     resend_round: int = -1
@@ -317,6 +321,8 @@ class Launch(Message):
     spec: StepSpec
     facts: JobFacts
     script: bytes = b""
+    output_paths: tuple[bytes, bytes] | None = None
+    """Of a batch script: where its stdout and stderr end up."""
 
 
 class AgentReport(Message):
@@ -326,7 +332,8 @@ class AgentReport(Message):
     cpus: Annotated[int, Meta(ge=1, le=limits.CPUS_PER_NODE)]
     running: list[tuple[StepKey, int]] = []
     """Steps, with their stepd's process id."""
-    died: list[tuple[StepKey, str]] = []
+    ended: list[tuple[StepKey, str]] = []
+    """Steps whose stepd is gone, and how it went. They are reported until the reply says to forget them."""
 
 
 class AgentReply(Message):
@@ -342,7 +349,7 @@ ToHub = (
 )  # fmt: skip
 FromHub = (
     Done | Waiting | Refusal | FabricStatus | JobList | FolderList | FileData | ProbeReport
-    | Submitted | JobReport | StepStarted
+    | Submitted | JobReport | StepStarted | LoggerStarted
     | Ack | Abandon | Order | Feed | Fed | Probe | FileClaims | Launch | AgentReply
 )  # fmt: skip
 

@@ -65,6 +65,8 @@ class LoggerSpec(Spec, frozen=True, kw_only=True):
     stderr: FileRoute | None = None
     label_format: str = ""
     only_task: int | None = None
+    remarks: bool = True
+    """Whether gaps and the reason for an early end are written into the files."""
     umask: int = 0o022
 
 
@@ -127,6 +129,8 @@ class StepSpec(Spec, frozen=True, kw_only=True):
     time_limit_seconds: Seconds | None = None
     warn_silent_seconds: Seconds | None = None
     on_disconnect: Literal["detach", "cancel"] = "detach"
+    pinned: bool = True
+    """Whether the owner reads the output, so that retention must wait for it."""
 
 
 class Dependency(Spec, frozen=True, kw_only=True):
@@ -155,7 +159,7 @@ class BatchSpec(Spec, frozen=True, kw_only=True):
 
 class JobSpec(Spec, frozen=True, kw_only=True):
     name: Name
-    kind: Literal["sbatch", "salloc", "srun"]
+    kind: Literal["sbatch", "salloc", "srun", "tap"]
     shape: Shape = Shape()
     submit_dir: bytes = b"/"
     work_dir: bytes = b"/"

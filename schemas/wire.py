@@ -1,6 +1,7 @@
 """Versioned encodings of messages and stored files."""
 
 import re
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -51,18 +52,28 @@ class Codec(Generic[T]):
 
     def __init__(self, kind: Any) -> None:
         self._kind = kind
-        self._decoder: msgspec.msgpack.Decoder[T] | None = None
+        _codecs.append(self)
+
+    @cached_property
+    def decoder(self) -> msgspec.msgpack.Decoder[T]:
+        return msgspec.msgpack.Decoder(self._kind)
 
     def unpack(self, data: Buffer) -> T:
-        if self._decoder is None:
-            self._decoder = msgspec.msgpack.Decoder(self._kind)
         try:
-            return self._decoder.decode(data)
+            return self.decoder.decode(data)
         except _DECODE_ERRORS as error:
             raise Malformed(f"malformed data: {error}") from None
 
     def decode(self, message: Buffer) -> T:
         return self.unpack(payload(message))
+
+
+_codecs: list[Codec[Any]] = []
+
+
+def prepare_codecs() -> list[object]:
+    """Builds all decoders now, so that no forked daemon has to."""
+    return [codec.decoder for codec in _codecs]
 
 
 class FileFormat(Generic[T]):

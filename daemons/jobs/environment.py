@@ -1,7 +1,7 @@
 """The SLURM_* variables of a job, a step and a task. Each level overrides the one before."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ids import BATCH, StepKey
@@ -15,6 +15,10 @@ CLUSTER_NAME = "stepwire"
 
 def _as_text(variables: dict[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
 def job_variables(job: Job, spec: JobSpec) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """A hub's sockets. Local ones sit in a private folder; TCP ones admit listed CURVE keys only."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import zmq
 from msgspec import Struct
@@ -46,12 +46,16 @@ class Server:
         self._identities: dict[str, Identity] = {}
 
     def bind_local(self, contact: Contact) -> None:
-        """Must come before `bind_tcp`: a listener keeps the security options that it was bound with."""
+        """Must come first: a listener keeps the security options that it was bound with."""
         for name, socket in self._sockets.items():
             socket.bind(getattr(contact, name))
 
     def bind_tcp(
-        self, address: str, ports: range | None, keys: KeyPair, identify: Callable[[str], Identity | None]
+        self,
+        address: str,
+        ports: Sequence[int] | None,
+        keys: KeyPair,
+        identify: Callable[[str], Identity | None],
     ) -> list[int]:
         """Binds control, ingest and feed to the first free ports of the range, or else to any."""
         self._identify = identify

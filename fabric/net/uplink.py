@@ -1,5 +1,7 @@
 """A publisher on its two sockets: PUSH for output, DEALER for what comes back."""
 
+import os
+
 import zmq
 
 from stepwire.fabric.net import sockets
@@ -68,4 +70,4 @@ class Uplink:
 
     def _attach(self, now: float) -> None:
         self._attached = now
-        self.send(Attach(self.publisher.step, self.publisher.source))
+        self.send(Attach(self.publisher.step, self.publisher.source, os.getpid()))

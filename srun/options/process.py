@@ -96,13 +96,13 @@ def build_process(
         task_argv=task_argv or {},
         environment=environment,
         cwd=work_dir(options, cwd),
-        umask=_umask(),
+        umask=current_umask(),
         rlimits={number: resource.getrlimit(number)[0] for number in resources},
         gpus_per_task=options.gpus_per_task if options.command == "srun" else 0,
     )
 
 
-def _umask() -> int:
+def current_umask() -> int:
     # os.umask reads the mask only by changing it, which other threads of the caller would notice.
     try:
         with open("/proc/self/status", "rb") as status:

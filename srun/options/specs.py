@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from stepwire.daemons.jobs.environment import encoded
 from stepwire.schemas import limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.specs import BatchSpec, FileRoute, Forwarding, JobSpec, Shape, StepSpec
@@ -55,14 +56,14 @@ def step_spec(options: Options, environ: Mapping[str, str], cwd: bytes, *, insid
     argv = _command(options)
     shape, task_argv = _with_programs(options, _shape(options), cwd)
     environment = task_environment(options, environ, new_job=not inside_job)
-    environment |= _encoded(options.exports)
+    environment |= encoded(options.exports)
     # Inside a job, SLURM_JOB_NAME is the job's name and not a wish for the step's.
     name = None if inside_job and "job_name" in options.inherited else options.job_name
     if name:
         environment[b"SLURM_JOB_NAME"] = name.encode()
     if prefix := _container_command(options, environ):
         environment = {key: value for key, value in environment.items() if not _is_container_flag(key)}
-        environment |= _encoded(options.container)
+        environment |= encoded(options.container)
     if inside_job and not (shape.min_nodes or shape.ntasks or shape.nodelist):
         # As with --jobid from outside the job: all of its nodes.
         shape = replace(shape, max_nodes=limits.HOSTS)
@@ -99,10 +100,6 @@ def _command(options: Options) -> tuple[bytes, ...]:
 
 def _name_of(path: bytes) -> str:
     return values.unicode_text(os.path.basename(path) or path)[: limits.NAME_CHARACTERS]
-
-
-def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
 def _shape(options: Options) -> Shape:

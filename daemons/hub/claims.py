@@ -1,0 +1,88 @@
+"""Giving each forwarded file one reader per job, however many steps and nodes see it.
+
+Claims are files in the job's folder, so they outlive a hub, and the hubs of a Slurm job share them.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
+from stepwire.daemons.hub.steps import StepHost
+from stepwire.fabric.disk import open_private, read_file, remove_file, replace_file, write_all
+from stepwire.schemas.errors import Malformed
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import ClaimFiles, FileClaims, FileMark
+from stepwire.schemas.wire import FileFormat
+
+_IDENTITY = re.compile(r"[0-9a-f]{16,32}")
+
+
+class _Claim(Struct, frozen=True):
+    step: StepKey
+    source: int
+
+
+_CLAIM: FileFormat[_Claim] = FileFormat("claim", 1, _Claim)
+_MARK: FileFormat[FileMark] = FileFormat("mark", 1, FileMark)
+
+
+def claims_folder(jobs: str, job: int) -> str:
+    return f"{jobs}/{job}/claims"
+
+
+def mark_as_output(jobs: str, job: int, identities: Iterable[str]) -> None:
+    for identity in filter(_IDENTITY.fullmatch, identities):
+        os.close(open_private(f"{claims_folder(jobs, job)}/{identity}.output", os.O_WRONLY))
+
+
+class FileBroker:
+    def __init__(self, host: StepHost, dispatcher: Dispatcher, is_output: Callable[[str], bool]) -> None:
+        self._host = host
+        self._is_output = is_output
+        self._reply = dispatcher.tell
+        dispatcher.on(ClaimFiles, self._claim, NODES)
+
+    def _claim(self, call: Call, request: ClaimFiles) -> None:
+        self._host.running(request.step).check_sender(call, request.source)
+        folder = claims_folder(self._host.disk.root, request.step.job)
+        mine, answer = _Claim(request.step, request.source), FileClaims(released=list(request.released))
+        for identity in filter(_IDENTITY.fullmatch, request.released):
+            if self._holder(f"{folder}/{identity}") == mine:
+                replace_file(f"{folder}/{identity}.mark", _MARK.dumps(request.released[identity]))
+                remove_file(f"{folder}/{identity}")
+        for identity in filter(_IDENTITY.fullmatch, request.wanted):
+            path = f"{folder}/{identity}"
+            if self._is_output(identity) or os.path.exists(f"{path}.output"):
+                answer.never.append(identity)
+            elif self._take(path, mine):
+                mark = read_file(f"{path}.mark")
+                answer.granted[identity] = _MARK.loads(mark, path) if mark else None
+            else:
+                answer.busy.append(identity)
+        self._reply(call.peer, answer)
+
+    def _holder(self, path: str) -> _Claim | None:
+        try:
+            return _CLAIM.loads(read_file(path) or b"", path)
+        except Malformed:
+            return None
+
+    def _take(self, path: str, mine: _Claim) -> bool:
+        holder = self._holder(path)
+        if holder and holder.step.attempt < mine.step.attempt:
+            remove_file(path)
+        try:
+            fd = open_private(path, os.O_WRONLY | os.O_EXCL)
+        except FileExistsError:
+            return holder == mine
+        try:
+            write_all(fd, [_CLAIM.dumps(mine)])
+        except OSError:
+            remove_file(path)
+            raise
+        finally:
+            os.close(fd)
+        return True

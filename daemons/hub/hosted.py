@@ -1,0 +1,78 @@
+"""A step as its hub knows it."""
+
+import time
+
+from stepwire.daemons.hub.dispatch import Call
+from stepwire.fabric.collector import LiveStep
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.status import StepStatus
+from stepwire.schemas.steps import Outcome
+from stepwire.schemas.stored import StoredStep
+
+OWNER_PIN = 0
+
+
+class HostedStep:
+    def __init__(self, stored: StoredStep, live: LiveStep) -> None:
+        self.stored = stored
+        self.live = live
+        self.key = live.key
+        self.state = live.state
+        self.spec = stored.spec
+        self.outcome: Outcome | None = live.state.outcome
+        self.source_on = {placement.node: source for source, placement in enumerate(stored.placements)}
+        self.routes: dict[int, bytes] = {}
+        """The connection of each attached source."""
+        self.pids: dict[int, int] = {}
+        self.feeders: dict[int, bytes] = {}
+        self.silences = [0.0] * len(live.inflows)
+        self.owner_silence = 0.0
+        self.trouble_seconds = 0.0
+        self.promised_ranks: set[int] = set()
+        self.given_up: set[int] = set()
+        self.unsynced: set[str] = set()
+        self.syncing = False
+        self.synced = False
+        self.job_ending = False
+        self.ending_seconds = 0.0
+        self.unstalled_ns = 0
+        self.warned_silent: dict[int, int] = {}
+        """For each task reported as silent, when it had last been heard."""
+        self.held_open = False
+        """Whoever set this has more to record before the end."""
+        self.exit: Exit | None = None
+        """Set where the launcher knows better than the journal."""
+
+    def check_sender(self, call: Call, source: int) -> None:
+        identity = call.peer.identity
+        if source >= len(self.state.sources):
+            raise StepwireError(f"step {self.key} has no source {source}")
+        if identity.role == "node" and identity.name != self.state.sources[source].node:
+            raise StepwireError("a node's key speaks for that node only")
+
+    def decide_outcome(self) -> Outcome:
+        exit, verdict = self.exit or self.state.worst_exit(), self.stored.verdict
+        if verdict and not exit.failed and not self.stored.launched:
+            exit = Exit(code=1)
+        state = verdict.state if verdict else "FAILED" if exit.failed else "COMPLETED"
+        return Outcome(
+            state=state, exit=exit, ended_ns=time.time_ns(), reason=verdict.reason if verdict else ""
+        )
+
+    def status(self, quota_bytes: int) -> StepStatus:
+        writer = self.live.writer
+        return StepStatus(
+            key=self.key,
+            name=self.state.info.name,
+            nodes=list(dict.fromkeys(source.node for source in self.state.sources if source.node)),
+            task_count=self.state.info.task_count,
+            started_ns=self.state.info.started_ns,
+            time_limit_seconds=self.spec.time_limit_seconds,
+            detached=self.stored.detached,
+            viewers=self.live.viewers,
+            journal_bytes=writer.size_bytes,
+            unread_bytes=max(0, writer.end - min(self.live.pins.values(), default=writer.end)),
+            quota_bytes=quota_bytes,
+            stalled=self.live.stalled,
+        )

@@ -1,0 +1,165 @@
+"""A collector on its sockets, with everything that serves its steps, and the loop that drives them."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+
+import zmq
+
+from stepwire.daemons import processes
+from stepwire.daemons.home import Home
+from stepwire.daemons.hub.claims import FileBroker
+from stepwire.daemons.hub.dispatch import VIEWERS, Call, Dispatcher
+from stepwire.daemons.hub.loggers import LoggerPool
+from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
+from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.supervision import Supervisor
+from stepwire.daemons.settings import listen_addresses, local_contact
+from stepwire.fabric.net import sockets
+from stepwire.fabric.net.server import Server
+from stepwire.schemas import wire
+from stepwire.schemas.contact import Contact, Identity, KeyPair
+from stepwire.schemas.errors import Malformed, StepwireError, VersionError
+from stepwire.schemas.frames import Heartbeat
+from stepwire.schemas.ids import step_of_topic
+from stepwire.schemas.messages import FileData, FolderList, ListFolder, ReadFile
+from stepwire.schemas.stored import Settings
+
+TICK_SECONDS = 0.5
+_MESSAGES_PER_TURN = 256
+_TURN_SECONDS = 0.002
+_TOPICS = 65_536
+_STEP_FOLDER = r"[0-9]{1,19}/(?:batch|[0-9]{1,10})@[0-9]{1,10}"
+_LISTABLE = re.compile(rf"|[0-9]{{1,19}}|{_STEP_FOLDER}")
+_READABLE = re.compile(rf"[0-9]{{1,19}}/job|{_STEP_FOLDER}/[0-9a-f]{{16}}\.seg")
+
+
+class Hub:
+    def __init__(self, home: Home, settings: Settings, socket_folder: str) -> None:
+        self.settings = settings
+        self.contact = local_contact(socket_folder)
+        self.server = Server()
+        self.server.bind_local(self.contact)
+        self.dispatcher = Dispatcher(self.server)
+        self.host = StepHost(home, settings, self.server, self.dispatcher)
+        self.loggers = LoggerPool(home, self.contact, self.host, self.dispatcher)
+        self.on_tick: list[Callable[[float, float], None]] = []
+        """Called with the seconds lived through since the last tick, and the monotonic time."""
+        self.readers: dict[int, Callable[[], None]] = {self.host.syncer.fd: self.host.syncer.collect}
+        self._supervisor = Supervisor(self.host, settings.node_silence_seconds)
+        self._probes = ProbeRelay(self.host, self.server, self.dispatcher)
+        InputRelay(self.host, self.server, self.dispatcher)
+        FileBroker(self.host, self.dispatcher, self.loggers.writes_file)
+        self.dispatcher.on(ListFolder, self._list_folder, VIEWERS)
+        self.dispatcher.on(ReadFile, self._read_file, VIEWERS)
+        self._ticked = time.monotonic()
+
+    def listen(
+        self,
+        listen: str,
+        ports: Sequence[int] | None,
+        keys: KeyPair,
+        identify: Callable[[str], Identity | None],
+    ) -> Contact:
+        """Opens the TCP endpoints. The contact lacks only the keys of whoever is to use it."""
+        address, name = listen_addresses(listen)
+        host = f"[{name}]" if ":" in name else name
+        control, ingest, feed = (
+            f"tcp://{host}:{port}" for port in self.server.bind_tcp(address, ports, keys, identify)
+        )
+        return Contact(control=control, ingest=ingest, feed=feed, server_key=keys.public)
+
+    def close(self) -> None:
+        """Gives the last replies a moment to leave."""
+        self.server.close(linger_seconds=0.2)
+        zmq.Context.instance().term()
+
+    def turn(self) -> None:
+        """Waits for work, at most until the next tick, and does a bounded share of each kind."""
+        server = self.server
+        watched = server.watched + [(fd, sockets.POLLIN) for fd in self.readers]
+        for ready in sockets.wait(watched, self._ticked + TICK_SECONDS - time.monotonic()):
+            if ready is server.ingest:
+                self.take_output()
+            elif ready is server.control:
+                self._take_requests()
+            elif ready is server.feed:
+                self._take_subscriptions()
+            elif ready is server.authenticator:
+                server.authenticate()
+            elif reader := self.readers.get(ready):
+                reader()
+        now = time.monotonic()
+        if now >= self._ticked + TICK_SECONDS:
+            seconds, self._ticked = min(now - self._ticked, 2 * TICK_SECONDS), now
+            self._tick(seconds, now)
+        self.dispatcher.retry()
+
+    def take_output(self) -> None:
+        collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
+        while found := self.server.next_output():
+            message, sender = found
+            try:
+                live = collector.receive(
+                    message, time.time_ns(), sender.name if sender.role == "node" else None
+                )
+            except (Malformed, VersionError):
+                self.server.dropped += 1
+            else:
+                if live and live.writer.unsynced:
+                    self.host.sync_full_segments(live)
+            if time.monotonic() > deadline:
+                break
+
+    def _take_requests(self) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while found := self.server.next_request():
+            try:
+                self.dispatcher.handle(*found)
+            except Exception as error:  # one request must never cost every step its collector
+                self.server.dropped += 1
+                processes.log_failure(type(found[1].body).__name__, error)
+            if time.monotonic() > deadline:
+                break
+
+    def _take_subscriptions(self) -> None:
+        viewers = self.host.viewers
+        for _ in range(_MESSAGES_PER_TURN):
+            if not (found := self.server.next_subscription()):
+                break
+            topic, change = found
+            key = step_of_topic(topic)
+            if key is None or (topic not in viewers and len(viewers) >= _TOPICS):
+                continue
+            count = viewers[topic] = viewers.get(topic, 0) + change
+            if count <= 0:
+                del viewers[topic]
+            if live := self.host.collector.steps.get(key):
+                live.viewers = max(0, count)
+                self.host.collector.beat(live, time.time_ns())
+            else:
+                self._say_ended(topic)
+
+    def _say_ended(self, topic: bytes) -> None:
+        self.server.publish(topic, bytes(wire.encode(Heartbeat(0, time.time_ns(), live=False))))
+
+    def _tick(self, seconds: float, now: float) -> None:
+        self._supervisor.tick(seconds, now)
+        self.host.tick()
+        self.loggers.tick()
+        self._probes.tick(seconds)
+        self.dispatcher.tick(seconds)
+        for topic in self.host.viewers.keys() - {live.topic for live in self.host.collector.steps.values()}:
+            self._say_ended(topic)
+        for callback in self.on_tick:
+            callback(seconds, now)
+
+    def _list_folder(self, call: Call, request: ListFolder) -> FolderList:
+        if not _LISTABLE.fullmatch(request.path):
+            raise StepwireError("only jobs and journals can be listed")
+        return FolderList([name for name in self.host.disk.names(request.path) if name.isascii()])
+
+    def _read_file(self, call: Call, request: ReadFile) -> FileData:
+        if not _READABLE.fullmatch(request.path):
+            raise StepwireError("only job records and journals can be read")
+        return FileData(self.host.disk.read(request.path, request.offset, request.size))

@@ -1,0 +1,176 @@
+"""Starting loggers, starting them again when they die, and knowing when files are complete."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from stepwire.daemons import processes
+from stepwire.daemons.home import Home
+from stepwire.daemons.hub.claims import mark_as_output
+from stepwire.daemons.hub.dispatch import Call, Dispatcher
+from stepwire.daemons.hub.hosted import HostedStep
+from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.logger.main import forget_logger, run_logger
+from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.net.sockets import new_token
+from stepwire.schemas.contact import Contact
+from stepwire.schemas.errors import Malformed, StepwireError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.jobs import JobFacts
+from stepwire.schemas.messages import AwaitFiles, AwaitLogger, Done, LoggerReport, Waiting
+from stepwire.schemas.specs import LoggerSpec
+from stepwire.schemas.stored import LOGGER_FORMAT, LoggerTask
+
+_KEPT_FAILURES = 256
+
+
+class Logger:
+    def __init__(self, task: LoggerTask) -> None:
+        self.task = task
+        self.pid = 0
+        self.ready = False
+        self.files: set[str] = set()
+
+    def covers(self, key: StepKey) -> bool:
+        return key == self.task.step if self.task.step else key.job == self.task.facts.id
+
+
+class LoggerPool:
+    def __init__(self, home: Home, contact: Contact, host: StepHost, dispatcher: Dispatcher) -> None:
+        self.loggers: dict[int, Logger] = {}
+        self.on_progress: list[Callable[[HostedStep], None]] = []
+        """Called when a step's own logger has opened its files, and when it has ended."""
+        self._home = home
+        self._contact = contact
+        self._host = host
+        self._dispatcher = dispatcher
+        self._failures: dict[int, str] = {}
+        self._children: set[int] = set()
+        dispatcher.on(LoggerReport, self._report)
+        dispatcher.on(AwaitLogger, self._await_logger)
+        dispatcher.on(AwaitFiles, self._await_files)
+
+    def start(self, facts: JobFacts, step: StepKey | None, spec: LoggerSpec, identity: int = 0) -> int:
+        task = LoggerTask(
+            id=identity or new_token(), facts=facts, step=step, spec=spec, contact=self._contact
+        )
+        replace_file(f"{self._home.loggers}/{task.id}", LOGGER_FORMAT.dumps(task))
+        self._run(self._add(task))
+        return task.id
+
+    def recover(self) -> None:
+        for name in filter(str.isdigit, list_folder(self._home.loggers)):
+            path = f"{self._home.loggers}/{name}"
+            try:
+                logger = self._add(LOGGER_FORMAT.loads(read_file(path) or b"", path))
+                logger.pid = int(read_file(self._lock_path(logger)) or 0)
+            except Malformed as error:
+                processes.log(str(error))
+                remove_file(path)
+
+    def pin_new_step(self, step: HostedStep) -> None:
+        for logger in self.loggers.values():
+            if logger.covers(step.key):
+                step.live.pins[logger.task.id] = 0
+
+    def writing(self, step: HostedStep) -> bool:
+        return step.stored.logger in self.loggers
+
+    def writes_file(self, identity: str) -> bool:
+        return any(identity in logger.files for logger in self.loggers.values())
+
+    def tick(self) -> None:
+        for pid in list(self._children):
+            try:
+                if os.waitpid(pid, os.WNOHANG)[0]:
+                    self._children.remove(pid)
+            except ChildProcessError:
+                self._children.remove(pid)
+        for logger in self.loggers.values():
+            if logger.pid not in self._children:
+                try:
+                    self._run(logger)
+                except OSError as error:
+                    processes.log(f"cannot start a logger: {error.strerror}")
+
+    def _add(self, task: LoggerTask) -> Logger:
+        logger = self.loggers[task.id] = Logger(task)
+        for step in self._steps_of(logger):
+            step.live.pins[task.id] = 0
+        return logger
+
+    def _steps_of(self, logger: Logger) -> list[HostedStep]:
+        if logger.task.step:
+            return [step] if (step := self._host.steps.get(logger.task.step)) else []
+        return [step for step in self._host.steps.values() if logger.covers(step.key)]
+
+    def _lock_path(self, logger: Logger) -> str:
+        return f"{self._home.runtime}/logger-{logger.task.id}.lock"
+
+    def _run(self, logger: Logger) -> None:
+        """The lock makes it the only writer of its files, also across a restart of the hub."""
+        if (lock := processes.try_lock(self._lock_path(logger))) is not None:
+            try:
+                logger.pid = processes.fork(
+                    "logger", partial(run_logger, self._home, logger.task), keep=[lock]
+                )
+                self._children.add(logger.pid)
+                os.write(lock, b"%10d" % logger.pid)
+            finally:
+                os.close(lock)
+
+    def _report(self, call: Call, report: LoggerReport) -> Done:
+        logger = self.loggers.get(report.logger)
+        if logger is None:
+            return Done()
+        steps = self._steps_of(logger)
+        own = [step for step in steps if step.stored.logger == report.logger]
+        if report.state == "ready":
+            logger.ready = True
+            logger.files.update(report.files)
+            try:
+                mark_as_output(self._home.jobs, logger.task.facts.id, report.files)
+            except OSError:
+                pass  # while the logger lives, `writes_file` knows them too
+        elif report.text and (logger.ready or not own):
+            for step in steps:
+                self._host.notice(step, "logger", f"error: {report.text}")
+        if report.state in ("done", "failed"):
+            self._finish(logger, report.text, own)
+        for step in own:
+            for callback in self.on_progress:
+                callback(step)
+        if report.state in ("done", "failed"):
+            for step in steps:
+                self._host.pin(step, report.logger, None)
+        self._dispatcher.wake()
+        return Done()
+
+    def _finish(self, logger: Logger, failure: str, own: list[HostedStep]) -> None:
+        if failure:
+            processes.log(f"job {logger.task.facts.id}: {failure}")
+            self._failures[logger.task.id] = failure
+            if len(self._failures) > _KEPT_FAILURES:
+                del self._failures[next(iter(self._failures))]
+            for step in own:
+                step.stored.file_error = failure
+                self._host.save(step)
+        del self.loggers[logger.task.id]
+        forget_logger(self._home, logger.task.id)
+        remove_file(self._lock_path(logger))
+
+    def _await_logger(self, call: Call, request: AwaitLogger) -> Done | Waiting:
+        if failure := self._failures.get(request.logger):
+            raise StepwireError(failure)
+        logger = self.loggers.get(request.logger)
+        return Waiting() if logger and (request.finished or not logger.ready) else Done()
+
+    def _await_files(self, call: Call, request: AwaitFiles) -> Done | Waiting:
+        step = self._host.steps.get(request.step)
+        if step is None:
+            return Done()
+        if step.stored.file_error:
+            raise StepwireError(step.stored.file_error)
+        call.memo = step.live.writer.end if call.memo is None else call.memo
+        behind = step.outcome or step.live.pins.get(step.stored.logger, call.memo) < call.memo
+        return Waiting() if self.writing(step) and behind else Done()

@@ -1,0 +1,134 @@
+"""The rules that end a step early or remark on it: lost owners and nodes, -K, -W, time limits, silence."""
+
+import signal
+import time
+
+from stepwire.daemons import processes
+from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
+from stepwire.daemons.hub.steps import StepHost
+from stepwire.schemas import limits
+from stepwire.schemas.frames import Frame, SourceLost, TaskExited
+from stepwire.schemas.hostlist import compress, natural_key
+from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.stored import Verdict
+from stepwire.schemas.text import age_text
+
+_REMOTE_OWNER_SILENCE_SECONDS = 30.0
+_LOST_NODE_GRACE_SECONDS = 2.0
+_LATE_RANK_SECONDS = 60.0
+_HOPELESS_JOURNAL_SECONDS = 5.0
+
+
+class Supervisor:
+    """Counts silence in ticks that it has lived through, so a stopped hub blames nobody."""
+
+    def __init__(self, host: StepHost, node_silence_seconds: float) -> None:
+        self._host = host
+        self._node_silence_seconds = node_silence_seconds
+        self._since_first_exit: dict[HostedStep, float] = {}
+        host.on_event.append(self._event)
+        host.on_ended.append(self._forget)
+
+    def tick(self, seconds: float, now: float) -> None:
+        for step in list(self._host.steps.values()):
+            self._watch_owner(step, seconds)
+            if step.stored.launched and not step.outcome:
+                self._watch_sources(step, seconds)
+                self._watch_limits(step, seconds, now)
+                self._watch_silence(step)
+            if not step.outcome:
+                self._watch_ending(step, seconds)
+
+    def _event(self, step: HostedStep, event: Frame) -> None:
+        if isinstance(event, TaskExited) and event.exit.failed and step.spec.kill_on_bad_exit:
+            self._host.terminate(step, None, signal.SIGTERM, limits.KILL_GRACE_SECONDS)
+        elif isinstance(event, SourceLost) and not step.stored.run:
+            verdict = Verdict("NODE_FAIL", f"lost node {step.state.sources[event.source].node}")
+            self._host.terminate(step, verdict, signal.SIGTERM, _LOST_NODE_GRACE_SECONDS)
+
+    def _forget(self, step: HostedStep) -> None:
+        self._since_first_exit.pop(step, None)
+
+    def _watch_owner(self, step: HostedStep, seconds: float) -> None:
+        owner = step.stored.owner
+        if owner is None or step.stored.detached:
+            return
+        step.owner_silence += seconds
+        alive = processes.is_alive(owner)
+        if alive is None:
+            alive = step.owner_silence < _REMOTE_OWNER_SILENCE_SECONDS
+        if alive and OWNER_PIN in step.live.pins:
+            return
+        if not (step.outcome or step.stored.verdict):
+            if step.spec.on_disconnect == "cancel":
+                self._host.cancel(step, signal.SIGKILL, why="THE LOSS OF ITS SRUN (--on-disconnect=cancel)")
+            else:
+                text = (
+                    f"the srun of step {step.key} is gone and the step runs on: `stepwire sattach {step.key}`"
+                )
+                self._host.notice(step, "disconnect", text)
+        step.stored.detached = True
+        if not step.outcome:
+            self._host.save(step)
+        self._host.pin(step, OWNER_PIN, None)
+
+    def _watch_sources(self, step: HostedStep, seconds: float) -> None:
+        sources = step.state.sources
+        for index, inflow in enumerate(step.live.inflows):
+            source = sources[index]
+            step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
+            inflow.heard = False
+            if step.silences[index] < self._node_silence_seconds:
+                continue
+            if source.joined_ns or not step.stored.run:
+                self._host.lose(step, index, f"no sign of life for {self._node_silence_seconds:.0f} s")
+            elif any(each.joined_ns and each.open for each in sources):
+                step.silences[index] = 0
+            elif step.silences[index] > _LATE_RANK_SECONDS:
+                self._host.lose(step, index, "this rank never joined")
+
+    def _watch_limits(self, step: HostedStep, seconds: float, now: float) -> None:
+        spec = step.spec
+        if spec.time_limit_seconds and now - step.stored.started_clock >= spec.time_limit_seconds:
+            if not step.stored.verdict:
+                self._host.cancel(step, signal.SIGTERM, limits.KILL_GRACE_SECONDS, "TIME LIMIT")
+        if spec.wait_seconds and any(task.exit for task in step.state.tasks.values()):
+            waited = self._since_first_exit[step] = self._since_first_exit.get(step, -seconds) + seconds
+            if waited >= spec.wait_seconds and not step.stored.verdict:
+                self._host.notice(step, "wait", f"First task exited {spec.wait_seconds:.0f}s ago")
+                self._host.cancel(step, signal.SIGKILL, why="--wait")
+
+    def _watch_ending(self, step: HostedStep, seconds: float) -> None:
+        """A step that is being ended must end, whatever its readers and its disk do."""
+        graces = [order.grace_seconds for order in step.stored.orders if order.action == "terminate"]
+        step.ending_seconds += seconds if graces else 0
+        if graces and step.ending_seconds > min(graces) and not step.live.draining:
+            self._host.collector.drain(step.live)
+        step.trouble_seconds = step.trouble_seconds + seconds if step.live.trouble and graces else 0
+        if step.trouble_seconds > _HOPELESS_JOURNAL_SECONDS:
+            self._host.abandon(step, f"the journal cannot be written: {step.live.trouble}")
+
+    def _watch_silence(self, step: HostedStep) -> None:
+        limit, state = step.spec.warn_silent_seconds, step.state
+        if not limit:
+            return
+        now_ns = time.time_ns()
+        if step.live.stalled:
+            step.unstalled_ns = now_ns  # we are the reason for this silence
+            return
+        quiet = []
+        for task, known in state.tasks.items():
+            heard_ns = state.last_heard_ns(task)
+            if heard_ns and not known.exit and now_ns - max(heard_ns, step.unstalled_ns) >= limit * 1e9:
+                if step.warned_silent.get(task) != heard_ns:
+                    step.warned_silent[task] = heard_ns
+                    quiet.append(task)
+        if quiet:
+            nodes = compress(sorted({state.node_of_task(task) for task in quiet}, key=natural_key))
+            who = (
+                f"task {quiet[0]} on {nodes} has"
+                if len(quiet) == 1
+                else f"tasks {format_ranks(quiet)} on {nodes} have"
+            )
+            text = f"{who} been silent for {age_text(limit)}: see `stepwire why {step.key}`"
+            self._host.notice(step, "silent", text, sorted(quiet))

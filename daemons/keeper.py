@@ -1,0 +1,48 @@
+"""Keeps daemons running: each role holds a lock, and a role whose lock is free is started again."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+from stepwire.daemons import processes
+
+_RESTART_SECONDS = 0.25
+_STOP_SECONDS = 5.0
+_CHECK_SECONDS = 2.0
+
+
+def keep(lock_folder: str, roles: Mapping[str, Callable[[], int | None]], wanted: Callable[[], bool]) -> None:
+    """Returns once `wanted` is false or SIGTERM or SIGINT arrives, and the daemons have ended."""
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
+    for number in awaited:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    children: dict[int, str] = {}
+    started = dict.fromkeys(roles, float("-inf"))
+    while wanted():
+        for name in [name for name in roles if name not in children.values()]:
+            if time.monotonic() - started[name] >= _RESTART_SECONDS:
+                started[name] = time.monotonic()
+                if (lock := processes.try_lock(f"{lock_folder}/{name}.lock")) is not None:
+                    children[processes.fork(name, roles[name], keep=[lock])] = name
+                    os.close(lock)
+        got = signal.sigtimedwait(
+            awaited, _CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS
+        )
+        for pid, code in processes.reap()[0].items():
+            if (ended := children.pop(pid, None)) and code:
+                processes.log(f"{ended} ended with {code}")
+        if got and got.si_signo in (signal.SIGTERM, signal.SIGINT):
+            break
+    _stop(set(children))
+
+
+def _stop(pids: set[int]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        processes.signal_all(pids, signal.SIGCONT)
+        processes.signal_all(pids, number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while pids and time.monotonic() < deadline:
+            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+            pids -= processes.reap()[0].keys()

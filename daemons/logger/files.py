@@ -1,0 +1,94 @@
+"""One output file, which other loggers may append to as well."""
+
+import os
+import stat
+
+from stepwire.daemons.file_identity import file_identity
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.text import printable
+
+
+class WriteFailed(StepwireError):
+    pass
+
+
+class OutputFile:
+    def __init__(self, path: bytes, *, truncate: bool, keep_open: bool) -> None:
+        self.path = path
+        self.pending = bytearray()
+        """What the next `flush` writes."""
+        self._keep_open = keep_open
+        self._fd: int | None = None
+        try:
+            status = os.fstat(self._open(os.O_TRUNC if truncate else 0))
+        except OSError as error:
+            raise WriteFailed(
+                f"cannot open the output file {printable(path)}: {error.strerror}; choose another path"
+            ) from None
+        self.regular = stat.S_ISREG(status.st_mode)
+        self.identity = file_identity(status)
+        self._rest()
+
+    def size(self) -> int:
+        try:
+            return (os.stat(self.path) if self._fd is None else os.fstat(self._fd)).st_size
+        except OSError:
+            return 0
+
+    def ends_mid_line(self) -> bool:
+        last = self.pending[-1:] or (self._read(size - 1, 1) if (size := self.size()) else b"")
+        return last not in (b"", b"\n")
+
+    def flush(self) -> None:
+        """After a failure, `pending` holds exactly what is still to be written."""
+        try:
+            while self.pending:
+                del self.pending[: os.write(self._open(), self.pending)]
+            self._rest()
+        except OSError as error:
+            raise WriteFailed(f"cannot write {printable(self.path)}: {error.strerror}") from None
+
+    def close(self) -> None:
+        """Network file systems may report a failed write only now."""
+        fd, self._fd = self._fd, None
+        try:
+            if fd is not None:
+                os.close(fd)
+        except OSError as error:
+            raise WriteFailed(f"cannot write {printable(self.path)}: {error.strerror}") from None
+
+    def missing_part(self, data: bytes, size_before: int) -> bytes:
+        """What a killed logger did not get into the file, of a write that began at that size or later."""
+        if not self.regular:
+            return b""
+        found = self._read(size_before, len(data))
+        if found == data or self._contains(data, size_before):
+            return b""
+        done = len(os.path.commonprefix([data, found]))
+        # A write cut short ends at the file's end or at a page's. Any other match is another writer's.
+        return data[done:] if done == len(found) or (size_before + done) % 4096 == 0 else data
+
+    def _contains(self, data: bytes, start: int) -> bool:
+        stride = max(len(data), 1 << 20)
+        return any(data in self._read(at, stride + len(data)) for at in range(start, self.size(), stride))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            with open(self.path if self._fd is None else f"/proc/self/fd/{self._fd}", "rb") as file:
+                return os.pread(file.fileno(), size, offset)
+        except OSError:
+            return b""
+
+    def _open(self, extra_flags: int = 0) -> int:
+        if self._fd is None:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | extra_flags
+            try:
+                self._fd = os.open(self.path, flags, 0o666)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(self.path), exist_ok=True)
+                self._fd = os.open(self.path, flags, 0o666)
+        return self._fd
+
+    def _rest(self) -> None:
+        if self.regular and not self._keep_open:
+            self.close()

@@ -1,0 +1,1 @@
+"""What runs on a node: the agent, the stepd, and their parts."""

@@ -1,0 +1,153 @@
+"""The tasks' output pipes. Without credit they stay unread, and the tasks block in `write`."""
+
+import fcntl
+import os
+import select
+import time
+from collections.abc import Callable, Collection
+
+from msgspec import Struct
+
+from stepwire.fabric.publisher import Publisher
+from stepwire.schemas import limits
+from stepwire.schemas.frames import Frame
+from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+
+_DEFAULT_PIPE_BYTES = 64 * limits.KIB
+_LARGE_PIPE_BYTES = limits.MIB
+_LEAST_READ_BYTES = 4096
+
+
+class _Pipe(Struct, gc=False):
+    stream: int
+    fd: int
+    enlarged: bool = False
+    draining_bytes: int = 0
+    """After its task's exit: the most that can still be in the pipe from before."""
+
+
+def enlarge(fd: int) -> None:
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+    except OSError:
+        pass  # not a pipe, or the user's share of pipe memory is used up
+
+
+class OutputPipes:
+    def __init__(self, publisher: Publisher) -> None:
+        self.publishing = True
+        self.mirror: Callable[[int, memoryview], bool] | None = None
+        """Gets each piece as well, and returns False if its stream should close."""
+        self._publisher = publisher
+        self._by_fd: dict[int, _Pipe] = {}
+        self._by_stream: dict[int, _Pipe] = {}
+        self._draining: set[int] = set()
+        self._after_drain: dict[int, Frame] = {}
+        self._buffer = memoryview(bytearray(limits.FRAME_BYTES))
+        self._turn = 0
+        self._closing = False
+
+    @property
+    def fds(self) -> Collection[int]:
+        return self._by_fd.keys()
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._draining)
+
+    def exit_pending(self, task: int) -> bool:
+        return task in self._after_drain
+
+    def add(self, stream: int, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._by_fd[fd] = self._by_stream[stream] = _Pipe(stream, fd)
+
+    def task_exited(self, task: int, event: Frame) -> None:
+        """Publishes the event once all that the task wrote has been read."""
+        self._after_drain[task] = event
+        for pipe in self._pipes_of(task):
+            self._drain(pipe)
+        self._settle(task)
+
+    def close_channel(self, channel: int) -> None:
+        for pipe in [pipe for pipe in self._by_fd.values() if pipe.stream & 1 == channel]:
+            self._close(pipe)
+
+    def finish(self) -> None:
+        """Reads what is there and closes, even if a stray process still holds a pipe."""
+        if not self._closing:
+            self._closing = True
+            for pipe in self._by_fd.values():
+                self._drain(pipe)
+
+    def has_unread(self, task: int) -> bool:
+        waiter = select.poll()
+        for pipe in self._pipes_of(task):
+            waiter.register(pipe.fd, select.POLLIN)
+        return any(events & select.POLLIN for _, events in waiter.poll(0))
+
+    def pump(self, ready: Collection[int], room: int) -> None:
+        """Shares the room among the pipes, so that a flooding task cannot starve its neighbours."""
+        fds = self._draining.union(ready) if self._draining else ready
+        pipes = [self._by_fd[fd] for fd in fds if fd in self._by_fd]
+        if len(pipes) > 1:
+            pipes.sort(key=lambda pipe: pipe.stream)
+            if len(pipes) * _LEAST_READ_BYTES > room:
+                self._turn = (self._turn + room // _LEAST_READ_BYTES) % len(pipes)
+                pipes = pipes[self._turn :] + pipes[: self._turn]
+        used, time_ns = 0, time.time_ns()
+        for index, pipe in enumerate(pipes):
+            if used >= room:
+                break
+            share = max(_LEAST_READ_BYTES, (room - used) // (len(pipes) - index))
+            used += self._read(pipe, self._buffer[used : min(room, used + share)], time_ns)
+
+    def _read(self, pipe: _Pipe, space: memoryview, time_ns: int) -> int:
+        try:
+            size = os.readv(pipe.fd, [space])
+        except BlockingIOError:
+            self._drained(pipe)
+            return 0
+        except OSError:
+            size = 0  # how a terminal says that its other end has closed
+        if size and self.publishing:
+            self._publisher.write(pipe.stream, space[:size], time_ns)
+        if not size or (self.mirror and not self.mirror(pipe.stream, space[:size])):
+            self._close(pipe)
+        elif pipe.fd in self._draining:
+            pipe.draining_bytes -= size
+            if pipe.draining_bytes <= 0:
+                self._drained(pipe)
+        elif not pipe.enlarged and size * 4 >= _DEFAULT_PIPE_BYTES:
+            pipe.enlarged = True  # only busy pipes: a user's pipe memory is limited
+            enlarge(pipe.fd)
+        return size
+
+    def _pipes_of(self, task: int) -> list[_Pipe]:
+        streams = (task_stream(task, STDOUT), task_stream(task, STDERR))
+        return [self._by_stream[stream] for stream in streams if stream in self._by_stream]
+
+    def _drain(self, pipe: _Pipe) -> None:
+        pipe.draining_bytes = _LARGE_PIPE_BYTES + 1
+        self._draining.add(pipe.fd)
+
+    def _drained(self, pipe: _Pipe) -> None:
+        if self._closing:
+            self._close(pipe)
+        else:
+            self._draining.discard(pipe.fd)
+            self._settle(pipe.stream >> 1)
+
+    def _close(self, pipe: _Pipe) -> None:
+        os.close(pipe.fd)
+        del self._by_fd[pipe.fd], self._by_stream[pipe.stream]
+        self._draining.discard(pipe.fd)
+        if self.publishing:
+            self._publisher.end_stream(pipe.stream)
+        self._settle(pipe.stream >> 1)
+
+    def _settle(self, task: int) -> None:
+        if task in self._after_drain and not any(pipe.fd in self._draining for pipe in self._pipes_of(task)):
+            event = self._after_drain.pop(task)
+            if self.publishing:
+                self._publisher.add(event)

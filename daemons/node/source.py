@@ -1,0 +1,155 @@
+"""The loop of a publishing process, whoever starts the tasks: a stepd, Slurm, or another launcher."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from stepwire.daemons import processes
+from stepwire.daemons.node.pipes import OutputPipes
+from stepwire.fabric.net import sockets
+from stepwire.fabric.net.sockets import POLLIN, POLLOUT
+from stepwire.fabric.net.uplink import Uplink
+from stepwire.schemas import limits
+from stepwire.schemas.contact import Contact
+from stepwire.schemas.frames import Exit, SourceJoined, TaskExited
+from stepwire.schemas.ids import STDERR, STDOUT, StepKey
+from stepwire.schemas.messages import Abandon, Feed, FileClaims, FromHub, Order, Probe, ProbeAnswer
+
+if TYPE_CHECKING:
+    from stepwire.daemons.node.forwarder import Forwarder
+
+_PROBES_AT_ONCE = 4
+
+
+class Source:
+    def __init__(
+        self,
+        contact: Contact,
+        step: StepKey,
+        index: int,
+        node: str,
+        tasks: Sequence[int],
+        forwarder: "Forwarder | None",
+    ) -> None:
+        self.uplink = Uplink(contact, step, index, time.monotonic())
+        self.publisher = self.uplink.publisher
+        self.pipes = OutputPipes(self.publisher)
+        self.pids: dict[int, int] = {}
+        """The process of each task that runs."""
+        self.readers: dict[int, Callable[[], None]] = {}
+        self.writers: dict[int, Callable[[], None]] = {}
+        self.on_order: Callable[[Order], None] = lambda order: None
+        self.on_feed: Callable[[Feed], None] = lambda feed: None
+        self.abandoned = False
+        self._forwarder = forwarder
+        self._finishing = self._finished = False
+        self._probes: list[threading.Thread] = []
+        self._answers: list[ProbeAnswer] = []
+        self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.readers[self._answered] = self._send_answers
+        self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
+
+    @property
+    def done(self) -> bool:
+        """Everything is in the journal, or nothing more can get there."""
+        return self.publisher.settled if self.pipes.publishing else self._finishing and not self.pipes.fds
+
+    def silent_seconds(self) -> float:
+        return self.publisher.unanswered_seconds(time.monotonic())
+
+    def task_exited(self, task: int, exit: Exit) -> None:
+        self.pids.pop(task, None)
+        self.pipes.task_exited(task, TaskExited(task, exit, time.time_ns()))
+
+    def finish(self) -> None:
+        """No task is left: drain the pipes and the files, then say so."""
+        self._finishing = True
+        self.pipes.finish()
+        if self._forwarder:
+            self._forwarder.finish()
+
+    def stop_publishing(self) -> None:
+        """From here on the pipes are read for their mirror only, and never hold a task up."""
+        self.pipes.publishing = False
+        self._forwarder = None
+
+    def turn(self, deadline: float = float("inf")) -> None:
+        """Waits for something to happen, at most until the deadline, and deals with it."""
+        uplink, pipes, forwarder = self.uplink, self.pipes, self._forwarder
+        now = time.monotonic()
+        watched = [(fd, POLLIN) for fd in self.readers] + [(fd, POLLOUT) for fd in self.writers]
+        room = limits.FRAME_BYTES
+        if pipes.publishing:
+            self._flush(now)
+            room = self.publisher.room(now)
+            deadline = min(deadline, self.publisher.deadline(now))
+        if room > 0:
+            watched += [(fd, POLLIN) for fd in pipes.fds]
+            deadline = now if pipes.draining else deadline
+        if forwarder:
+            deadline = min(deadline, forwarder.deadline(room > 0))
+        ready = sockets.wait([(uplink.socket, POLLIN), *watched], deadline - now)
+        if room > 0:
+            pipes.pump([fd for fd in ready if fd.__class__ is int], room)
+        now = time.monotonic()
+        if forwarder:
+            forwarder.pump(self.publisher, uplink.send, now)
+        if pipes.publishing:
+            self._flush(now)  # first, as the frames point into the pipes' buffer and a viewer waits
+        for each in ready:
+            if each.__class__ is not int:
+                for message in uplink.receive(now):
+                    self._handle(message)
+            elif callback := self.readers.get(each) or self.writers.get(each):
+                callback()
+
+    def _flush(self, now: float) -> None:
+        if self._finishing and not self._finished and not self.pipes.fds:
+            if self._forwarder is None or self._forwarder.finished:
+                self._finished = True
+                self.publisher.finish()
+        self.uplink.flush(now)
+
+    def _handle(self, message: FromHub) -> None:
+        if isinstance(message, Feed):
+            self.on_feed(message)
+        elif isinstance(message, Order):
+            self._obey(message)
+        elif isinstance(message, FileClaims) and self._forwarder:
+            self._forwarder.receive(message)
+        elif isinstance(message, Probe):
+            self._probe(message)
+        elif isinstance(message, Abandon):
+            self.abandoned = True
+
+    def _obey(self, order: Order) -> None:
+        if order.number and order.number <= self.publisher.last_order:
+            return
+        self.publisher.last_order = order.number or self.publisher.last_order
+        if order.action in ("close_stdout", "close_stderr"):
+            self.pipes.close_channel(STDOUT if order.action == "close_stdout" else STDERR)
+        else:
+            self.on_order(order)
+
+    def _probe(self, probe: Probe) -> None:
+        from stepwire.daemons.node.probe import probe_tasks
+
+        roots = dict(self.pids)
+        held_up = {task for task in roots if self.publisher.blocked and self.pipes.has_unread(task)}
+
+        def run() -> None:
+            tasks = probe_tasks(roots, held_up, probe.stacks, ignored=[os.getpid()])
+            self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
+            os.write(self._wake, b".")
+
+        self._probes = [thread for thread in self._probes if thread.is_alive()]
+        if len(self._probes) < _PROBES_AT_ONCE:
+            self._probes.append(threading.Thread(target=run, daemon=True))
+            self._probes[-1].start()
+
+    def _send_answers(self) -> None:
+        processes.read_available(self._answered)
+        while self._answers:
+            self.uplink.send(self._answers.pop())

@@ -1,0 +1,83 @@
+"""Submitting batch jobs, and waiting for them."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from stepwire.schemas import jobs, limits
+from stepwire.schemas.errors import UsageError
+from stepwire.schemas.text import printable
+from stepwire.srun.api.waiting import deadline_check
+from stepwire.srun.backends.base import Backend
+from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.options import (
+    Options,
+    backend_flag,
+    clean_script,
+    parse_command_line,
+    split_sbatch_arguments,
+)
+from stepwire.srun.slurm.common import current_directory
+
+
+class Job:
+    """A handle on a job. Dropping it does not affect the job."""
+
+    def __init__(self, id: int, backend: Backend | str | None = None) -> None:
+        self.id = id
+        self._backend = choose_backend(backend) if backend is None or isinstance(backend, str) else backend
+
+    def __repr__(self) -> str:
+        return f"Job({self.id})"
+
+    def info(self) -> jobs.Job:
+        """The job's state, nodes, paths and exit as they are now."""
+        return self._backend.job(self.id)
+
+    def wait(self, timeout: float | None = None) -> jobs.Job:
+        """Blocks until the job has ended and its files are complete. Raises TimeoutError after `timeout` s.
+
+        For an array it waits for every task, and returns the one that ended worst.
+        """
+        return self._backend.wait(self.id, deadline_check(timeout, f"job {self.id}"))
+
+    def signal(self, number: int) -> None:
+        """Signals the tasks of the job's steps, as `scancel --signal` does."""
+        self._backend.cancel(self.id, None, number)
+
+    def cancel(self) -> None:
+        """Asks the job to end, and returns at once."""
+        self._backend.cancel(self.id)
+
+
+def _read_script(path: bytes | None) -> bytes:
+    try:
+        if path is None:
+            return sys.stdin.buffer.read(2 * limits.SCRIPT_BYTES + 3)
+        with open(path, "rb") as file:
+            return file.read(2 * limits.SCRIPT_BYTES + 3)
+    except OSError as error:
+        raise UsageError(f"cannot read the script {printable(path or b'-')}: {error.strerror}") from None
+
+
+def submit_arguments(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    text: bytes | None = None,
+    notify: Callable[[str], None],
+) -> tuple[Job | None, Options]:
+    """What sbatch does with its words. `text` stands in for a script on stdin. No job means --help."""
+    backend = choose_backend(backend_flag("sbatch", argv))
+    foreign = backend.name == "slurm"
+    options = parse_command_line("sbatch", argv, environ, foreign=foreign)
+    if options.help or options.version:
+        return None, options
+    path, wrap = split_sbatch_arguments(argv)
+    script = None
+    if wrap is None:
+        script = clean_script(_read_script(path) if text is None else text, os.fsdecode(path or b"on stdin"))
+        options = parse_command_line("sbatch", argv, environ, script=script, foreign=foreign)
+    if options.notice:
+        notify(options.notice)
+    return Job(backend.submit(options, script, path or b"", environ, current_directory()), backend), options

@@ -1,0 +1,1 @@
+"""Who launches the tasks: this package's agents, or a real Slurm."""

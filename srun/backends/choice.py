@@ -1,0 +1,94 @@
+"""Choosing the back end, and finding the real Slurm's commands behind our own."""
+
+import os
+from collections.abc import Mapping
+
+from stepwire.daemons.home import Home
+from stepwire.schemas.errors import UsageError
+from stepwire.srun.backends.base import Backend
+
+SHIM_MARK = ".stepwire-commands"
+"""A file of this name marks a folder of our own Slurm-named commands."""
+
+_OWN_JOB = "STEPWIRE_JOB_ID"
+_SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_ANSWER_SECONDS = 10
+
+
+def real_command(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
+    for folder in environ.get("PATH", os.defpath).split(":"):
+        path = os.path.join(folder or ".", name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            if not os.path.exists(os.path.join(os.path.dirname(os.path.realpath(path)), SHIM_MARK)):
+                return os.path.abspath(path)
+    return None
+
+
+def in_own_job(environ: Mapping[str, str] = os.environ) -> bool:
+    return bool(environ.get(_OWN_JOB)) and environ.get(_OWN_JOB) == environ.get("SLURM_JOB_ID")
+
+
+def in_real_job(environ: Mapping[str, str] = os.environ) -> bool:
+    return bool(environ.get("SLURM_JOB_ID") or environ.get("SPUR_JOB_ID")) and not in_own_job(environ)
+
+
+def without_own_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """An environment for a real Slurm, to which one of our job ids would name somebody else's job."""
+    if not in_own_job(environ):
+        return dict(environ)
+    prefixes = ("SLURM_", "SLURMD_", "STEPWIRE_JOB_")
+    return {
+        name: value
+        for name, value in environ.items()
+        if name.startswith("SLURM_CONF") or not name.startswith(prefixes)
+    }
+
+
+def _slurm_answers() -> bool:
+    sinfo = real_command("sinfo")
+    if sinfo is None or real_command("srun") is None:
+        return False
+    configured = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
+    if os.path.dirname(sinfo) in ("/usr/bin", "/bin") and not (
+        configured or any(map(os.path.exists, _SYSTEM_CONFIGS))
+    ):
+        return False  # a package that nobody has set up, which would search the DNS for a cluster
+    if (path := os.environ.get("SLURM_CONF")) and not os.path.exists(path):
+        return False  # Slurm's commands would wait a minute for the file
+    import subprocess
+
+    try:
+        nothing = subprocess.DEVNULL
+        done = subprocess.run(
+            [sinfo, "-h"], stdin=nothing, stdout=nothing, stderr=nothing, timeout=_ANSWER_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return done.returncode == 0
+
+
+def backend_name(requested: str | None = None) -> str:
+    name = requested or os.environ.get("STEPWIRE_BACKEND")
+    if name:
+        if name not in ("local", "slurm"):
+            raise UsageError(f"there is no back end {name[:80]!r}: choose local or slurm")
+        return name
+    if in_own_job() or os.environ.get("STEPWIRE_KEY"):
+        return "local"
+    if in_real_job() and real_command("srun"):
+        return "slurm"
+    return "local" if os.path.exists(Home.local().config) or not _slurm_answers() else "slurm"
+
+
+def backend_called(name: str) -> Backend:
+    if name == "slurm":
+        from stepwire.srun.backends.slurm import SlurmBackend
+
+        return SlurmBackend()
+    from stepwire.srun.backends.local import LocalBackend
+
+    return LocalBackend()
+
+
+def choose_backend(requested: str | None = None) -> Backend:
+    return backend_called(backend_name(requested))

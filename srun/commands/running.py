@@ -1,0 +1,26 @@
+"""Running click commands so that every mistake is one line."""
+
+import click
+
+from stepwire.schemas.errors import UnknownOption, UsageError
+
+backend_option = click.option(
+    "--backend", type=click.Choice(["local", "slurm"]), help="Who launches tasks. Default: chosen for you."
+)
+
+
+class _BadUsage(UsageError):
+    exit_code = 2
+
+
+def run_command(command: click.Command, argv: list[str], name: str) -> int:
+    """A command's return value is its exit code."""
+    try:
+        return int(command.main(argv, name, standalone_mode=False, help_option_names=["-h", "--help"]) or 0)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else name
+        text = f"{' '.join(error.format_message().split())} See `{where} --help`."
+        slurm_like = isinstance(error, click.NoSuchOption) and name != "stepwire"
+        raise (UnknownOption if slurm_like else _BadUsage)(text) from None

@@ -1,0 +1,1 @@
+"""A step on the caller's standard streams: what srun and sattach share."""

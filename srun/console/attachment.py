@@ -1,0 +1,180 @@
+"""The thread that speaks for a client to a step's hub: its pin, its input and its orders.
+
+It goes on while the main thread is stuck in a write, so a full pipe never keeps a step from being cancelled.
+"""
+
+import errno
+import os
+import signal
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from stepwire.daemons import processes
+from stepwire.fabric.feeder import Feeder
+from stepwire.fabric.net import sockets
+from stepwire.fabric.net.client import Client, new_token
+from stepwire.schemas import limits
+from stepwire.schemas.errors import NotFound, StepwireError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
+
+_PIN_STRIDE_BYTES = 256 * limits.KIB
+_FOREGROUND_CHECK_SECONDS = 0.2
+
+
+class InputSource:
+    """A descriptor to read without ever blocking, and without stealing a terminal from the foreground."""
+
+    def __init__(self, fd: int, *, ends_input: bool = True) -> None:
+        """Without `ends_input`, its end closes the tasks' input only if it has sent something."""
+        self.fd = self._reading = fd
+        self.ends_input = ends_input
+        self._terminal = os.isatty(fd)
+        if self._terminal or stat.S_ISFIFO(os.fstat(fd).st_mode):
+            try:  # a second opening, as others share the first one's flags
+                self._reading = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            except OSError:
+                pass
+
+    def in_background(self) -> bool:
+        try:
+            return self._terminal and os.tcgetpgrp(self.fd) != os.getpgrp()
+        except OSError:
+            return False
+
+    def read(self, size: int) -> bytes | None:
+        try:
+            return os.read(self._reading, size)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return None if error.errno == errno.EIO and self.in_background() else b""
+
+    def close(self) -> None:
+        if self._reading != self.fd:
+            os.close(self._reading)
+
+
+class Attachment:
+    def __init__(
+        self,
+        connect: Callable[[], Client],
+        step: StepKey,
+        sources: int,
+        *,
+        pinning: bool,
+        input: InputSource | None,
+    ) -> None:
+        self.failure: StepwireError | None = None
+        self._connect = connect
+        self._step = step
+        self._pinning = pinning
+        self._input = input
+        self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
+        self._position = self._pinned = 0
+        self._orders: deque[Order] = deque(maxlen=256)
+        self._stopping = False
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def advance(self, position: int) -> None:
+        """The caller has written everything before this position."""
+        self._position = position
+        if self._pinning and position - self._pinned >= _PIN_STRIDE_BYTES:
+            self._pinned = position
+            self._nudge()
+
+    def order(self, order: Order) -> None:
+        """Safe in a signal handler."""
+        self._orders.append(order)
+        self._nudge()
+
+    def close(self) -> None:
+        self._stopping = True
+        self._nudge()
+        self._thread.join(1)
+        if not self._thread.is_alive():
+            wake, self._wake = self._wake, -1
+            os.close(wake)
+            os.close(self._woken)
+
+    def _nudge(self) -> None:
+        try:
+            os.write(self._wake, b".")
+        except OSError:
+            pass
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, signal.valid_signals()
+        )  # SIGTTIN too: a read then just fails
+        try:
+            with self._connect() as client:
+                self._serve(client)
+        except StepwireError as error:
+            self.failure = error
+        finally:
+            if self._input:
+                self._input.close()
+
+    def _serve(self, client: Client) -> None:
+        held, heard = 0, time.monotonic()
+        beat_at = heard + limits.HEARTBEAT_SECONDS
+        while not self._stopping:
+            now = time.monotonic()
+            deadline = beat_at
+            watched: list[tuple[object, int]] = [
+                (client.socket, sockets.POLLIN),
+                (self._woken, sockets.POLLIN),
+            ]
+            if self._feeder and self._input:
+                for feed in self._feeder.outgoing(now):
+                    client.send(feed)
+                deadline = min(deadline, self._feeder.deadline())
+                if self._input.in_background():
+                    deadline = min(deadline, now + _FOREGROUND_CHECK_SECONDS)
+                elif self._feeder.room():
+                    watched.append((self._input.fd, sockets.POLLIN))
+            ready = sockets.wait(watched, deadline - now)
+            processes.read_available(self._woken)
+            self._send_orders(client)
+            if self._input and self._input.fd in ready:
+                self._read_input(self._input)
+            for message in client.received():
+                heard = now
+                if self._feeder and isinstance(message, Fed):
+                    self._feeder.receive(message)
+                elif isinstance(message, Refusal):
+                    self._feeder = None
+            if now >= beat_at or held != self._pinned:
+                held, beat_at = self._pinned, now + limits.HEARTBEAT_SECONDS
+                if self._pinning:
+                    client.send(Hold(self._step, self._position))
+                if now - heard > 3 * limits.LINK_SILENCE_SECONDS:
+                    heard = now
+                    client.reconnect()
+        if self._pinning:
+            client.send(Hold(self._step, None))
+
+    def _send_orders(self, client: Client) -> None:
+        while self._orders:
+            try:
+                request = Steer(new_token(), self._step, self._orders.popleft())
+                client.call(request, Done, patience_seconds=limits.LINK_PATIENCE_SECONDS)
+            except NotFound:
+                pass  # the step has ended
+
+    def _read_input(self, source: InputSource) -> None:
+        feeder = self._feeder
+        if feeder and (room := feeder.room()) and not source.in_background():
+            data = source.read(room)
+            if data:
+                feeder.write(data)
+            elif data is not None and (source.ends_input or feeder.size):
+                feeder.end()
+            elif data is not None:
+                self._feeder = None

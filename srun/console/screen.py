@@ -1,0 +1,74 @@
+"""The caller's stdout and stderr as sinks."""
+
+import os
+import signal
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from stepwire.daemons.node.pipes import enlarge
+from stepwire.fabric.disk import write_all
+from stepwire.fabric.render.lines import LineSink, Sink
+from stepwire.fabric.render.terminal import TerminalSink
+from stepwire.schemas import limits
+from stepwire.schemas.wire import Buffer
+
+_BUSY_BYTES = 64 * limits.KIB
+
+
+def _same_place(first: int, second: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(first), os.fstat(second))
+    except OSError:
+        return False
+
+
+def _rows(fd: int) -> int:
+    try:
+        return os.get_terminal_size(fd).lines or 24
+    except OSError:
+        return 24
+
+
+class Screen:
+    """If both descriptors lead to one place, they share a sink, so that neither tears the other's lines."""
+
+    def __init__(self, on_error: Callable[[int, OSError], None]) -> None:
+        """`on_error` hears of the first failed write to a descriptor. Later ones are dropped."""
+        self._on_error = on_error
+        self._broken: set[int] = set()
+        self._enlarged: set[int] = set()
+        self.shared = _same_place(1, 2)
+        self.stdout = self._sink(1)
+        self.stderr = self.stdout if self.shared else self._sink(2)
+        self.line_end = b"\n"
+
+    def say(self, text: str) -> None:
+        self.stderr.remark(text.encode(errors="backslashreplace") + self.line_end)
+
+    def close(self) -> None:
+        self.stdout.close()
+        self.stderr.close()
+
+    def _sink(self, fd: int) -> Sink:
+        if os.isatty(fd) and os.environ.get("TERM") != "dumb":
+            return TerminalSink(partial(self._write, fd), partial(_rows, fd))
+        return LineSink(partial(self._write, fd))
+
+    def _write(self, fd: int, parts: Sequence[Buffer]) -> None:
+        if fd in self._broken:
+            return
+        if len(parts[-1]) > _BUSY_BYTES and fd not in self._enlarged:
+            self._enlarged.add(fd)
+            enlarge(fd)
+        try:
+            write_all(fd, parts)
+        except OSError as error:
+            self._broken.add(fd)
+            self._on_error(fd, error)
+
+
+def die_of_broken_pipe(fd: int, error: OSError) -> None:
+    """What a viewer does when its reader has gone: end quietly, as `cat` would."""
+    if isinstance(error, BrokenPipeError):
+        os._exit(128 + signal.SIGPIPE)
+    raise error

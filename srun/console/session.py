@@ -1,0 +1,86 @@
+"""Printing a step on the caller's descriptors until it ends."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+from stepwire.fabric.net.watch import LinkChange, Watch
+from stepwire.fabric.render.labels import Labels
+from stepwire.fabric.render.lines import Sink
+from stepwire.fabric.render.printer import Printer
+from stepwire.fabric.subscriber import Delivery, Gap, Item
+from stepwire.schemas.frames import Exit, Notice, TaskExited
+from stepwire.schemas.ids import is_file, is_stderr, task_of
+from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.steps import StepState
+from stepwire.schemas.text import printable
+from stepwire.srun.console.screen import Screen
+from stepwire.srun.console.wiring import Shown
+
+
+def exit_messages(state: StepState, exits: list[TaskExited]) -> list[str]:
+    """Slurm's words for the failed tasks of one node."""
+    messages = []
+    failed = sorted((each for each in exits if each.exit.failed), key=lambda each: each.exit.severity)
+    for exit, group in groupby(failed, key=lambda each: each.exit):
+        tasks = [each.task for each in group]
+        node = printable(state.node_of_task(tasks[0]))
+        messages.append(f"error: {node}: task{'s' if len(tasks) > 1 else ''} {format_ranks(tasks)}: {exit}")
+    return messages
+
+
+class Session:
+    def __init__(self, command: str, screen: Screen, stdout: Shown, stderr: Shown, label_format: str) -> None:
+        self.state: StepState | None = None
+        self.incomplete = False
+        """Output is missing."""
+        self.unmentioned: set[Exit] = set()
+        self.reports_exits = True
+        self.before_news: Callable[[], None] = lambda: None
+        """Lets a logger catch up, so that what tasks wrote comes before the news of their end."""
+        self.after_delivery: Callable[[Delivery], None] = lambda delivery: None
+        self._command = command
+        self._screen = screen
+        self._shown = stdout, stderr
+        self._printer = Printer(self._route, Labels(label_format), self._remark, lone=self._lone)
+
+    def say(self, text: str) -> None:
+        self._screen.say(f"{self._command}: {text}")
+
+    def run(self, watch: Watch) -> None:
+        for event in watch:
+            if isinstance(event, LinkChange):
+                self.say(event.text)
+                continue
+            self.state = event.state
+            self._printer.show(event)
+            if exits := [item for item in event.items if isinstance(item, TaskExited) and item.exit.failed]:
+                self._report(event.state, [each for each in exits if each.exit not in self.unmentioned])
+            self.after_delivery(event)
+        self._screen.close()
+
+    def exit_code(self) -> int:
+        outcome = self.state.outcome if self.state else None
+        return outcome.exit.shell_code if outcome else 1
+
+    def _report(self, state: StepState, exits: list[TaskExited]) -> None:
+        if exits and self.reports_exits:
+            self.before_news()
+            for message in exit_messages(state, exits):
+                self.say(message)
+
+    def _route(self, state: StepState, stream: int) -> Sink | None:
+        error = is_stderr(stream)
+        if not self._shown[error].covers(task_of(stream)):
+            return None
+        return self._screen.stderr if error else self._screen.stdout
+
+    def _lone(self, state: StepState, stream: int) -> bool:
+        return not is_file(stream) and (
+            state.info.task_count == 1 or self._shown[is_stderr(stream)].tasks == "one"
+        )
+
+    def _remark(self, state: StepState, item: Item, text: str) -> None:
+        self.incomplete = self.incomplete or isinstance(item, Gap)
+        if isinstance(item, Notice) and item.kind == "cancel":
+            self.before_news()
+        self.say(text)

@@ -1,0 +1,70 @@
+"""Running a command by its name, and turning whatever goes wrong into one line and an exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.text import printable
+
+_ON_EITHER_BACKEND = ("srun", "sattach", "sbatch")
+
+
+def dispatch(name: str | None, argv: list[str]) -> int:
+    _undo_locale_coercion()
+    return guarded(name or "stepwire", lambda: _run(name, argv))
+
+
+def guarded(name: str, run: Callable[[], int]) -> int:
+    try:
+        code = run()
+        if sys.stdout:
+            sys.stdout.flush()
+        return code
+    except SystemExit as leaving:
+        if sys.stdout:
+            sys.stdout.flush()
+        return leaving.code if isinstance(leaving.code, int) else int(bool(leaving.code))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except StepwireError as error:
+        text, code = str(error), error.exit_code
+    except OSError as error:
+        subject = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        text, code = f"{subject}{error.strerror or error}", 1
+    except MemoryError:
+        text, code = "out of memory: raise the limit (ulimit -v)", 1
+    try:
+        os.write(2, f"{name}: error: {printable(text)}\n".encode())
+    except OSError:
+        pass
+    return code
+
+
+def _run(name: str | None, argv: list[str]) -> int:
+    if name is None:
+        from stepwire.srun.commands.cli import cli
+        from stepwire.srun.commands.running import run_command
+
+        return run_command(cli, argv, "stepwire")
+    if name not in _ON_EITHER_BACKEND:
+        from stepwire.srun.backends.passing import pass_to_real_slurm
+
+        argv = pass_to_real_slurm(name, argv)
+    main: Callable[[list[str]], int] = import_module(f"stepwire.srun.slurm.{name}").main
+    return main(argv)
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, and tasks would inherit that."""
+    if "LC_CTYPE" in os.environ:
+        with open("/proc/self/environ", "rb") as file:
+            given = [entry[9:] for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        if given:
+            os.environb[b"LC_CTYPE"] = given[0]
+        else:
+            del os.environ["LC_CTYPE"]

@@ -1,0 +1,71 @@
+"""The keeper of a host's fabric. It loads the code once, and forks every daemon from that warm copy."""
+
+import os
+import sys
+
+
+def _run(root: str) -> None:
+    import gc
+    import shutil
+    from collections.abc import Callable
+    from functools import partial
+
+    from stepwire.daemons import keeper, lifecycle, processes
+    from stepwire.daemons.controller import Controller, local_node_names
+    from stepwire.daemons.home import Home
+    from stepwire.daemons.node.agent import Agent
+    from stepwire.daemons.settings import local_contact
+    from stepwire.fabric.disk import remove_file, replace_file
+    from stepwire.schemas import wire
+    from stepwire.schemas.errors import StepwireError
+
+    home = Home(root)
+    os.dup(0)  # the keeper's lock, which is held for as long as this process lives
+    processes.log_to(home.log)
+    processes.reset_signals()
+    processes.raise_file_limit()
+    os.umask(0o077)
+    config = lifecycle.read_config(home)
+    assert config
+
+    def wanted() -> bool:
+        return os.path.exists(home.wanted)
+
+    def control() -> None:
+        try:
+            controller = Controller(home, config)
+        except (StepwireError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in processes.DISK_FULL:
+                raise  # worth another try
+            replace_file(lifecycle.failure_path(home), str(error).encode(errors="replace"))
+            remove_file(home.wanted)
+            return
+        controller.run()
+
+    def serve_node(name: str) -> None:
+        Agent(
+            local_contact(home.runtime), name, config.cpus, f"{home.runtime}/{name}", home.root, wanted
+        ).run()
+
+    def serve_srun() -> None:
+        from stepwire.srun.warm import serve
+
+        serve(home)
+
+    roles: dict[str, Callable[[], int | None]] = {"controller": control}
+    roles |= {f"agent-{name}": partial(serve_node, name) for name in local_node_names(config)}
+    roles["warm"] = serve_srun
+    wire.prepare_codecs()
+    processes.load_libc()
+    gc.freeze()  # a collection in a fork would otherwise copy every page
+    keeper.keep(home.runtime, roles, wanted)
+    if not wanted() and not os.path.exists(lifecycle.failure_path(home)):
+        try:
+            os.rename(home.runtime, trash := f"{home.runtime}.{os.getpid()}")
+            shutil.rmtree(trash, ignore_errors=True)
+        except OSError:
+            pass
+
+
+if __name__ == "__main__" and not os.fork():
+    _run(sys.argv[1])

@@ -1,0 +1,69 @@
+"""The quick way into srun: hand the caller's descriptors to a process that has the code loaded.
+
+Loading ZeroMQ and msgspec takes longer than a whole launch. So where a fabric runs, this process only
+passes on signals and the exit code, and the one implementation of srun runs in `warm`. It must import
+next to nothing, which is why it uses the bare C modules.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import marshal
+import os
+import sys
+
+from xxhash import xxh3_64_hexdigest
+
+from stepwire.daemons.home import Home, is_private, runtime_root
+
+DECLINED = b"d"
+ACCEPTED = b"a"
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_ANSWER_SECONDS = 2.0
+
+
+def socket_path(home: Home) -> str:
+    """Another installation, or another version of this one, finds no socket and runs srun itself."""
+    installation = f"{sys.prefix} {os.path.realpath(__file__)} {os.stat(__file__).st_mtime_ns}"
+    return f"{home.runtime}/warm-{xxh3_64_hexdigest(os.fsencode(installation))}"
+
+
+def hand_over(argv: list[str]) -> int | None:
+    """srun's exit code, or None if this process has to run it."""
+    # Job control, and names for the caller's own descriptors, work only in the caller's process.
+    if os.isatty(0) or any("/dev/fd/" in word or "/proc/self/" in word for word in argv):
+        return None
+    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        if not (is_private(runtime_root()) and _offer(link, argv)):
+            link.close()
+            return None
+    except OSError:
+        link.close()
+        return None
+    for name in _PASSED_ON:
+        _signal.signal(getattr(_signal, name), lambda number, frame: link.send(bytes([number])))
+    try:
+        link.settimeout(None)
+        link.send(b"\0")
+        if code := link.recv(1):
+            return code[0]
+    except OSError:
+        pass
+    os.write(
+        2, b"srun: error: its worker process was killed: `stepwire status` lists the steps that run on\n"
+    )
+    return 1
+
+
+def _offer(link: _socket.socket, argv: list[str]) -> bool:
+    link.settimeout(_ANSWER_SECONDS)
+    link.connect(socket_path(Home.local()))
+    request = marshal.dumps([os.fsencode(word) for word in argv])
+    here = os.open(".", os.O_PATH)
+    fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (0, 1, 2, here))
+    try:
+        link.sendmsg([len(request).to_bytes(4, "little")], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
+    finally:
+        os.close(here)
+    link.sendall(request)
+    return link.recv(1) == ACCEPTED

@@ -1,0 +1,30 @@
+"""What the Slurm-named commands share."""
+
+import os
+import sys
+
+from stepwire.schemas.errors import UsageError
+from stepwire.srun.options import Options, help_text
+
+
+def say(command: str, text: str) -> None:
+    print(f"{command}: {text}", file=sys.stderr, flush=True)
+
+
+def current_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError as error:
+        raise UsageError(
+            f"the current directory cannot be used ({error.strerror}): change to another"
+        ) from None
+
+
+def answer_help(options: Options) -> bool:
+    if options.version:
+        from stepwire import __version__
+
+        print(f"stepwire {__version__}")
+    elif options.help:
+        print(help_text(options.command))
+    return options.version or options.help
