@@ -1,0 +1,1 @@
+"""Finding the task that explains a hang or a failure."""
