@@ -163,6 +163,17 @@ class JoinRun(Message):
     rank: Natural
 
 
+class JoinStep(Message):
+    """From a node of a real Slurm's step, which only the nodes know the id and size of."""
+
+    step: StepKey
+    source_count: Count
+    task_count: Count
+    job_name: Name
+    array: tuple[int, int] | None = None
+    """The array's id, and this job's index in it."""
+
+
 class StepStarted(Message):
     step: StepKey
 
@@ -343,7 +354,7 @@ class AgentReply(Message):
 
 ToHub = (
     GetStatus | ListJobs | ListFolder | ReadFile | Probe
-    | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | JoinRun | Shutdown
+    | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | JoinRun | JoinStep | Shutdown
     | Hold | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
     | Attach | Fed | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip

@@ -2,20 +2,26 @@
 
 import os
 import time
+from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
 
 from stepwire.daemons import lifecycle
+from stepwire.daemons.controller import local_node_names
 from stepwire.daemons.home import Home, host_name
 from stepwire.daemons.settings import listen_addresses, read_settings
 from stepwire.fabric.disk import remove_file
 from stepwire.schemas import limits
-from stepwire.schemas.errors import StepwireError, Unreachable
+from stepwire.schemas.contact import Identity
+from stepwire.schemas.errors import StepwireError, Unreachable, UsageError
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, ListJobs, Shutdown
 from stepwire.schemas.stored import FabricConfig
 from stepwire.srun.backends import local
+
+if TYPE_CHECKING:
+    from stepwire.srun.backends.ssh import SshStarter
 
 _READY_SECONDS = 60.0
 
@@ -60,6 +66,51 @@ def start_fabric(home: Home, config: FabricConfig) -> None:
     lifecycle.ensure_running(home, local.MAIN_MODULE, lambda: config)
 
 
+def _start_remote_agents(home: Home, hosts: list[str], starter: "SshStarter") -> bool:
+    """Reports on stderr. False if any host failed; the others stay up."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+    from stepwire.srun.commands.key import issue_key
+
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    failures = 0
+    columns = ("Starting agents", BarColumn(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=len(hosts))
+        results = starter.start_all(hosts, lambda host: issue_key(home, Identity("node", host)))
+        for count, (host, failure) in enumerate(results, 1):
+            progress.advance(bar)
+            if failure:
+                failures += 1
+                console.print(f"stepwire: error: {host}: {failure}", style="red")
+            elif not console.is_terminal:
+                console.print(f"{host} is up ({count} of {len(hosts)})")
+    return not failures
+
+
+def _wished_config(
+    home: Home, nodes: int | None, cpus: int | None, hosts: list[str], flags: dict[str, str | None]
+) -> FabricConfig:
+    """What is not named stays as the running fabric has it."""
+    config = lifecycle.read_config(home) or FabricConfig(host=host_name())
+    given = {name: text for name, text in flags.items() if text}
+    settings = read_settings({**os.environ, **given}, config.settings)
+    if hosts and not settings.listen:
+        settings = replace(settings, listen="*")
+    if settings.listen:
+        listen_addresses(settings.listen)
+    if nodes is None:
+        nodes = 0 if hosts else config.local_nodes
+    remote = tuple(hosts) or config.remote_nodes
+    config = replace(
+        config, local_nodes=nodes, cpus=cpus or config.cpus, remote_nodes=remote, settings=settings
+    )
+    if twice := set(remote) & set(local_node_names(config)):
+        raise UsageError(f"{min(twice)} would be both a local node and a host: give --nodes 0")
+    return config
+
+
 @click.command()
 @click.option(
     "--nodes",
@@ -71,38 +122,49 @@ def start_fabric(home: Home, config: FabricConfig) -> None:
     "--cpus",
     type=click.IntRange(1, limits.CPUS_PER_NODE),
     envvar="STEPWIRE_CPUS",
-    help="CPUs to count on each node. Default: 8.",
+    help="CPUs to count on each node. Default: 8, or all of a host's.",
 )
+@click.option("--hosts", metavar="LIST|FILE", help="Start agents on these hosts through ssh.")
+@click.option("--ssh", envvar="STEPWIRE_SSH", default="ssh", help="The ssh command, with any options.")
+@click.option("--remote-command", envvar="STEPWIRE_REMOTE_COMMAND", help="How to run stepwire on the hosts.")
 @click.option("--listen", help="Also accept keys over TCP, on this address or interface.")
 @click.option("--ports", help="A range to take the three TCP ports from, such as 40000-40099.")
-def up(nodes: int | None, cpus: int | None, listen: str | None, ports: str | None) -> None:
+def up(
+    nodes: int | None,
+    cpus: int | None,
+    hosts: str | None,
+    ssh: str,
+    remote_command: str | None,
+    listen: str | None,
+    ports: str | None,
+) -> int:
     """Start a fabric, and return when its nodes are ready."""
+    from stepwire.srun.backends.ssh import SshStarter, parse_hosts
+
+    if os.environ.get("STEPWIRE_KEY"):
+        raise UsageError("STEPWIRE_KEY names somebody else's fabric: unset it to start your own")
     home = Home.local()
-    flags = {"STEPWIRE_LISTEN": listen, "STEPWIRE_PORTS": ports}
-    config = lifecycle.read_config(home) or FabricConfig(host=host_name())
-    settings = read_settings(
-        {**os.environ, **{name: text for name, text in flags.items() if text}}, config.settings
-    )
-    if settings.listen:
-        listen_addresses(settings.listen)
-    config = replace(
-        config,
-        local_nodes=config.local_nodes if nodes is None else nodes,
-        cpus=cpus or config.cpus,
-        settings=settings,
-    )
+    names = [] if hosts is None else parse_hosts(hosts)
+    starter = SshStarter(ssh, remote_command, cpus)
+    config = _wished_config(home, nodes, cpus, names, {"STEPWIRE_LISTEN": listen, "STEPWIRE_PORTS": ports})
     try:
         start_fabric(home, config)
-        status = await_nodes({f"n{number}" for number in range(1, config.local_nodes + 1)})
+        status = await_nodes(set(local_node_names(config)))
     except StepwireError:
         if not os.path.exists(home.wanted):
             remove_file(home.config)  # so that the next command does not fail in the same way
         raise
-    names = compress([node.name for node in status.nodes if node.up]) or "none"
-    click.echo(
-        f"The fabric is up. Nodes: {names}"
-        + (f"; listening on {status.endpoints[0]}" if status.endpoints else "")
-    )
+    complete = True
+    if missing := [node.name for node in status.nodes if node.name in names and not node.up]:
+        complete = _start_remote_agents(home, missing, starter)
+        status = await_nodes(set())
+    ready = compress([node.name for node in status.nodes if node.up])
+    if not (ready or complete):
+        stop_fabric(home)
+        return 1
+    where = f"; listening on {status.endpoints[0]}" if status.endpoints else ""
+    click.echo(f"The fabric is up. Nodes: {ready or 'none'}{where}")
+    return 0 if complete else 1
 
 
 @click.command()
