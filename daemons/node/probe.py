@@ -1,6 +1,7 @@
 """Finding out what tasks are doing, without any help from them."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Collection, Mapping
@@ -15,6 +16,8 @@ _BUSY_SHARE = 0.1
 _SPY_SECONDS = 10
 _SPIED_PROCESSES = 64
 _FRAMES = 100
+_OUR_COMMAND = re.compile(r"/srun/(front|entry)\.py:")
+"""An srun that a script waits for says nothing about the job."""
 
 
 class _SpyFrame(Struct):
@@ -86,7 +89,10 @@ def _with_stacks(probes: list[TaskProbe], families: Mapping[int, list[int]]) -> 
             return replace(probe, stack_error="py-spy is not installed: add Stepwire's `stacks` extra")
         found = [_dump(spy, pid) for pid in pythons]
         error = next((each for each in found if isinstance(each, str)), "")
-        return replace(probe, stacks=[each for each in found if isinstance(each, list)], stack_error=error)
+        stacks = [
+            each for each in found if isinstance(each, list) and not any(map(_OUR_COMMAND.search, each))
+        ]
+        return replace(probe, stacks=stacks, stack_error=error)
 
     with ThreadPoolExecutor(4) as pool:
         return list(pool.map(add_stacks, probes))

@@ -1,7 +1,7 @@
 """Sorting a step's tasks into groups that behave alike, the odd ones first. No I/O."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 
@@ -102,22 +102,26 @@ def group_tasks(
 
 
 def _odd_first(groups: list[Group]) -> list[Group]:
-    """A rare condition counts for more than a rare line: many programs print a different one per task."""
-    sizes: Counter[Hashable] = Counter()
+    """A rare line counts only against a common one: many programs print a different line in each task."""
+    peers: dict[Hashable, list[int]] = defaultdict(list)
     for group in groups:
-        sizes[group.state, group.exit, group.activity, group.quiet] += len(group.tasks)
-    return sorted(
-        groups,
-        key=lambda group: (
+        peers[group.state, group.exit, group.activity, group.quiet].append(len(group.tasks))
+    totals = {condition: sum(sizes) for condition, sizes in peers.items()}
+    agreeing = {condition for condition, sizes in peers.items() if max(sizes) * 2 > totals[condition]}
+
+    def oddness(group: Group) -> tuple[float, ...]:
+        condition = group.state, group.exit, group.activity, group.quiet
+        return (
             group.state != "lost",
-            group.state == "completed",
-            sizes[group.state, group.exit, group.activity, group.quiet],
-            len(group.tasks),
+            group.state == "completed" and not group.odd,
+            len(group.tasks) if condition in agreeing else totals[condition],
             not group.failed_first,
             _URGENCY.index(group.state),
+            len(group.tasks),
             -group.silent_seconds,
-        ),
-    )
+        )
+
+    return sorted(groups, key=oddness)
 
 
 def _task_state(state: StepState, task: int) -> str:

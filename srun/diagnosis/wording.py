@@ -19,15 +19,21 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def who(group: Group) -> str:
-    """Such as `task 7 on n2`, or `63 tasks (0-6,8-63) on n[1-4]`."""
-    count = len(group.tasks)
-    ranks = clip(format_ranks(group.tasks), _LIST_CHARACTERS)
-    tasks = f"task {ranks}" if count == 1 else f"{count} tasks ({ranks})"
-    nodes = printable(compress(group.nodes))
-    if len(nodes) > _LIST_CHARACTERS and len(group.nodes) > 1:
-        nodes = f"{len(group.nodes)} nodes"
-    return f"{tasks} on {nodes}" if nodes else tasks
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def task_list(tasks: list[int]) -> str:
+    ranks = clip(format_ranks(tasks), _LIST_CHARACTERS)
+    return f"task {ranks}" if len(tasks) == 1 else f"{len(tasks)} tasks ({ranks})"
+
+
+def node_list(nodes: list[str]) -> str:
+    """With a space before it, and empty while the nodes are unknown."""
+    names = printable(compress(nodes))
+    if len(names) > _LIST_CHARACTERS and len(nodes) > 1:
+        return f" on {len(nodes)} nodes"
+    return f" on {names}" if names else ""
 
 
 def condition(group: Group) -> str:
@@ -47,7 +53,7 @@ def condition(group: Group) -> str:
 
 def headline(group: Group, first_node: str) -> str:
     """`first_node` is the node of the group's example."""
-    text = f"{who(group)}: {condition(group)}"
+    text = f"{task_list(group.tasks)}{node_list(group.nodes)}: {condition(group)}"
     if not group.failed_first:
         return text
     if len(group.tasks) == 1:
@@ -56,16 +62,11 @@ def headline(group: Group, first_node: str) -> str:
 
 
 def foremost(groups: list[Group], count: int) -> list[Group]:
-    """The groups to show when there is room for `count`: the first failure and the largest are among them."""
-    largest = max(groups, key=lambda group: len(group.tasks), default=None)
+    """The groups to show when there is room for `count`. The first failure and the largest have a place."""
+    largest = max((len(group.tasks) for group in groups), default=0)
+    majority = next((group for group in groups if len(group.tasks) == largest > 1), None)
     order = sorted(
         range(len(groups)),
-        key=lambda index: (
-            not (
-                index == 0
-                or groups[index].failed_first
-                or (groups[index] is largest and len(largest.tasks) > 1)
-            )
-        ),
+        key=lambda index: not (index == 0 or groups[index].failed_first or groups[index] is majority),
     )
     return [groups[index] for index in sorted(order[:count])]

@@ -82,7 +82,7 @@ def _show(arguments: Arguments, words: list[str]) -> list[str]:
 
 
 def show_hosts(entity: str, words: list[str], environ: Mapping[str, str]) -> list[str]:
-    text = ",".join(words) if words else environ.get("SLURM_JOB_NODELIST", environ.get("SLURM_NODELIST", ""))
+    text = ",".join(words) if words else environ.get("SLURM_NODELIST", "")
     names = list(parse_hosts(text))
     if not names:
         raise UsageError("the host list is empty; give one, or run inside a job")

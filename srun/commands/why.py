@@ -1,0 +1,34 @@
+"""stepwire why"""
+
+import json
+import shutil
+
+import click
+
+from stepwire.srun.api.targets import resolve
+from stepwire.srun.commands.running import backend_option
+from stepwire.srun.diagnosis.findings import examine
+from stepwire.srun.diagnosis.report import as_data, screen
+
+_SMALLEST_SCREEN = (80, 24)
+_WITHOUT_A_TERMINAL = (200, 40)
+
+
+@click.command()
+@click.argument("target", metavar="[JOB[.STEP]]", required=False)
+@click.option("--stacks", is_flag=True, help="Add the stacks of Python processes. Needs py-spy.")
+@click.option("--json", "as_json", is_flag=True, help="Every group and every frame, for programs.")
+@click.option("--attempt", type=click.IntRange(min=0), help="Of a requeued job; 0 is the first.")
+@backend_option
+def why(target: str | None, stacks: bool, as_json: bool, attempt: int | None, backend: str | None) -> None:
+    """Show which tasks are silent, failed first or differ from the rest.
+
+    Tasks that behave alike are folded, and the odd ones come first, marked *. Default: the latest job.
+    """
+    found = resolve(target, backend, attempt=attempt)
+    findings = examine(found.backend, found.catalog, found.steps(), stacks=stacks)
+    if as_json:
+        click.echo(json.dumps(as_data(found.job, findings)))
+    else:
+        columns, rows = map(max, shutil.get_terminal_size(_WITHOUT_A_TERMINAL), _SMALLEST_SCREEN)
+        click.echo("\n".join(screen(found.job, findings, rows - 2, columns)))

@@ -1,0 +1,142 @@
+"""Findings as one screen of text, and as data."""
+
+import os
+import re
+from collections import Counter
+from typing import Any
+
+from stepwire.schemas.ids import BATCH
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.text import printable
+from stepwire.srun.diagnosis.findings import Findings
+from stepwire.srun.diagnosis.groups import Group
+from stepwire.srun.diagnosis.wording import clip, condition, counted, foremost, node_list, task_list
+
+_NOTES = 3
+_STACKS = 2
+_FRAMES = 4
+_LIBRARY = re.compile(r"/lib(64)?/python[0-9.]+/|/(site|dist)-packages/|\(<frozen ")
+_FRAME = re.compile(r"(.*?) \((.*)\)", re.DOTALL)
+
+
+def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
+    """At most `rows` lines. What tasks said is cut to `columns`."""
+    head = [_title(job, findings)]
+    head += [f"note: {note}" for note in [*_reasons(job, findings), *findings.notes][:_NOTES]]
+    for count in range(min(len(findings.groups), rows), -1, -1):
+        shown = foremost(findings.groups, count)
+        lines = list(head)
+        for group in shown:
+            lines.append(_headline(group, findings))
+            detailed = group is shown[0] or group.failed_first
+            details = [f"| {line}" for line in (group.lines if detailed else group.lines[-1:])]
+            lines += [clip(f"    {line}", columns) for line in details or ["(no output)"]]
+            lines += [clip(f"    {line}", columns) for line in _stack_lines(group.stacks)]
+        if hidden := len(findings.groups) - count:
+            tasks = len(findings.members) - sum(len(group.tasks) for group in shown)
+            lines.append(f"  and {counted(tasks, 'more task')} in {counted(hidden, 'group')}: see --json")
+        if len(lines) <= rows:
+            break
+    return lines
+
+
+def as_data(job: Job, findings: Findings) -> dict[str, Any]:
+    def member(index: int) -> dict[str, Any]:
+        found = findings.members[index]
+        return {"step": str(found.step), "task": found.task, "node": found.node, "pid": found.pid}
+
+    return {
+        "job": job.id,
+        "state": job.state,
+        "steps": [
+            {
+                "id": str(state.info.key),
+                "name": printable(state.info.name),
+                "state": state.outcome.state if state.outcome else "RUNNING",
+                "task_count": state.info.task_count,
+            }
+            for state in findings.steps
+        ],
+        "groups": [
+            {
+                "tasks": [member(index) for index in group.tasks],
+                "nodes": group.nodes,
+                "state": group.state,
+                "exit_code": group.exit.code if group.exit else None,
+                "signal": group.exit.signal if group.exit else None,
+                "activity": group.activity or None,
+                "silent_seconds": round(group.silent_seconds, 3),
+                "odd": group.odd,
+                "failed_first": group.failed_first,
+                "example": member(group.example),
+                "lines": group.lines,
+                "stacks": group.stacks,
+            }
+            for group in findings.groups
+        ],
+        "notes": _reasons(job, findings) + findings.notes,
+    }
+
+
+def _title(job: Job, findings: Findings) -> str:
+    if len(findings.steps) == 1:
+        info, outcome = findings.steps[0].info, findings.steps[0].outcome
+        what, name, state = f"step {info.key}", info.name, outcome.state if outcome else "RUNNING"
+    else:
+        what, name, state = f"job {job.display_id}", job.name, job.state
+        state += f", {counted(len(findings.steps), 'step')}"
+    tally: Counter[str] = Counter()
+    for group in findings.groups:
+        tally[group.state] += len(group.tasks)
+    tasks = ", ".join(f"{count} {how}" for how, count in tally.items())
+    return f"{what} ({clip(printable(name), 30)}): {state}" + (f"; tasks: {tasks}" if tasks else "")
+
+
+def _reasons(job: Job, findings: Findings) -> list[str]:
+    reasons = [job.reason] if job.reason != "NonZeroExitCode" else []
+    for state in findings.steps:
+        reasons += [f"lost node {each.node}: {each.lost}" for each in state.sources if each.lost]
+        reasons += [state.outcome.reason] if state.outcome else []
+    return [printable(reason) for reason in dict.fromkeys(reasons) if reason]
+
+
+def _headline(group: Group, findings: Findings) -> str:
+    members = [findings.members[index] for index in group.tasks]
+    steps = {member.step for member in members}
+    several_steps = len(findings.steps) > 1
+    example = findings.members[group.example]
+    if example.step.step == BATCH:
+        who = "batch script"
+    elif len(steps) > 1:
+        who = f"{len(members)} tasks of steps {clip(format_ranks(key.step for key in steps), 24)}"
+    else:
+        who = task_list([member.task for member in members])
+        who += f" of step {example.step}" if several_steps else ""
+    text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes)}: {condition(group)}"
+    if not group.failed_first or example.step.step == BATCH:
+        return text
+    if len(members) == 1:
+        return f"{text}, failed first"
+    step = f" of step {example.step}" if len(steps) > 1 else ""
+    return f"{text}; task {example.task}{step} on {printable(example.node)} failed first"
+
+
+def _stack_lines(stacks: list[list[str]]) -> list[str]:
+    distinct = Counter(map(tuple, filter(None, stacks)))
+    # A launcher that waits for its workers has nothing but library code on its stack.
+    order = sorted(distinct, key=lambda stack: (all(map(_LIBRARY.search, stack)), distinct[stack]))
+    lines = []
+    for stack in order[:_STACKS]:
+        own = [frame for frame in stack[1:] if not _LIBRARY.search(frame)] or list(stack[1:])
+        innermost, *callers = map(_short_frame, [stack[0], *own[: _FRAMES - 1]])
+        lines.append(f"in {innermost}" + (f", {distinct[stack]} processes" if distinct[stack] > 1 else ""))
+        lines += [f"  from {caller}" for caller in callers]
+    if len(order) > _STACKS:
+        lines.append(f"and {counted(len(order) - _STACKS, 'more stack')}: see --json")
+    return lines
+
+
+def _short_frame(frame: str) -> str:
+    match = _FRAME.fullmatch(frame)
+    return printable(f"{match[1]} ({os.path.basename(match[2])})" if match else frame)
