@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from stepwire.schemas import jobs, limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import printable
+from stepwire.srun.api import arguments
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import choose_backend
@@ -14,10 +16,17 @@ from stepwire.srun.options import (
     Options,
     backend_flag,
     clean_script,
+    keywords_to_argv,
     parse_command_line,
     split_sbatch_arguments,
 )
 from stepwire.srun.slurm.common import current_directory
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from stepwire.srun.api.events import Gap, Line
+    from stepwire.srun.api.output import LogOptions, Logs
 
 
 class Job:
@@ -41,13 +50,20 @@ class Job:
         """
         return self._backend.wait(self.id, deadline_check(timeout, f"job {self.id}"))
 
-    def signal(self, number: int) -> None:
+    def signal(self, signal: int | str) -> None:
         """Signals the tasks of the job's steps, as `scancel --signal` does."""
-        self._backend.cancel(self.id, None, number)
+        self._backend.cancel(self.id, None, arguments.signal_number(signal))
 
     def cancel(self) -> None:
         """Asks the job to end, and returns at once."""
         self._backend.cancel(self.id)
+
+    def logs(self, **options: "Unpack[LogOptions]") -> "Logs[Line | Gap]":
+        """`stepwire.logs` for this job, or its whole array."""
+        from stepwire.srun.api.output import logs
+
+        options.setdefault("backend", self._backend.name)
+        return logs(self.id, **options)
 
 
 def _read_script(path: bytes | None) -> bytes:
@@ -81,3 +97,27 @@ def submit_arguments(
     if options.notice:
         notify(options.notice)
     return Job(backend.submit(options, script, path or b"", environ, current_directory()), backend), options
+
+
+def submit(
+    script: arguments.Text | None = None, *, env: Mapping[str, str] | None = None, **options: object
+) -> Job:
+    """Submits a batch job, as sbatch does, and returns at once.
+
+    `script` is a path, or the script's text, which starts with #!. Or give a shell command as `wrap`.
+    The options are sbatch's long options with `_` for `-`, and `script_args`. They win over #SBATCH lines.
+    `env` stands in for os.environ.
+    """
+    if (script is None) == (options.get("wrap") is None):
+        raise UsageError("give either a script, as a path or as text, or a shell command as wrap")
+    text = None
+    if isinstance(script, str | bytes) and os.fsdecode(script).startswith("#!"):
+        text, script = os.fsencode(script), "script"
+    elif isinstance(script, str) and "\n" in script and not os.path.exists(script):
+        raise UsageError("the text of a script must start with #!, such as #!/bin/sh, on its first line")
+    argv = keywords_to_argv("sbatch", {**options, "script": script})
+    job, parsed = submit_arguments(argv, arguments.environment(env), text=text, notify=arguments.notify)
+    assert job  # no keyword asks for --help
+    if parsed.wait:
+        job.wait()
+    return job

@@ -1,6 +1,7 @@
 """Naming a job or a step: 12, 12.0, 12.batch, 7_3, a job's name, or nothing for the latest job."""
 
 import re
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -23,9 +24,29 @@ class Target(Struct, frozen=True):
     step: int | None
     """None stands for all steps of the job."""
     attempt: int
+    one_attempt: bool = False
+    """The attempt was asked for, so later ones are not meant."""
+    whole_array: bool = False
+    """An array was named, not one of its tasks. Viewers of a single job take `job`."""
 
     def __str__(self) -> str:
         return str(self.job.id if self.step is None else StepKey(self.job.id, self.step))
+
+    def jobs(self, known: Collection[int] = ()) -> list[Job]:
+        """The job, or the tasks of the whole array that are stored now, without those already `known`."""
+        array = self.job.array
+        if not (self.whole_array and array):
+            return [] if self.job.id in known else [self.job]
+        found: list[Job] = []
+        for number in self.catalog.job_ids() if len(known) < array.count else ():
+            if number >= array.job and number not in known and len(found) + len(known) < array.count:
+                try:
+                    job = self.catalog.job(number)
+                except (NotFound, Malformed):
+                    continue
+                if job.array and job.array.job == array.job:
+                    found.append(job)
+        return found
 
     def steps(self) -> list[StepKey]:
         """The steps that exist now."""
@@ -53,18 +74,24 @@ def resolve(
     *,
     step: int | str | None = None,
     attempt: int | None = None,
+    to_come: bool = False,
 ) -> Target:
-    """Raises NotFound for a job, step or attempt that is not there. The default attempt is the latest."""
+    """Raises NotFound for a job, step or attempt that is not there. The default attempt is the latest.
+
+    With `to_come`, a job that has not ended need not have the step yet.
+    """
+    if attempt is not None and type(attempt) is not int:
+        raise UsageError(f"{attempt!r} is not an attempt: give its number, counting from 0")
     chosen = choose_backend(backend)
     try:
-        return _resolve(chosen, target, step, attempt)
+        return _resolve(chosen, target, step, attempt, to_come)
     except NotFound as missing:
         if backend is None:
             # After `stepwire down`, or when Slurm does not answer, the journals are still there.
             other = backend_called("slurm" if chosen.name == "local" else "local")
             if other.catalog().job_ids() and not _exists(chosen, target):
                 try:
-                    return _resolve(other, target, step, attempt)
+                    return _resolve(other, target, step, attempt, to_come)
                 except NotFound:
                     pass
         raise missing
@@ -79,7 +106,7 @@ def _exists(backend: Backend, target: str | int | None) -> bool:
 
 
 def _resolve(
-    backend: Backend, target: str | int | None, step: int | str | None, attempt: int | None
+    backend: Backend, target: str | int | None, step: int | str | None, attempt: int | None, to_come: bool
 ) -> Target:
     catalog = backend.catalog()
     job, named_step = _find(catalog, "" if target is None else str(target))
@@ -89,10 +116,15 @@ def _resolve(
     latest = max([job.attempt, *(key.attempt for key in keys)])
     if attempt is not None and not 0 <= attempt <= latest:
         raise NotFound(f"job {job.id} has no attempt {attempt}: its attempts are 0-{latest}")
+    one_attempt = attempt is not None
     if attempt is None:
         attempt = max((key.attempt for key in keys if number in (None, key.step)), default=latest)
-    found = Target(backend, catalog, job, number, attempt)
-    if number is not None and not found.steps():
+    by_id = _BY_ID.fullmatch(str(target))
+    one_task = by_id and (by_id[2] or not job.array or job.array.job != job.id)
+    whole_array = bool(job.array) and number is None and not one_task
+    found = Target(backend, catalog, job, number, attempt, one_attempt, whole_array)
+    awaited = to_come and job.active and (job.kind == "sbatch" or (job.kind == "salloc" and number != BATCH))
+    if number is not None and not awaited and not found.steps():
         names = [key.step_name for key in keys if key.attempt == attempt]
         known = (
             f"its steps are {', '.join(names[:3] + names[3:][-2:])}" if names else "it has none that are kept"

@@ -2,68 +2,91 @@
 
 import click
 
-from stepwire.fabric.journal.reader import JournalReader
-from stepwire.fabric.journal.tail import find_tail
-from stepwire.fabric.net.watch import LinkChange
-from stepwire.fabric.render.labels import SLURM_LABEL, Labels
-from stepwire.fabric.render.lines import Sink
-from stepwire.fabric.render.printer import Printer
-from stepwire.fabric.subscriber import Subscriber
-from stepwire.schemas.ids import is_file, is_stderr, task_of
-from stepwire.schemas.ranks import parse_ranks
-from stepwire.schemas.steps import StepState
+from stepwire.schemas.errors import UsageError
+from stepwire.srun.api.feed import Feed
+from stepwire.srun.api.selection import select
 from stepwire.srun.api.targets import resolve
 from stepwire.srun.commands.running import backend_option
-from stepwire.srun.console.screen import Screen, die_of_broken_pipe
+from stepwire.srun.options import parse_label_format
+from stepwire.srun.views.completion import complete_target
+from stepwire.srun.views.labelling import Style
+from stepwire.srun.views.printing import print_frames
 
 
 @click.command()
-@click.argument("target", metavar="[JOB[.STEP]]", required=False)
-@click.option("-f", "--follow", is_flag=True)
-@click.option("-l", "--label", is_flag=True)
-@click.option("--task")
-@click.option("--tail", type=click.IntRange(min=0))
-@click.option("--attempt", type=click.IntRange(min=0))
+@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the step or the job has ended.")
+@click.option("-n", "--tail", type=click.IntRange(min=0), metavar="N", help="The last N lines of each task.")
+@click.option("--since", metavar="WHEN", help="From 30s or 1h30m ago, or from a time such as 14:05.")
+@click.option("--task", multiple=True, metavar="TASKS", help="Only these tasks, such as 0,2-3.")
+@click.option("--node", multiple=True, metavar="NODES", help="Only these nodes, such as n[1-4].")
+@click.option("--stream", multiple=True, metavar="STREAMS", help="Only these of stdout, stderr and file.")
+@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Of a requeued job; 0 is the first.")
+@click.option("--grep", metavar="REGEX", help="Only lines that match. (?i) in front ignores case.")
+@click.option(
+    "-l",
+    "--label/--no-label",
+    default=None,
+    help="Put the task before each line. Default: node and task on a terminal, nothing in a pipe.",
+)
+@click.option("--label-format", metavar="FORMAT", help="A label made of {task}, {node} and {time}.")
+@click.option("-t", "--timestamps", is_flag=True, help="Show when each line was written.")
+@click.option(
+    "--color", type=click.Choice(["auto", "always", "never"]), default="auto", help="Colour by node."
+)
+@click.option("--fold", is_flag=True, help="Print equal lines once, with their tasks.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each line or event.")
+@click.option("--cursor", help="Go on behind the --json object that had this cursor.")
 @backend_option
-def logs(target, follow, label, task, tail, attempt, backend):
-    """Print the output of a step or a job, during or after it."""
-    found = resolve(target, backend, attempt=attempt)
-    tasks = set(parse_ranks(task)) if task else None
-    screen = Screen(die_of_broken_pipe)
+def logs(
+    target: str | None,
+    follow: bool,
+    tail: int | None,
+    since: str | None,
+    task: tuple[str, ...],
+    node: tuple[str, ...],
+    stream: tuple[str, ...],
+    attempt: int | None,
+    grep: str | None,
+    label: bool | None,
+    label_format: str | None,
+    timestamps: bool,
+    color: str,
+    fold: bool,
+    as_json: bool,
+    cursor: str | None,
+    backend: str | None,
+) -> None:
+    """Print the output of a step or a job, during or after it.
 
-    def wanted(state: StepState, stream: int) -> bool:
-        return tasks is None or task_of(stream) in tasks
-
-    def route(state: StepState, stream: int) -> Sink | None:
-        if not wanted(state, stream):
-            return None
-        return screen.stderr if is_stderr(stream) else screen.stdout
-
-    def start(reader: JournalReader) -> Subscriber:
-        return Subscriber(reader, 0 if tail is None else find_tail(reader, tail, wanted=wanted))
-
-    printer = Printer(
-        route,
-        Labels(SLURM_LABEL if label else ""),
-        lambda state, item, text: screen.say(f"stepwire: {text}"),
-        lone=lambda state, stream: (
-            found.step is not None and not is_file(stream) and len(tasks or range(state.info.task_count)) == 1
-        ),
-        live=follow,
+    JOB is an id, an array task such as 7_3, or a name. Without it, the latest job is shown.
+    """
+    if fold and as_json:
+        raise UsageError("--fold and --json cannot be combined: choose one")
+    if cursor is not None and not as_json:
+        raise UsageError("--cursor goes on with the output of --json: add --json")
+    selection = select(
+        task=task or None, node=node or None, stream=stream or None, tail=tail, since=since, grep=grep
     )
-    if found.step is None:
-        watch = found.catalog.watch_job(
-            found.job.id,
-            follow=follow,
-            start=start,
-            wanted=lambda key: key.attempt >= found.attempt if attempt is None else key.attempt == attempt,
-        )
+    by_line = fold or as_json or grep is not None
+    style = Style(
+        label=label,
+        label_format=label_format and parse_label_format(label_format),
+        timestamps=timestamps,
+        colour=color,
+        errors_on_stdout=by_line or bool(stream),
+    )
+    found = resolve(target, backend, attempt=attempt, to_come=follow)
+    if not by_line:
+        print_frames(Feed(found, selection, follow=follow), style)
+        return
+    from stepwire.srun.api.output import Reading
+    from stepwire.srun.views import listing
+
+    reading = Reading(found, selection, follow=follow, cursor=cursor, cursors=as_json)
+    if as_json:
+        listing.print_json(reading)
+    elif fold:
+        listing.print_folded(reading, style)
     else:
-        watch = found.catalog.watch_step(found.single_step(), follow=follow, start=start)
-    with watch:
-        for event in watch:
-            if isinstance(event, LinkChange):
-                screen.say(f"stepwire: {event.text}")
-            else:
-                printer.show(event)
-    screen.close()
+        listing.print_lines(reading, style)

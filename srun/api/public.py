@@ -1,0 +1,36 @@
+"""The names that `import stepwire` offers."""
+
+from stepwire.schemas.errors import NotFound, StepwireError, UnknownOption, Unreachable, UsageError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.jobs import Job as JobInfo
+from stepwire.schemas.steps import Outcome
+from stepwire.srun.api.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
+from stepwire.srun.api.jobs import Job, submit
+from stepwire.srun.api.output import Logs, logs
+from stepwire.srun.api.steps import Step, run
+
+__all__ = [
+    "Event",
+    "Exit",
+    "Frame",
+    "Gap",
+    "Job",
+    "JobInfo",
+    "Line",
+    "Logs",
+    "NotFound",
+    "Notice",
+    "Outcome",
+    "Step",
+    "StepEnd",
+    "StepKey",
+    "StepwireError",
+    "TaskExit",
+    "UnknownOption",
+    "Unreachable",
+    "UsageError",
+    "logs",
+    "run",
+    "submit",
+]

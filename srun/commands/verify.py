@@ -1,0 +1,78 @@
+"""stepwire verify"""
+
+import click
+
+from stepwire.fabric.render.remarks import remark_on
+from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
+from stepwire.schemas.errors import Malformed, NotFound
+from stepwire.schemas.frames import Notice, SourceLost
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.text import printable, size_text
+from stepwire.srun.api.targets import Target, resolve
+from stepwire.srun.commands.running import backend_option
+from stepwire.srun.views.completion import complete_target
+
+WHOLE, RUNNING, INCOMPLETE = 0, 3, 1
+
+
+def _read_through(subscriber: Subscriber) -> int:
+    """Prints each fault, and returns their number."""
+    faults = 0
+    for delivery in iter(subscriber.take, None):
+        for item in delivery.items:
+            damage = isinstance(item, Notice) and item.kind == "damage"
+            if damage or isinstance(item, Gap | SourceLost | Unfinished):
+                faults += 1
+                text = (remark_on(delivery.state, item) or "").removeprefix("error: ")
+                click.echo(f"step {subscriber.key}: {text}" if damage else text)
+    return faults
+
+
+def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int:
+    try:
+        subscriber = Subscriber(target.catalog.reader(key))
+        if not job_runs:
+            subscriber.abandon()
+        faults = _read_through(subscriber)
+    except (NotFound, Malformed) as error:
+        click.echo(f"step {name}: NOT WHOLE: {printable(str(error))}")
+        return INCOMPLETE
+    streams = subscriber.state.streams.values()
+    written = f"{size_text(sum(each.size for each in streams))} in {len(streams)} stream(s)"
+    running = "" if subscriber.finished else "still running, "
+    if faults:
+        click.echo(f"step {name}: {running}NOT WHOLE: {faults} fault(s); {written}")
+        return INCOMPLETE
+    click.echo(f"step {name}: {running}whole{' so far' if running else ''}: {written}")
+    return RUNNING if running else WHOLE
+
+
+@click.command()
+@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Of a requeued job; 0 is the first.")
+@backend_option
+def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
+    """Check that no output of a step or a job is missing.
+
+    Exits with 0 if every stream is whole, 1 if not, and 3 if all is whole so far but more may come.
+    """
+    found = resolve(target, backend, attempt=attempt)
+    results: set[int] = set()
+    for job in found.jobs():
+        # Asked first: the journals of a job that had ended by then must have their ends.
+        runs = found.catalog.may_grow(job.id)
+        keys = [key for key in found.catalog.steps(job.id) if found.step in (None, key.step)]
+        wanted = max((key.attempt for key in keys), default=0) if attempt is None else attempt
+        keys = [key for key in keys if key.attempt == wanted]
+        for key in keys:
+            name = f"{job.display_id}.{key.step_name}"
+            results.add(_verify_step(found, key, name, runs and key.attempt >= job.attempt))
+        if runs and found.step is None and wanted >= job.attempt - (attempt is None):
+            click.echo(f"job {job.display_id} is still {job.state.lower()}")
+            results.add(RUNNING)
+        elif not keys and job.started_ns and job.kind != "salloc":
+            click.echo(f"job {job.display_id}: NOT WHOLE: it was started, but no journal of it is kept")
+            results.add(INCOMPLETE)
+        elif not keys:
+            click.echo(f"job {job.display_id} ran no step")
+    return next((code for code in (INCOMPLETE, RUNNING) if code in results), WHOLE)

@@ -1,0 +1,45 @@
+"""The labels of `stepwire logs`: a time, a step, a task, and the node's colour."""
+
+from msgspec import Struct
+
+from stepwire.fabric.render.labels import SLURM_LABEL, Labels, clock_text
+from stepwire.schemas.ids import is_file, is_stderr
+from stepwire.schemas.steps import StepState
+from stepwire.srun.api.feed import Feed
+from stepwire.srun.views.colours import painted, wants_colour
+
+_TERMINAL_LABEL = "{node} {task}: "
+
+
+class Style(Struct, frozen=True, kw_only=True):
+    label: bool | None = None
+    """None labels on a terminal, where several tasks write."""
+    label_format: str | None = None
+    timestamps: bool = False
+    colour: str = "auto"
+    errors_on_stdout: bool = False
+
+
+def has_one_author(feed: Feed, state: StepState) -> bool:
+    tasks = feed.selection.tasks
+    return not feed.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
+
+
+class Labeller:
+    def __init__(self, feed: Feed, style: Style, on_terminal: bool) -> None:
+        self._feed = feed
+        self._style = style
+        self._automatic = style.label is None and not style.label_format
+        unasked = _TERMINAL_LABEL if self._automatic and on_terminal else ""
+        self._labels = Labels(style.label_format or (SLURM_LABEL if style.label else unasked))
+        self._coloured = [wants_colour(fd, style.colour) for fd in (1, 1 if style.errors_on_stdout else 2)]
+
+    def __call__(self, state: StepState, stream: int, time_ns: int) -> bytes:
+        feed, label = self._feed, b""
+        if is_file(stream) or not (self._automatic and has_one_author(feed, state)):
+            label = self._labels(state, stream, time_ns)
+        if label and feed.several_steps:
+            label = f"{feed.step_name(state.info.key)} ".encode() + label
+        if self._coloured[is_stderr(stream)]:
+            label = painted(label, state.node_of(stream))
+        return f"{clock_text(time_ns)} ".encode() + label if self._style.timestamps else label

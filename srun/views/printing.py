@@ -1,0 +1,36 @@
+"""Printing a feed as text, a frame at a time."""
+
+import os
+from contextlib import closing
+
+from stepwire.fabric.net.watch import LinkChange
+from stepwire.fabric.render.lines import Sink
+from stepwire.fabric.render.printer import Printer
+from stepwire.schemas.ids import is_file, is_stderr
+from stepwire.schemas.steps import StepState
+from stepwire.srun.api.feed import Feed
+from stepwire.srun.console.screen import Screen, die_of_broken_pipe
+from stepwire.srun.views.labelling import Labeller, Style, has_one_author
+
+
+def print_frames(feed: Feed, style: Style) -> None:
+    screen = Screen(die_of_broken_pipe)
+
+    def route(state: StepState, stream: int) -> Sink | None:
+        if not feed.selection.covers(state, stream):
+            return None
+        return screen.stderr if is_stderr(stream) and not style.errors_on_stdout else screen.stdout
+
+    printer = Printer(
+        route,
+        Labeller(feed, style, os.isatty(1)),
+        lambda state, item, text: screen.say(f"stepwire: {text}"),
+        lone=lambda state, stream: not is_file(stream) and has_one_author(feed, state),
+        live=feed.follow,
+    )
+    with closing(feed), closing(screen):
+        for news in feed:
+            if isinstance(news, LinkChange):
+                screen.say(f"stepwire: {news.text}")
+            elif news:
+                printer.show(news)
