@@ -11,7 +11,7 @@ from stepwire.fabric.render.lines import LineSink, MergeState
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Gap, Item
 from stepwire.schemas.frames import Notice, SourceJoined
-from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_stderr, task_of, task_stream
+from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
 from stepwire.schemas.patterns import expand_path, is_per_task
 from stepwire.schemas.specs import FileRoute
 from stepwire.schemas.steps import StepState
@@ -133,6 +133,8 @@ class FileWriter:
         if (key, stream) not in self._routes:
             spec, task = self._task.spec, task_of(stream)
             route = spec.stderr if is_stderr(stream) else spec.stdout
+            if task is None and route is None and spec.stderr and spec.stderr.literal:
+                route = spec.stderr  # a forwarded file, with the job's own file at hand
             sink = None
             if route and (spec.only_task is None or task in (None, spec.only_task)):
                 sink = self._sink(self._path(route, state, stream), route.append)
@@ -156,12 +158,14 @@ class FileWriter:
         route = spec.stderr if is_stderr(stream) else spec.stdout
         if sink is None or route is None or self._task.step is None or len(sink.tasks) != 1:
             return False
+        if is_file(stream):
+            return False
         if route.literal and state.info.key.step != BATCH:
             return False  # the job's own file, which other steps append to
         return state.info.task_count == 1 or spec.only_task is not None or is_per_task(route)
 
     def _remark(self, state: StepState, item: Item, text: str) -> None:
-        if not self._task.spec.remarks or (isinstance(item, Notice) and item.kind != "cancel"):
+        if not self._task.spec.remarks or (isinstance(item, Notice) and item.kind not in ("cancel", "files")):
             return
         streams = (
             [item.stream] if isinstance(item, Gap) else [task_stream(task, STDERR) for task in state.tasks]

@@ -2,13 +2,14 @@
 
 import glob
 import os
+import re
 import resource
 import stat
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 from stepwire.daemons.node.followed_file import FollowedFile, open_regular
-from stepwire.daemons.node.ray_logs import RaySessions, WorkerLog
+from stepwire.daemons.node.ray_logs import RaySessions, log_filter
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.frames import FileNamed, Notice
@@ -22,14 +23,15 @@ _FORGET_SECONDS = 60.0
 _READ_BYTES = 128 * limits.KIB
 _LAST_ROUNDS = 3
 _CLAIMS_PER_MESSAGE = 1024
+_ESCAPED = re.compile(rb"\[[*?\[]\]")
 
 
-def _label(pattern: bytes, path: bytes) -> str:
+def _label(pattern: bytes | None, path: bytes) -> str:
     """The path from where the pattern's wildcards begin."""
-    fixed = pattern
-    while glob.has_magic(fixed):
-        fixed = os.path.dirname(fixed)
-    name = os.path.basename(path) if fixed == pattern else os.path.relpath(path, fixed)
+    pattern = pattern or glob.escape(path)
+    parts = [part for part in _ESCAPED.sub(b"_", pattern).split(b"/") if part]
+    fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+    name = b"/".join([part for part in path.split(b"/") if part][fixed:])
     return name.decode(errors="backslashreplace")
 
 
@@ -115,20 +117,29 @@ class Forwarder:
                 continue
             inode = status.st_ino, status.st_dev
             present.add(inode)
-            if stat.S_ISREG(status.st_mode) and inode not in self._files and inode not in self._ignored:
-                self._follow(path, pattern, status.st_size if at_start else 0)
+            if known := self._files.get(inode):
+                if known.fd is None and known.path != path and not known.status_by_name():
+                    self._rename(known, path, pattern)
+            elif stat.S_ISREG(status.st_mode) and inode not in self._ignored:
+                self._follow(path, pattern, status if at_start else None)
         return present
 
-    def _follow(self, path: bytes, pattern: bytes | None, start: int) -> None:
+    def _rename(self, file: FollowedFile, path: bytes, pattern: bytes | None) -> None:
+        if file.is_replaced_by(path):
+            file.first_path, file.label = path, _label(pattern, path)
+            file.ray_log = None if pattern else log_filter(path)
+
+    def _follow(self, path: bytes, pattern: bytes | None, before: os.stat_result | None) -> None:
         if len(self._files) >= limits.FILES_PER_NODE:
             self._overflowed = True
         elif (
             not os.path.realpath(path).startswith(self._state_folder)
             and (fd := open_regular(path)) is not None
         ):
-            worker_log = None if pattern else WorkerLog.of(path)
-            file = FollowedFile(path, _label(pattern or path, path), fd, worker_log)
-            file.skip_to(start)
+            ray_log = None if pattern else log_filter(path)
+            file = FollowedFile(path, _label(pattern, path), fd, ray_log)
+            if before:
+                file.leave_out(before)
             if self._open_files >= self._open_limit or file.inode in self._files:
                 file.close()  # it is opened for each read instead
             self._open_files += file.fd is not None
@@ -138,7 +149,7 @@ class Forwarder:
         present = self._discover(now)
         for file in list(self._files.values()):
             if file.claim != "never":
-                file.look(now)
+                file.look(now, last=self._last_rounds is not None)
             gone = file.inode not in present and now - file.changed > _FORGET_SECONDS
             if gone and not (file.unread and file.claim != "busy") and not self._has_a_name(file):
                 self._drop(file, publisher)
@@ -205,9 +216,13 @@ class Forwarder:
 
     def _read(self, file: FollowedFile, publisher: Publisher, size: int) -> None:
         data, restarted = file.read(size)
+        if file.vanished:
+            file.vanished = False
+            text = f"file {file.label} was removed before it was read to its end: raise `ulimit -Hn`"
+            publisher.add(Notice("files", text, time.time_ns()))
         if restarted and file.mid_line:
             self._end_stream(file, publisher)
-        for label, piece in file.worker_log.feed(data) if file.worker_log else [(file.label, data)]:
+        for label, piece in file.ray_log.feed(data) if file.ray_log else [(file.label, data)]:
             self._publish(file, label, piece, publisher)
         if self._last_rounds is not None:
             # Something outside the step may write for ever, so the end has to stand still.
@@ -234,8 +249,8 @@ class Forwarder:
         file.mid_line = not data.endswith(b"\n")
 
     def _end_stream(self, file: FollowedFile, publisher: Publisher) -> None:
-        if file.worker_log:
-            self._publish(file, file.worker_log.label, file.worker_log.rest(), publisher)
+        if file.ray_log:
+            self._publish(file, file.ray_log.label, file.ray_log.rest(), publisher)
         if file.stream is not None:
             publisher.end_stream(file.stream)
             file.stream = None

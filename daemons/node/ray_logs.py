@@ -18,6 +18,9 @@ _MARKERS = (b":job_id:", b":actor_name:", b":task_name:")
 _MARKER_LINE = re.compile(rb"^(?:%b).*\n" % b"|".join(_MARKERS), re.MULTILINE)
 _ACTOR_LINE = re.compile(rb"^:actor_name:(.*)\n", re.MULTILINE)
 _LONGEST_MARKER_BYTES = 4096
+_RECORD = re.compile(rb"[0-9-]{10} [0-9:,]+\s+([A-Z]+) ")
+_EVENT = b":event_summary:"
+_LONGEST_MONITOR_LINE_BYTES = 65536
 _PROCESS_SCAN_SECONDS = 1.0
 
 
@@ -77,11 +80,6 @@ class WorkerLog:
         self._held = b""
         self._at_line_start = True
 
-    @classmethod
-    def of(cls, path: bytes) -> "WorkerLog | None":
-        match = _WORKER.fullmatch(os.path.basename(path))
-        return cls(match[1], match[2]) if match else None
-
     def feed(self, data: bytes) -> list[tuple[str, bytes]]:
         """Pieces of output, each with its label."""
         # The filler keeps the middle of a line from looking like the start of one.
@@ -101,3 +99,37 @@ class WorkerLog:
     def rest(self) -> bytes:
         held, self._held = self._held, b""
         return held
+
+
+class MonitorLog:
+    """Keeps the autoscaler's errors and events, and drops the status table that it logs every 5 s."""
+
+    label = "monitor.log"
+
+    def __init__(self) -> None:
+        self._held = b""
+        self._in_error = True  # a crash may come before the first record
+
+    def feed(self, data: bytes) -> list[tuple[str, bytes]]:
+        *lines, held = (self._held + data).split(b"\n")
+        self._held = held[:_LONGEST_MONITOR_LINE_BYTES]
+        kept = []
+        for line in lines:
+            if record := _RECORD.match(line):
+                self._in_error = record[1] in (b"ERROR", b"CRITICAL")
+            elif line.startswith(b"Traceback"):
+                self._in_error = True
+            if self._in_error or _EVENT in line:
+                kept.append(line.replace(_EVENT, b"") + b"\n")
+        return [(self.label, b"".join(kept))] if kept else []
+
+    def rest(self) -> bytes:
+        held, self._held = self._held, b""
+        return held if self._in_error else b""
+
+
+def log_filter(path: bytes) -> WorkerLog | MonitorLog | None:
+    name = os.path.basename(path)
+    if match := _WORKER.fullmatch(name):
+        return WorkerLog(match[1], match[2])
+    return MonitorLog() if name == b"monitor.log" else None

@@ -27,8 +27,10 @@ def why(target: str | None, stacks: bool, as_json: bool, attempt: int | None, ba
     """
     found = resolve(target, backend, attempt=attempt)
     findings = examine(found.backend, found.catalog, found.steps(), stacks=stacks)
+    # Why a job waits is not stored: only its scheduler knows.
+    job = found.backend.job(found.job.id) if found.job.state == "PENDING" else found.job
     if as_json:
-        click.echo(json.dumps(as_data(found.job, findings)))
+        click.echo(json.dumps(as_data(job, findings)))
     else:
         columns, rows = map(max, shutil.get_terminal_size(_WITHOUT_A_TERMINAL), _SMALLEST_SCREEN)
-        click.echo("\n".join(screen(found.job, findings, rows - 2, columns)))
+        click.echo("\n".join(screen(job, findings, rows - 2, columns)))

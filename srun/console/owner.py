@@ -170,7 +170,7 @@ class Owner:
                 if gentle
                 else Order("terminate", signal.SIGKILL)
             )
-            self.cancelled, self._moved = True, False
+            self.cancelled, self.session.cancelled, self._moved = True, True, False
             signal.alarm(_STUCK_SECONDS)
 
     def _check_stuck(self) -> None:

@@ -1,5 +1,6 @@
 """Printing a step on the caller's descriptors until it ends."""
 
+import signal
 from collections.abc import Callable
 from itertools import groupby
 
@@ -15,6 +16,9 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.console.screen import Screen
 from stepwire.srun.console.wiring import Shown
+
+_CAUSES_THAT_SUGGEST_A_HANG = ("TIME LIMIT", "--wait")
+_CANCELLED_CODES = {128 + number for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 
 
 def exit_messages(state: StepState, exits: list[TaskExited]) -> list[str]:
@@ -33,6 +37,9 @@ class Session:
         self.state: StepState | None = None
         self.incomplete = False
         """Output is missing."""
+        self.failures: set[Exit] = set()
+        """How tasks failed, other than by a user's cancellation."""
+        self.cancelled = False
         self.unmentioned: set[Exit] = set()
         self.reports_exits = True
         self.before_news: Callable[[], None] = lambda: None
@@ -63,6 +70,8 @@ class Session:
         return outcome.exit.shell_code if outcome else 1
 
     def _report(self, state: StepState, exits: list[TaskExited]) -> None:
+        if not self.cancelled:
+            self.failures.update(each.exit for each in exits)
         if exits and self.reports_exits:
             self.before_news()
             for message in exit_messages(state, exits):
@@ -82,5 +91,7 @@ class Session:
     def _remark(self, state: StepState, item: Item, text: str) -> None:
         self.incomplete = self.incomplete or isinstance(item, Gap)
         if isinstance(item, Notice) and item.kind == "cancel":
+            if not any(cause in item.text for cause in _CAUSES_THAT_SUGGEST_A_HANG):
+                self.failures = {exit for exit in self.failures if exit.shell_code not in _CANCELLED_CODES}
             self.before_news()
         self.say(text)

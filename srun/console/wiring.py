@@ -6,6 +6,7 @@ import stat
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.node.job_output import job_output_path
 from stepwire.fabric.render.labels import SLURM_LABEL
@@ -27,8 +28,12 @@ class Shown(Struct, frozen=True):
     tasks: str = "all"
     """all, none or one."""
     task: int = 0
+    files: bool = True
 
     def covers(self, task: int | None) -> bool:
+        """None stands for a forwarded file."""
+        if task is None:
+            return self.files and self.tasks != "none"
         return self.tasks == "all" or (self.tasks == "one" and task == self.task)
 
 
@@ -122,6 +127,8 @@ def plan_streams(options: Options, environ: Mapping[str, str], cwd: bytes, *, at
             targets[index], joined[index] = FileRoute(pattern=path, literal=True, append=True), True
     routes = [target if isinstance(target, FileRoute) else None for target in targets]
     shown = [target if isinstance(target, Shown) else NOTHING for target in targets]
+    if joined[1]:  # forwarded files belong in the job's file, not in what `$(srun ...)` captures
+        shown[0] = replace(shown[0], files=False)
     logger = LoggerSpec(
         stdout=routes[0],
         stderr=routes[1],

@@ -85,7 +85,7 @@ def _title(job: Job, findings: Findings) -> str:
         what, name, state = f"step {info.key}", info.name, outcome.state if outcome else "RUNNING"
     else:
         what, name, state = f"job {job.display_id}", job.name, job.state
-        state += f", {counted(len(findings.steps), 'step')}"
+        state += f", {len(findings.steps)} steps" if findings.steps else ""
     tally: Counter[str] = Counter()
     for group in findings.groups:
         tally[group.state] += len(group.tasks)

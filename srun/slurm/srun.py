@@ -62,12 +62,8 @@ def await_script_output(backend: Backend, plan: Plan) -> None:
 
 def summarize(backend: Backend, owner: Owner, options: Options) -> None:
     state = owner.session.state
-    if state and state.info.task_count > 1 and not options.quiet and not owner.cancelled:
-        if any(
-            task.exit and task.exit.failed and task.exit not in owner.session.unmentioned
-            for task in state.tasks.values()
-        ):
-            from stepwire.srun.diagnosis.summary import failure_summary
+    if state and state.info.task_count > 1 and not options.quiet and owner.session.failures:
+        from stepwire.srun.diagnosis.summary import failure_summary
 
-            for line in failure_summary(backend.catalog(), state.info.key):
-                owner.screen.say(line)
+        for line in failure_summary(backend.catalog(), state.info.key):
+            owner.screen.say(line)

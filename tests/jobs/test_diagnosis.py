@@ -1,0 +1,201 @@
+"""Grouping tasks, `stepwire why`, the failure summary and --warn-silent."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from stepwire.daemons.node.probe import probe_tasks
+from stepwire.fabric.journal.ledger import first_state
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.steps import Placement, StepInfo, StreamState, TaskState
+from stepwire.srun.diagnosis.groups import group_tasks
+from stepwire.srun.diagnosis.last_words import visible_lines
+from tests.support import Fabric, wait_until
+
+NOW = 10**12
+
+
+def groups_of(lines, silences=None, exits=None):
+    """For tasks that run eight to a node, and have been silent for a minute unless told otherwise."""
+    count = len(lines)
+    info = StepInfo(key=StepKey(1, 0), name="train", task_count=count, started_ns=1)
+    nodes = [Placement(f"gpu{at // 8:x}z", tuple(range(at, min(at + 8, count)))) for at in range(0, count, 8)]
+    state = first_state(info, nodes)
+    for source in state.sources:
+        source.joined_ns = 1
+    for task in range(count):
+        state.streams[task * 2] = StreamState(last_output_ns=NOW - int((silences or {}).get(task, 60) * 1e9))
+    for order, (task, exit) in enumerate((exits or {}).items()):
+        state.tasks[task] = TaskState(task // 8, exit, NOW - 1000 + order)
+    return group_tasks(state, {task: [line] for task, line in enumerate(lines)}, now_ns=NOW)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[rank{task}]: Watchdog caught timeout: SeqNum=41 ran for 6000{odd:02} milliseconds",
+        "2026-01-02 03:04:{odd:02},{task:03} rank {task:2} on gpu{node:x}z timed out",
+        "<Store at 0x7f{task:x}a> pid={task}1 local_rank={local} loss=0.{task}",
+    ],
+)
+def test_ranks_hosts_and_clocks_do_not_set_lines_apart(line):
+    lines = [line.format(task=n, node=n // 8, local=n % 8, odd=n == 20) for n in range(64)]
+    lines[7] = "loading shard 7"
+    odd, rest = groups_of(lines)
+    assert (odd.tasks, odd.odd, len(rest.tasks), rest.odd) == ([7], True, 63, False)
+
+
+def test_a_task_that_is_one_barrier_behind_stands_out():
+    assert groups_of([f"rank {n} at barrier {13 - (n == 9)}" for n in range(16)])[0].tasks == [9]
+
+
+def test_silence_stands_out_among_equal_lines_and_among_different_ones():
+    talking = dict.fromkeys(set(range(24)) - {3, 4}, 0.1)
+    assert groups_of(["working"] * 24, talking)[0].tasks == [3, 4]
+    assert groups_of(["stuck" if n in (3, 4) else "x" * n for n in range(24)], talking)[0].tasks == [3, 4]
+
+
+def test_the_killed_task_comes_before_the_many_that_timed_out():
+    exits = {task: Exit(code=1) for task in (30, *range(64)) if task != 7} | {7: Exit(signal=15)}
+    hung, rest = groups_of(["timeout"] * 64, exits=exits)
+    assert (hung.tasks, hung.failed_first, rest.failed_first, rest.example) == ([7], False, True, 30)
+
+
+def test_lines_are_what_a_terminal_would_show_and_cannot_steer_one():
+    data = b"\x1b[31mred\x1b[0m\r\n\n10%\r20%\r\n\x1b]0;title\x07\xff\n"
+    assert visible_lines(data) == ["red", "20%", r"\x1b]0;title\x07\xff"]
+
+
+def why(fabric, *args):
+    return json.loads(fabric.out("why", "--json", *args))
+
+
+def detached(fabric, tasks, script, *flags):
+    return fabric.out("srun", "--detach", "-O", "-n", tasks, *flags, "bash", "-c", script).strip()
+
+
+TIMEOUTS = """if [ $SLURM_PROCID = 7 ]; then echo loading shard; exec sleep 600; fi
+    echo "$(date +%T.%N) rank $SLURM_PROCID timed out" >&2; exit 1"""
+
+
+def test_the_summary_puts_the_hung_task_before_63_timeouts(cluster):
+    with open(cluster.cwd / "err", "wb") as err:
+        srun = cluster.start("srun", "-O", "-N2", "-n64", "bash", "-c", TIMEOUTS, stderr=err)
+    cluster.running_step()
+    wait_until(lambda: [len(group["tasks"]) for group in why(cluster)["groups"]] == [1, 63])
+    cluster.await_text("err", b"Exited with exit code 1")
+    srun.terminate()
+    srun.wait()
+    lines = cluster.read("err").decode().splitlines()
+    summary = [line for line in lines if line.startswith("stepwire: ")]
+    assert summary == lines[-5:]
+    assert "64 of 64 tasks" in summary[0]
+    assert "task 7 on n1: signal 9" in summary[1]
+    assert summary[2].endswith("| loading shard")
+    assert "63 tasks (0-6,8-63) on n[1-2]: exit code 1; task " in summary[3]
+    assert summary[4].endswith("timed out")
+
+
+def test_the_summary_has_stderr_of_the_first_failure_and_quiet_hides_it(cluster):
+    script = "[ $SLURM_PROCID = 1 ] || exit 0; seq 5 >&2; echo progress; exit 3"
+    done = cluster.run("srun", "-N2", "bash", "-c", script, check=False)
+    assert done.stderr.decode().splitlines()[-4:] == [
+        "stepwire:   task 1 on n2: exit code 3, failed first",
+        *(f"stepwire:     | {n}" for n in (3, 4, 5)),
+    ]
+    assert "task 1 on n2: exit code 3, failed first" in cluster.out("why")
+    assert b"stepwire:" not in cluster.run("srun", "-Q", "-N2", "bash", "-c", script, check=False).stderr
+
+
+def test_no_summary_for_a_step_that_was_only_cancelled(cluster):
+    srun = cluster.start("srun", "-n2", "bash", "-c", "echo up; sleep 600", stderr=subprocess.PIPE)
+    srun.stdout.readline()
+    cluster.run("scancel", cluster.running_step())
+    assert b"stepwire:" not in srun.communicate()[1]
+
+
+def test_a_thousand_tasks_fit_on_one_screen(cluster):
+    script = 'echo "$SLURM_PROCID" | tr 0-9 a-j >&2; [ $SLURM_PROCID != 777 ]'
+    cluster.run("srun", "-O", "-N2", "-n1000", "sh", "-c", script, check=False)
+    lines = cluster.out("why", env={"LINES": "24", "COLUMNS": "80"}).splitlines()
+    assert len(lines) <= 24
+    assert "task 777 on n2: exit code 1" in lines[1]
+    assert "more tasks in" in lines[-1]
+    assert sum(len(group["tasks"]) for group in why(cluster)["groups"]) == 1000
+
+
+def test_tasks_are_compared_across_the_steps_of_a_job(cluster):
+    step = 'srun --overlap -N1 -n1 sh -c "echo $word $n; exec sleep 600" &'
+    loop = f"for n in $(seq 6); do word=ready; [ $n = 4 ] && word=refused; {step}\ndone; wait"
+    job = cluster.bash(f"sbatch --parsable -o out --wrap '{loop}'").stdout.decode().strip()
+    wait_until(lambda: cluster.read("out").count(b"\n") == 6)
+    wait_until(lambda: len(why(cluster, job)["groups"]) == 3)
+    lines = cluster.out("why", job).splitlines()
+    assert lines[1].startswith(f"* task 0 of step {job}.")
+    assert lines[2] == "    | refused 4"
+    assert lines[3].startswith("  5 tasks of steps ")
+    assert lines[5].startswith("  batch script on n1")
+
+
+def activities(fabric, step):
+    return {
+        task["task"]: group["activity"] for group in why(fabric, step)["groups"] for task in group["tasks"]
+    }
+
+
+def test_activities(cluster):
+    script = "case $SLURM_PROCID in 0) (while :; do :; done); true;; 1) sleep 600;; 2) kill -STOP $$;; esac"
+    step = detached(cluster, 3, script)
+    wait_until(lambda: activities(cluster, step) == {0: "computing", 1: "sleeping", 2: "stopped"})
+    assert "no task is running a Python process" in cluster.out("why", "--stacks", step)
+
+
+def test_a_task_that_we_hold_up_is_not_called_hung(tmp_path):
+    fabric = Fabric(tmp_path, STEPWIRE_STEP_QUOTA="1M")
+    try:
+        fabric.start("srun", "yes")  # nobody reads it
+        step = fabric.running_step()
+        wait_until(lambda: activities(fabric, step) == {0: "back-pressure"})
+        assert "blocked by back-pressure" in fabric.out("why")
+    finally:
+        fabric.close()
+
+
+def test_a_node_that_does_not_answer_is_named(cluster):
+    step = detached(cluster, 2, "echo up; sleep 600", "-N2")
+    wait_until(lambda: activities(cluster, step) == {0: "sleeping", 1: "sleeping"})
+    (stepd,) = cluster.pids("stepd", "n2")
+    os.kill(stepd, signal.SIGSTOP)
+    try:
+        assert "note: no answer from n2" in cluster.out("why", step)
+    finally:
+        os.kill(stepd, signal.SIGCONT)
+
+
+def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    (probe,) = probe_tasks({0: os.getpid()}, (), stacks=True)
+    assert (probe.stacks, "py-spy is not installed" in probe.stack_error) == ([], True)
+
+
+def test_a_pending_job_and_an_unknown_one(cluster):
+    first = cluster.out("sbatch", "--parsable", "--wrap", "sleep 600").strip()
+    second = cluster.out("sbatch", "--parsable", "-d", f"afterok:{first}", "--wrap", "true").strip()
+    assert cluster.out("why", second) == f"job {second} (wrap): PENDING\nnote: Dependency\n"
+    failed = cluster.run("why", "99", check=False)
+    assert (failed.returncode != 0, failed.stderr.count(b"\n")) == (True, 1)
+
+
+def test_each_silence_is_reported_once_to_srun_and_to_viewers(cluster):
+    script = """warned() { until [ $(grep -c silent err) = $1 ]; do sleep 0.05; done; }
+        warned 1; sleep 1.5; echo awake; warned 2"""
+    with open(cluster.cwd / "err", "wb") as err:
+        cluster.run("srun", "--warn-silent=1", "bash", "-c", script, stderr=err)
+    assert cluster.read("err").count(b"task 0 on n1 has been silent for 1s") == 2
+    assert cluster.run("logs").stderr.count(b"has been silent") == 2
