@@ -30,7 +30,7 @@ _BATCH_SECONDS = 0.2
 
 
 class Logs(Generic[E]):
-    """For `async for`, in one task at a time. No thread runs between reads, and a cancelled one loses nothing."""
+    """For `async for`, in one task. No thread runs between reads, and a cancelled read loses nothing."""
 
     def __init__(self, open_logs: Callable[[], output.Logs[E]]) -> None:
         self._open = open_logs

@@ -1,4 +1,5 @@
 """dask-jobqueue on the fabric, with each worker's whole output. Needs `pip install stepwire[dask]`."""
+# mypy: allow-untyped-calls
 
 import shlex
 import sys
@@ -22,7 +23,7 @@ __all__ = ["StepwireCluster", "StepwireJob"]
 _STEPWIRE = f"{shlex.quote(sys.executable)} -m stepwire"
 
 
-class StepwireJob(SLURMJob):  # type: ignore[misc]
+class StepwireJob(SLURMJob):
     """Calls Stepwire's sbatch and scancel, whatever is on PATH."""
 
     submit_command = f"{_STEPWIRE} sbatch"
@@ -34,7 +35,7 @@ class StepwireJob(SLURMJob):  # type: ignore[misc]
 
     async def start(self) -> None:
         await super().start()
-        self._job_ids[str(self.name)] = int(self.job_id)
+        self._job_ids[str(self.name)] = int(str(self.job_id))
 
 
 def _output(job: int, tail: int | None) -> str:
@@ -47,7 +48,7 @@ def _output(job: int, tail: int | None) -> str:
         return f"[stepwire: {error}]"
 
 
-class StepwireCluster(SLURMCluster):  # type: ignore[misc]
+class StepwireCluster(SLURMCluster):
     """A SLURMCluster whose `get_logs()` has all that each worker's job has written, by worker name.
 
     That includes prints and crashes, and workers that have ended or never reached the scheduler.

@@ -170,20 +170,23 @@ def open_logs(job: int | str | None, frames: bool, events: bool, options: LogOpt
             from stepwire.srun.options.scanner import suggestion
 
             raise UnknownOption(f"logs has no option {name!r}{suggestion(name, known)}")
-    get = options.get
     selection = select(
-        task=get("task"),
-        node=get("node"),
-        stream=get("stream"),
-        tail=get("tail"),
-        since=get("since"),
-        grep=get("grep"),
+        task=options.get("task"),
+        node=options.get("node"),
+        stream=options.get("stream"),
+        tail=options.get("tail"),
+        since=options.get("since"),
+        grep=options.get("grep"),
     )
     if frames and selection.pattern:
         raise UsageError("grep works on lines: leave out frames=True")
-    follow = get("follow", False)
-    target = resolve(job, get("backend"), step=get("step"), attempt=get("attempt"), to_come=follow)
-    return Logs(Reading(target, selection, follow=follow, frames=frames, cursor=get("cursor")), events)
+    follow = options.get("follow", False)
+    target = resolve(
+        job, options.get("backend"), step=options.get("step"), attempt=options.get("attempt"), to_come=follow
+    )
+    return Logs(
+        Reading(target, selection, follow=follow, frames=frames, cursor=options.get("cursor")), events
+    )
 
 
 @overload

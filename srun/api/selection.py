@@ -20,7 +20,7 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 8
 _SPAN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhdw])"
 _MOST_LINES = 2**40
 
-Tasks = int | str | Iterable[int]
+Tasks = int | str | Iterable[int | str]
 Names = str | Iterable[str]
 Moment = str | datetime | timedelta
 

@@ -30,6 +30,7 @@ class Unfinished(Struct):
     time_ns: int
     data: bytearray
     held_since: float
+    newest_ns: int = 0
 
 
 def read_back(
@@ -52,6 +53,7 @@ def read_back(
                 cut = max(data.rfind(b"\n") + 1, first - frame.offset)
                 if cut < len(data):
                     line.data[:0] = data[cut:]
+                    line.newest_ns = line.newest_ns or frame.time_ns
                     line.offset, line.time_ns = frame.offset + cut, frame.time_ns
                 if cut:
                     return line
@@ -122,14 +124,15 @@ class Splitter:
         """Hands out an unfinished line, as far as its characters are whole unless `entirely`."""
         line = self.unfinished.get(stream)
         if line and (size := len(line.data) if entirely else whole_characters(line.data)):
-            data, offset = bytes(line.data[:size]), line.offset
+            data, offset, time_ns = bytes(line.data[:size]), line.offset, line.time_ns
+            line.time_ns, line.held_since = line.newest_ns, time.monotonic()
             del line.data[:size]
             self.held_bytes -= size
             self._mark.handed_out[stream] = line.offset = offset + size
             if not line.data:
                 del self.unfinished[stream]
             if not self._pattern or self._pattern.search(data.decode(errors="replace")):
-                yield Line(*self._origin(stream), offset, line.time_ns, data, self._cursor(self._key))
+                yield Line(*self._origin(stream), offset, time_ns, data, self._cursor(self._key))
 
     def _read_back(self, reader: JournalReader, since_ns: int) -> None:
         if reader.state_at(self._mark.start)[1] != self._mark.start:
@@ -175,7 +178,7 @@ class Splitter:
         skip = max(0, handed_out.get(stream, 0) - frame.offset)
         data, offset = bytes(frame.data[skip:]), frame.offset + skip
         cut = data.rfind(b"\n") + 1
-        if cut or (skip == len(frame.data) and frame.data[-1:] == b"\n"):
+        if cut or (skip == len(frame.data) and bytes(frame.data[-1:]) == b"\n"):
             handed_out.pop(stream, None)
         start = self._take(stream) if cut else None
         if cut < len(data):
@@ -184,6 +187,7 @@ class Splitter:
                     offset + cut, frame.time_ns, bytearray(), time.monotonic()
                 )
             self.unfinished[stream].data += data[cut:]
+            self.unfinished[stream].newest_ns = frame.time_ns
             self.held_bytes += len(data) - cut
         if start:
             return start.offset, start.time_ns, bytes(start.data) + data[:cut]
