@@ -10,7 +10,7 @@ from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
-from stepwire.schemas.frames import Batch, Frame, Heartbeat, Output, Poll
+from stepwire.schemas.frames import Batch, Frame, Heartbeat, Output, Poll, SourceLost
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import Abandon, Ack
 from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
@@ -46,6 +46,8 @@ class LiveStep:
         self.draining = False
         """Its tasks are being killed, so the little that they left is taken in beyond the quota."""
         self.trouble = ""
+        self.refused: set[int] = set()
+        """Sources whose last record the disk did not take. A smaller one that fits ends no trouble."""
         self.unwritten: list[Frame] = []
 
     @property
@@ -97,7 +99,9 @@ class Collector:
 
     def recover(self, key: StepKey) -> LiveStep:
         """Takes up a step after a restart. It may turn out to have its outcome already."""
-        return self._add(JournalWriter.recover(self._disk, key, self._segment_bytes))
+        step = self._add(JournalWriter.recover(self._disk, key, self._segment_bytes))
+        step.over_quota = step.writer.size_bytes > self.quota_bytes  # no credit until the pins are known
+        return step
 
     def receive(self, message: Buffer, time_ns: int, node: str | None = None) -> LiveStep | None:
         """Takes a message from the ingest socket, and returns its step.
@@ -118,8 +122,9 @@ class Collector:
             raise Malformed("published as another node")
         inflow.heard = True
         if isinstance(content, Poll):
-            # The source no longer has what a damaged journal lost: viewers will see the offsets jump.
-            source.batches = max(source.batches, content.oldest - 1)
+            if content.oldest - 1 > source.batches:
+                # The source no longer has what a damaged journal lost: viewers will see the offsets jump.
+                source.batches, source.holed = content.oldest - 1, True
             if content.sent > source.batches:
                 inflow.resend_round = content.round
             self.acknowledge(step, content.source)
@@ -150,7 +155,7 @@ class Collector:
 
     def note(self, step: LiveStep, event: Frame, time_ns: int) -> None:
         """Records an event of the collector's own: now, or as soon as the journal can be written."""
-        if len(step.unwritten) < _UNWRITTEN_FRAMES + len(step.inflows):
+        if len(step.unwritten) < _UNWRITTEN_FRAMES or isinstance(event, SourceLost):
             step.unwritten.append(event)
         self._write_notes(step, time_ns)
 
@@ -225,11 +230,11 @@ class Collector:
         try:
             head = step.writer.append(batch, body, time_ns)
         except OSError as error:
+            step.refused.add(batch.source)
             self._troubled(step, error)
             return False
         if step.trouble:
-            step.trouble = ""
-            self._acknowledge_all(step)
+            self._recheck_trouble(step, batch.source)
         if len(body) > limits.PUBLISHED_RECORD_BYTES:
             # Viewers fetch large records from the journal: the feed's queues stay small in bytes,
             # and one more viewer costs the collector no copy.
@@ -251,6 +256,13 @@ class Collector:
 
     def _troubled(self, step: LiveStep, error: OSError) -> None:
         step.trouble = error.strerror or str(error)
+
+    def _recheck_trouble(self, step: LiveStep, written: int) -> None:
+        sources = step.state.sources
+        step.refused = {each for each in step.refused - {written} if each == COLLECTOR or sources[each].open}
+        if not step.refused:
+            step.trouble = ""
+            self._acknowledge_all(step)
 
     def _keep_quota(self, step: LiveStep) -> None:
         try:

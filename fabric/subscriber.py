@@ -146,7 +146,8 @@ class Subscriber:
         items: list[Item] = []
         if hole.cause == "damage":
             items.append(Notice("damage", f"{hole.end - start} bytes of the journal are damaged", 0))
-        return Delivery(self.state, start, hole.end, 0, items)
+        # A viewer that resumed from the far side would never hear of the gaps.
+        return Delivery(self.state, start, start, 0, items)
 
     def _deliver(self, record: Record) -> Delivery:
         content = record.content()
@@ -163,7 +164,11 @@ class Subscriber:
         items: list[Item] = []
         for frame in batch.frames:
             if isinstance(frame, Output):
-                self._expect(frame.stream, frame.offset, items)
+                if (seen := self._expect(frame.stream, frame.offset, items) - frame.offset) > 0:
+                    # The journal lost its end after we had read it, and the source has sent that again.
+                    if seen >= len(frame.data):
+                        continue
+                    frame = Output(frame.stream, frame.offset + seen, frame.time_ns, frame.data[seen:])
             elif isinstance(frame, StreamEnded):
                 self._expect(frame.stream, frame.size, items)
             items.append(frame)
@@ -172,24 +177,28 @@ class Subscriber:
                 items += self._cuts(frame.source, frame.reason)
         return items
 
-    def _expect(self, stream: int, offset: int, items: list[Item]) -> None:
+    def _expect(self, stream: int, offset: int, items: list[Item]) -> int:
+        """Announces what is missing before `offset`. Returns how far the stream had come."""
         known = self.state.streams.get(stream)
         size = known.size if known else 0
         if offset > size:
             items.append(Gap(stream, size, offset - size, self._cause))
+        return size
 
     def _catch_up(self, checkpoint: StepState) -> list[Item]:
         """Whatever a checkpoint knows and we do not was in a hole."""
         items: list[Item] = []
         before = self.state
         for stream, known in checkpoint.streams.items():
-            self._expect(stream, known.size, items)
+            known.size = max(known.size, self._expect(stream, known.size, items))
             if known.ended and not (stream in before.streams and before.streams[stream].ended):
                 items.append(StreamEnded(stream, known.size))
         for task, state in checkpoint.tasks.items():
             if state.exit and not (task in before.tasks and before.tasks[task].exit):
                 items.append(TaskExited(task, state.exit, state.exited_ns))
         items += [notice for notice in checkpoint.notices if notice not in before.notices]
+        for stream in before.streams.keys() - checkpoint.streams.keys():
+            checkpoint.streams[stream] = before.streams[stream]
         self.state = checkpoint
         self._cause = "damage"
         return items + self._losses_and_end(before)
@@ -199,6 +208,8 @@ class Subscriber:
         for source, known in enumerate(self.state.sources):
             if known.lost and not (before and before.sources[source].lost):
                 items += [SourceLost(source, known.lost), *self._cuts(source, known.lost)]
+            elif known.holed and known.done and self.state.outcome:
+                items += self._cuts(source, "its end was in a damaged record")
         if self.state.outcome:
             self.finished = True
             items.append(self.state.outcome)

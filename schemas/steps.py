@@ -45,6 +45,8 @@ class SourceState(Struct, array_like=True, gc=False):
     batches: int = 0
     done: bool = False
     lost: str = ""
+    holed: bool = False
+    """Some of its batches were damaged before a collector recovered, so ends and exits may be unknown."""
 
     @property
     def open(self) -> bool:
@@ -97,6 +99,7 @@ class StepState(Struct, array_like=True, tag=103):
 
     def worst_exit(self) -> Exit:
         exits = [task.exit for task in self.tasks.values() if task.exit]
-        if any(source.lost for source in self.sources):
+        unknown = any(self.sources[task.source].holed for task in self.tasks.values() if not task.exit)
+        if unknown or any(source.lost for source in self.sources):
             exits.append(Exit(code=1))
         return max(exits, key=lambda exit: exit.severity, default=Exit())

@@ -46,10 +46,17 @@ def may_send(state: StepState, batch: Batch) -> bool:
             size = sizes.get(frame.stream, known.size if known else 0)
             allowed = owns(frame.stream) and size <= frame.offset < 2**62
             sizes[frame.stream] = frame.offset + len(frame.data)
-        elif isinstance(frame, StreamEnded | FileNamed):
-            allowed = owns(frame.stream)
+        elif isinstance(frame, StreamEnded):
+            known = state.streams.get(frame.stream)
+            size = sizes.get(frame.stream, known.size if known else 0)
+            allowed = owns(frame.stream) and size <= frame.size < 2**62
+        elif isinstance(frame, FileNamed):
+            allowed = owns(frame.stream) and len(frame.path) + len(frame.label) <= limits.FILE_NAME_BYTES
+        elif isinstance(frame, Notice):  # every checkpoint repeats these two
+            size = len(frame.kind) + len(frame.text)
+            allowed = size <= limits.NOTICE_CHARACTERS and len(frame.tasks) <= state.info.task_count
         elif isinstance(frame, TaskExited):
-            allowed = owns(task_stream(frame.task, STDERR))
+            allowed = 0 <= frame.task < state.info.task_count and owns(task_stream(frame.task, STDERR))
         elif isinstance(frame, SourceJoined):
             joining = set(frame.tasks)
             allowed = state.sources[source].node in ("", frame.node) and all(
@@ -58,7 +65,7 @@ def may_send(state: StepState, batch: Batch) -> bool:
                 for task in joining
             )
         else:
-            allowed = not isinstance(frame, SourceLost)
+            allowed = isinstance(frame, SourceDone)
         if not allowed:
             return False
     return True
@@ -111,6 +118,9 @@ def apply_frame(state: StepState, source: int, frame: Frame, position: int, time
 
 def apply_batch(state: StepState, batch: Batch, position: int, time_ns: int) -> None:
     if batch.source != COLLECTOR:
-        state.sources[batch.source].batches = batch.number
+        source = state.sources[batch.source]
+        if batch.number > source.batches + 1:
+            source.holed = True
+        source.batches = batch.number
     for frame in batch.frames:
         apply_frame(state, batch.source, frame, position, time_ns)
