@@ -21,6 +21,7 @@ from stepwire.schemas.messages import Done, Hold, LoggerReport
 from stepwire.schemas.stored import LoggerTask
 
 _COMMIT_BYTES = limits.MIB
+_LINE_END_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 _PATIENCE_SECONDS = 30.0
 _PATIENCE_AFTER_END_SECONDS = 3.0
@@ -86,15 +87,21 @@ class Logging:
 
     def _gather(self, watch: Watch) -> None:
         event = watch.next(limits.HEARTBEAT_SECONDS)
+        began = time.monotonic()
         while event:
             if isinstance(event, Delivery):
                 self._writer.take(event)
                 # A job's logger lets go of each step that it is through with.
                 through = event.state.outcome and self._task.step is None
                 self._moved[event.state.info.key] = None if through else event.end
-            if self._writer.pending_bytes >= _COMMIT_BYTES or watch.caught_up:
-                break
-            event = watch.next(0)
+            if self._writer.pending_bytes >= _COMMIT_BYTES:
+                return
+            unfinished = self._writer.holds_script_text and not watch.finished
+            if watch.caught_up and (not unfinished or time.monotonic() - began > _LINE_END_SECONDS):
+                return  # a line that keeps growing is written once it is old enough, like any task's
+            event = watch.next(_LINE_END_SECONDS if unfinished else 0)
+        if self._writer.holds_script_text:
+            self._writer.release_script_text()
 
     def _announce_files(self) -> None:
         files, self._writer.new_files = self._writer.new_files, []
@@ -110,11 +117,12 @@ class Logging:
                 self._writer.commit()
                 break
             except WriteFailed as error:
+                way_out = f"`stepwire logs {self._task.step or self._task.facts.id}` has the output"
                 if not waited:
-                    self._reporter.report(LoggerReport(self._task.id, "troubled", f"{error}; trying again"))
+                    text = f"{error}; trying again for a while; {way_out}"
+                    self._reporter.report(LoggerReport(self._task.id, "troubled", text))
                 if waited > _PATIENCE_SECONDS or after_end > _PATIENCE_AFTER_END_SECONDS:
-                    where = self._task.step or self._task.facts.id
-                    raise WriteFailed(f"{error}; `stepwire logs {where}` has the output") from None
+                    raise WriteFailed(f"{error}; {way_out}") from None
             time.sleep(_RETRY_SECONDS)
             waited += _RETRY_SECONDS
             if after_end or (self._task.step and self._catalog.state(self._task.step).outcome):

@@ -7,10 +7,11 @@ from xxhash import xxh3_64_intdigest
 from stepwire.daemons.logger.files import OutputFile, WriteFailed
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.fabric.render.labels import Labels
-from stepwire.fabric.render.lines import LineSink, MergeState
+from stepwire.fabric.render.lines import Held, LineSink, MergeState
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Gap, Item
-from stepwire.schemas.frames import Notice, SourceJoined
+from stepwire.schemas import limits
+from stepwire.schemas.frames import Notice, Output, SourceJoined, TaskExited
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
 from stepwire.schemas.patterns import expand_path, is_per_task
 from stepwire.schemas.specs import FileRoute
@@ -19,6 +20,14 @@ from stepwire.schemas.stored import LoggerTask
 from stepwire.schemas.wire import Buffer
 
 _OPEN_FILES = 512
+_BLOCK_BYTES = 1024
+
+
+def _makes_srun_speak(item: Item) -> bool:
+    """srun's words reach the job's file through the script's logger, and need a line of their own."""
+    if isinstance(item, TaskExited):
+        return item.exit.failed
+    return isinstance(item, Notice) and item.kind == "cancel"
 
 
 class _FileSink(LineSink):
@@ -51,6 +60,8 @@ class FileWriter:
         self._routes: dict[tuple[StepKey, int], _FileSink | None] = {}
         self._dirty: set[_FileSink] = set()
         self._stored = True
+        self._in_blocks = False
+        """The last output looked like a full buffer, whose end is no pause in the line."""
         self._printer = Printer(self._route, Labels(task.spec.label_format), self._remark, lone=self._lone)
         for path in self.progress.merges:
             sink = self._sink(path, append=True)
@@ -74,11 +85,29 @@ class FileWriter:
         for item in delivery.items:
             if isinstance(item, SourceJoined):
                 self.open_files(delivery.state, item.tasks)
+            elif isinstance(item, Output) and not is_file(item.stream):
+                self._in_blocks = len(item.data) >= _BLOCK_BYTES
         self._printer.show(delivery)
         key = delivery.state.info.key
+        if not self._task.spec.remarks and any(map(_makes_srun_speak, delivery.items)):
+            for sink in self._by_identity.values():
+                if sink.state.open_writer:
+                    sink.remark(b"")
         if self._dirty or self.progress.positions.get(key) != delivery.end:
             self.progress.positions[key] = delivery.end
             self._stored = False
+
+    @property
+    def holds_script_text(self) -> bool:
+        """Whether a script seems to pause in mid-line. A step's lines may tear what is written of it."""
+        step = self._task.step
+        return bool(step and step.step == BATCH and not self._in_blocks and self._script_lines())
+
+    def release_script_text(self) -> None:
+        for sink, held in self._script_lines():
+            held.age_seconds = limits.UNFINISHED_LINE_SECONDS
+            sink.advance(0)
+        self._stored = self._stored and not self._dirty
 
     def finish(self) -> None:
         self._printer.close()
@@ -95,6 +124,14 @@ class FileWriter:
     def close(self) -> None:
         for sink in self._by_identity.values():
             sink.file.close()
+
+    def _script_lines(self) -> list[tuple[_FileSink, Held]]:
+        return [
+            (sink, held)
+            for sink in self._by_identity.values()
+            for (_, stream), held in sink.state.held.items()
+            if not is_file(stream)
+        ]
 
     def _store(self) -> None:
         progress = self.progress
@@ -160,7 +197,7 @@ class FileWriter:
             return False
         if is_file(stream):
             return False
-        if route.literal and state.info.key.step != BATCH:
+        if route.literal:
             return False  # the job's own file, which other steps append to
         return state.info.task_count == 1 or spec.only_task is not None or is_per_task(route)
 

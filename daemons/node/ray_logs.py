@@ -32,6 +32,8 @@ class RaySessions:
         roots = (environment.get(b"RAY_TMPDIR"), environment.get(b"TMPDIR"), b"/tmp")
         self._roots = {os.path.join(root, b"ray") for root in roots if root}
         self._ours: dict[bytes, bool] = {}
+        self._left: dict[bytes, bool] = {}
+        """Whether each file is left to another step."""
         self._scanned = float("-inf")
         self._older = set(self._folders())
 
@@ -43,7 +45,9 @@ class RaySessions:
             self._scan_processes()
         for folder in written:
             self._ours.setdefault(folder, True)  # its Ray came and went between two scans
-        return [path for folder, ours in self._ours.items() if ours for path in _logs_in(folder)]
+        paths = [path for folder, ours in self._ours.items() if ours for path in _logs_in(folder)]
+        self._left = {path: self._left[path] if path in self._left else _is_anothers(path) for path in paths}
+        return [path for path in paths if not self._left[path]]
 
     def _folders(self) -> list[bytes]:
         found = (folder for root in self._roots for folder in glob.glob(glob.escape(root) + b"/session_*"))
@@ -62,6 +66,16 @@ class RaySessions:
 def _logs_in(session: bytes) -> list[bytes]:
     names = map(os.fsencode, list_folder(os.fsdecode(session) + "/logs"))
     return [b"%b/logs/%b" % (session, name) for name in sorted(names) if _WANTED.fullmatch(name)]
+
+
+def _is_anothers(path: bytes) -> bool:
+    """Nodes on one host share Ray's folder. The stepd that runs a worker knows which node that is."""
+    match = _WORKER.fullmatch(os.path.basename(path))
+    raylet = (processes.stat_fields(int(match[1])) or [])[1:2] if match else []
+    environment = processes.read_proc(int(raylet[0]), "environ").split(b"\0") if raylet else []
+    variables = dict(entry.partition(b"=")[::2] for entry in environment)
+    stepd = variables.get(b"STEPWIRE_STEPD", b"").partition(b"-")[0]
+    return variables.get(b"STEPWIRE_FORWARD_RAY") == b"1" and stepd not in (b"", b"%d" % os.getpid())
 
 
 def _has_content(path: bytes) -> bool:

@@ -7,6 +7,7 @@
 #SBATCH --output=slurm_out/actor_%j_%a.log
 #SBATCH --forward-ray
 set -eu
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0  # or Ray lingers for 30 s after the script
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head=${HEAD_ADDRESS:-$(srun -N1 -n1 -w "${nodes[0]}" hostname --ip-address)}

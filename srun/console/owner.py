@@ -113,7 +113,7 @@ class Owner:
         self.screen.line_end = b"\n"
         signal.alarm(0)
         if self._failure:
-            session.say(f"error: {self._failure}")
+            session.say_once(f"error: {self._failure}")
         return session.exit_code() or int(bool(self._failure) or session.incomplete)
 
     def _delivered(self, delivery: Delivery) -> None:

@@ -45,6 +45,7 @@ class Session:
         self.before_news: Callable[[], None] = lambda: None
         """Lets a logger catch up, so that what tasks wrote comes before the news of their end."""
         self.after_delivery: Callable[[Delivery], None] = lambda delivery: None
+        self._causes: set[str] = set()
         self._command = command
         self._screen = screen
         self._shown = stdout, stderr
@@ -52,6 +53,13 @@ class Session:
 
     def say(self, text: str) -> None:
         self._screen.say(f"{self._command}: {text}")
+
+    def say_once(self, text: str) -> None:
+        """For trouble with a file, which is reported when it begins and again when the logger gives up."""
+        cause = text.partition("; ")[0]
+        if cause not in self._causes:
+            self._causes.add(cause)
+            self.say(text)
 
     def run(self, watch: Watch) -> None:
         for event in watch:
@@ -94,4 +102,4 @@ class Session:
             if not any(cause in item.text for cause in _CAUSES_THAT_SUGGEST_A_HANG):
                 self.failures = {exit for exit in self.failures if exit.shell_code not in _CANCELLED_CODES}
             self.before_news()
-        self.say(text)
+        (self.say_once if isinstance(item, Notice) and item.kind == "logger" else self.say)(text)

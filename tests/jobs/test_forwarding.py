@@ -114,9 +114,10 @@ def test_captured_output_of_srun_holds_no_forwarded_line(cluster):
     assert cluster.read("out") == b"n1:x.log: forwarded\n[value]\n"
 
 
-def test_a_later_step_that_writes_the_same_file_again(cluster):
+@pytest.mark.parametrize("between", ["rm x.log", ""])
+def test_a_later_step_that_writes_the_same_file_again(cluster, between):
     step = "srun --forward-files x.log sh -c 'echo same >x.log'"
-    (cluster.cwd / "job.sh").write_text(f"#!/bin/bash\n{step}\nrm x.log\n{step}\n")
+    (cluster.cwd / "job.sh").write_text(f"#!/bin/bash\n{step}\n{between}\n{step}\n")
     cluster.bash("sbatch --wait -o out job.sh")
     assert cluster.read("out") == b"n1:x.log: same\n" * 2
 

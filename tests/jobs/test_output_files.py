@@ -137,3 +137,19 @@ def test_forward_gets_all_of_a_running_step_and_of_a_finished_one(cluster):
     assert cluster.await_text("live/n1", b"late") == b"early\nlate\n"
     cluster.run("forward", step.partition(".")[0], "-o", "after.%s.%t")
     assert cluster.read("after.0.1") == b"early\nlate\n"
+
+
+def test_a_step_does_not_tear_the_lines_of_the_script(cluster):
+    # seq's writes end in mid-line.
+    job = submit(
+        cluster, "srun seq -f step%.0f 500000 & until [ -s out ]; do :; done; seq 500000; wait", "-o out"
+    )
+    assert final_state(cluster, job) == "COMPLETED|0:0"
+    lines = cluster.read("out").decode().splitlines()
+    assert len(set(lines) ^ {f"{word}{n}" for word in ("", "step") for n in range(1, 500001)}) == 0
+
+
+def test_an_unfinished_line_of_the_script_is_written_live_and_in_order(cluster):
+    job = submit(cluster, "printf 'node: '; srun printenv SLURMD_NODENAME; printf wait; sleep 600", "-o out")
+    assert cluster.await_text("out", b"wait") == b"node: n1\nwait"
+    cluster.run("scancel", job)
