@@ -48,6 +48,8 @@ class Feed:
             self._first_attempts[key.job] = key.attempt
         self._growing = list(self.jobs)
         self._seen: set[StepKey] = set()
+        self._stops: dict[StepKey, int] = {}
+        """Where running steps ended when we began. A slow reader would otherwise never catch up."""
         self._search_at = 0.0
         self._opening = True
         catalog = target.catalog
@@ -66,9 +68,7 @@ class Feed:
         while not self._watch.finished:
             event = self._watch.next(_IDLE_SECONDS)
             if isinstance(event, Delivery):
-                key = event.state.info.key
-                if key in self.unfinished and self.unfinished[key].finished:
-                    del self.unfinished[key]
+                self._note_progress(event)
             if event or not self._watch.finished:
                 yield event
         for key, subscriber in self.unfinished.items():
@@ -85,6 +85,14 @@ class Feed:
 
     def close(self) -> None:
         self._watch.close()
+
+    def _note_progress(self, delivery: Delivery) -> None:
+        key = delivery.state.info.key
+        if subscriber := self.unfinished.get(key):
+            if delivery.end >= self._stops.get(key, END):
+                subscriber.finished = True
+            if subscriber.finished:
+                del self.unfinished[key]
 
     def _resume(self, cursor: Cursor) -> None:
         if cursor.scope.job != self.scope.job:
@@ -159,5 +167,9 @@ class Feed:
             subscriber = Subscriber(reader, tail, since_ns=scope.since_ns)
         else:
             subscriber = Subscriber(reader, mark.start, since_ns=scope.since_ns)
+        if not self.follow and self.jobs[key.job].active:
+            self._stops[key] = reader.state_at()[1]
+        # A used reader keeps a block in memory, and a thousand steps may be waiting for their turn.
+        subscriber.reader = self.target.catalog.reader(key)
         self.marks[key] = mark
         return subscriber

@@ -55,11 +55,20 @@ def test_signal_timeout_and_cancel(inside):
 
 @pytest.mark.parametrize("on_disconnect, state", [("detach", "COMPLETED"), ("cancel", "CANCELLED")])
 def test_what_becomes_of_a_step_when_its_program_ends(inside, on_disconnect, state):
-    code = f"import stepwire; print(stepwire.run(['sh', '-c', {AWAIT_GO!r}], on_disconnect={on_disconnect!r}).id)"
-    step = inside.out("-c", code, program=sys.executable).strip()
+    code = f"import stepwire, sys; print(stepwire.run(sys.argv[1:], on_disconnect={on_disconnect!r}).id)"
+    step = inside.out("-c", code, "sh", "-c", AWAIT_GO, program=sys.executable).strip()
     if on_disconnect == "detach":
         inside.touch("go")
     assert list(stepwire.logs(step, follow=True, events=True))[-1].outcome.state == state
+
+
+def test_without_follow_a_slow_reader_stops_at_what_was_there(inside):
+    step = stepwire.run(["sh", "-c", f"echo early; {AWAIT_GO}; echo late"])
+    wait_until(lambda: list(step.logs()))
+    lines = step.logs()
+    inside.touch("go")
+    step.wait()
+    assert texts(lines) == ["early"]
 
 
 def test_scripts_as_text_path_or_command(inside):
