@@ -1,0 +1,40 @@
+"""stepwire dashboard"""
+
+import os
+import signal
+import sys
+
+import click
+
+from stepwire.schemas.errors import UsageError
+from stepwire.srun.api.targets import resolve
+from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.commands.running import backend_option
+from stepwire.srun.views.completion import complete_target
+
+
+@click.command()
+@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.option("--attempt", type=click.IntRange(min=0), help="Of a requeued job; 0 is the first.")
+@backend_option
+def dashboard(target: str | None, attempt: int | None, backend: str | None) -> int:
+    """Watch a job with a pane per node, or pick one from a list.
+
+    Press ? for the keys. Quitting leaves the job running.
+    """
+    if not (os.isatty(0) and os.isatty(1) and os.isatty(2)) or os.environ.get("TERM") == "dumb":
+        raise UsageError("the dashboard needs a terminal: use `stepwire logs -f` in a pipe or script")
+    if target is None and attempt is not None:
+        raise UsageError("--attempt needs a job: `stepwire dashboard JOB --attempt N`")
+    found = None if target is None else resolve(target, backend, attempt=attempt)
+
+    from stepwire.srun.dashboard.app import Dashboard
+
+    if found:
+        app = Dashboard(found.backend, found.job.id, found.step, attempt)
+    else:
+        app = Dashboard(choose_backend(backend))
+    sys.setswitchinterval(0.001)  # a key passes through three threads, each of which waits for the reader
+    signal.signal(signal.SIGTERM, lambda *_: app.exit(return_code=128 + signal.SIGTERM))
+    app.run()
+    return app.return_code or 0

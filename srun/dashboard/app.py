@@ -1,0 +1,122 @@
+"""The Textual application: one widget that shows the rows of the current page."""
+
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.geometry import Region
+from textual.message import Message
+from textual.strip import Strip
+from textual.widget import Widget
+
+from stepwire.srun.backends.base import Backend
+from stepwire.srun.dashboard import theme
+from stepwire.srun.dashboard.drawing import Sheet
+from stepwire.srun.dashboard.job_page import JobPage
+from stepwire.srun.dashboard.list_page import ListPage
+from stepwire.srun.dashboard.page import Page
+
+_WHEEL_ROWS = 3
+
+
+class News(Message):
+    pass
+
+
+class Canvas(Widget, can_focus=True):
+    """Sends the terminal only the rows that have changed."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self, page: Page) -> None:
+        super().__init__()
+        self.page = page
+        self.sheet = Sheet(0, 0)
+        self._told = False
+
+    def news(self) -> None:
+        if not self._told:
+            self._told = True
+            try:
+                if not self.post_message(News()):
+                    self._told = False
+            except RuntimeError:
+                pass  # the event loop has just ended
+
+    def redraw(self) -> None:
+        before, self.sheet = self.sheet.rows, Sheet(*self.size)
+        self.page.draw(self.sheet)
+        for y, row in enumerate(self.sheet.rows):
+            if y >= len(before) or row != before[y]:
+                self.refresh(Region(0, y, self.sheet.width, 1))
+
+    def render_line(self, y: int) -> Strip:
+        if y >= len(self.sheet.rows):
+            return Strip.blank(self.size.width, theme.BASE)
+        return self.sheet.rows[y].simplify().apply_style(theme.BASE)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key):
+            event.stop()
+            self.page.press(
+                event.character
+                if event.character and event.is_printable and event.key != "space"
+                else event.key
+            )
+        elif isinstance(event, events.Paste):
+            self.page.paste(event.text)
+        elif isinstance(event, events.Click):
+            self.sheet.click(event.x, event.y)
+        elif isinstance(event, events.MouseScrollUp | events.MouseScrollDown):
+            up = isinstance(event, events.MouseScrollUp)
+            self.page.wheel(event.x, event.y, -_WHEEL_ROWS if up else _WHEEL_ROWS)
+        else:
+            await super().on_event(event)
+            if not isinstance(event, events.Resize):
+                return
+        self.news()  # keys that have piled up cost one drawing
+
+    def on_news(self) -> None:
+        self._told = False
+        if self.size.area:
+            self.redraw()
+
+
+class Dashboard(App[None]):
+    TITLE = "stepwire dashboard"
+    CSS = f"Screen {{ overflow: hidden; background: {theme.BACKGROUND} }} Canvas {{ height: 100% }}"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS = [Binding("ctrl+c", "quit", priority=True)]
+
+    def __init__(
+        self, backend: Backend, job: int | None = None, step: int | None = None, attempt: int | None = None
+    ) -> None:
+        super().__init__()
+        self._backend = backend
+        first = ListPage(self, backend, None) if job is None else JobPage(self, backend, job, step, attempt)
+        self.canvas = Canvas(first)
+
+    def compose(self) -> ComposeResult:
+        yield self.canvas
+
+    def on_mount(self) -> None:
+        self.canvas.page.start()
+
+    def on_unmount(self) -> None:
+        self.canvas.page.stop()
+
+    def news(self) -> None:
+        self.canvas.news()
+
+    def open_job(self, job: int, step: int | None, attempt: int | None) -> None:
+        self._turn_to(JobPage(self, self._backend, job, step, attempt))
+
+    def open_list(self, job: int | None) -> None:
+        self._turn_to(ListPage(self, self._backend, job))
+
+    def leave(self) -> None:
+        self.exit()
+
+    def _turn_to(self, page: Page) -> None:
+        self.canvas.page.stop()
+        self.canvas.page = page
+        page.start()

@@ -1,0 +1,145 @@
+"""How a job looks: its header, findings, panes and overview."""
+
+import time
+
+from rich.style import Style
+from textual.strip import Strip
+
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.text import age_text, printable
+from stepwire.srun.dashboard import theme
+from stepwire.srun.dashboard.drawing import Words, fit, spread, strip
+from stepwire.srun.dashboard.findings import Finding
+from stepwire.srun.dashboard.job_model import PanePicture, Picture
+from stepwire.srun.dashboard.journal import Place
+from stepwire.srun.dashboard.layout import Box, Grid
+from stepwire.srun.dashboard.tiles import Tile
+
+_THIN = tuple("╭╮╰╯─│")
+_THICK = tuple("┏┓┗┛━┃")
+_NAME_CHARACTERS = 24
+
+
+def header(picture: Picture, width: int) -> Strip:
+    job = picture.job
+    what, name, state, started_ns, ended_ns = (
+        f"job {job.display_id}",
+        job.name,
+        job.state,
+        job.started_ns,
+        job.ended_ns,
+    )
+    if picture.step:
+        info, outcome = picture.step
+        what, name, started_ns = f"step {info.key}", info.name, info.started_ns
+        state, ended_ns = (outcome.state, outcome.ended_ns) if outcome else ("RUNNING", 0)
+    left = strip(
+        (" stepwire ", theme.BRAND),
+        (f" {what} ", theme.STRONG),
+        (f"{printable(name)[:_NAME_CHARACTERS]}  ", None),
+        (state, theme.state_style(state)),
+        (
+            f" {age_text(((ended_ns or time.time_ns()) - started_ns) / 1e9)}" if started_ns else "",
+            theme.FAINT,
+        ),
+        (f"  attempt {picture.attempt}" if picture.attempt else "", theme.FAINT),
+        (f"  {picture.step_count} steps" if picture.step_count > 1 else "", theme.FAINT),
+    )
+    counts = [(picture.healths[health], health, *look) for health, look in theme.HEALTH.items()]
+    flow = (f" {picture.total.flow} ", theme.FAINT)
+    right = strip(*((f" {mark} {n} {health} ", style) for n, health, mark, style in counts if n), flow)
+    if left.cell_length + right.cell_length > width:
+        right = strip(*((f" {mark} {n}", style) for n, _, mark, style in counts if n), (" ", None), flow)
+    return spread(left, right, width)
+
+
+def finding_row(finding: Finding, more: int, width: int) -> Strip:
+    mark, style = theme.HEALTH[finding.health]
+    said = f"  │ {finding.last_line}" if finding.last_line else ""
+    rest = strip((f" +{more} more (d) " if more else "", theme.FAINT))
+    row = strip((f" {mark} {printable(finding.text)}", style), (said, theme.FAINT))
+    return Strip.join([fit(row, width - rest.cell_length), rest])
+
+
+def pane_rows(
+    tile: Tile, pane: PanePicture | None, box: Box, selected: bool, hit: Place | None
+) -> list[Strip]:
+    mark, colour = theme.HEALTH[tile.health]
+    edge = colour if tile.health in theme.TROUBLE else theme.ACCENT if selected else theme.FRAME
+    top_left, top_right, bottom_left, bottom_right, level, upright = _THICK if selected else _THIN
+    width, height = max(0, box.width - 2), max(0, box.height - 2)
+
+    def border(first: str, left: Strip, right: Strip, last: str) -> Strip:
+        if left.cell_length + right.cell_length > width:
+            right = strip()
+        left = fit(left, min(width, left.cell_length))
+        line = level * (width - left.cell_length - right.cell_length)
+        return Strip.join([strip((first, edge)), left, strip((line, edge)), right, strip((last, edge))])
+
+    facts = strip((f" {tile.flow} · {tile.age} ", theme.FAINT))
+    status = strip((f"{mark} {tile.status} ", colour))
+    name = strip((f" {tile.name}", theme.STRONG))
+    name = fit(name, min(name.cell_length, max(8, width - status.cell_length - 1)))
+    title = Strip.join([name, strip((" ", None)), status])
+    crowded = title.cell_length + facts.cell_length > width
+    notes: list[Words] = [(" failed first ", theme.BAD + Style(reverse=True))] if tile.failed_first else []
+    if pane and (pane.reading or not pane.following):
+        notes.append((" reading… " if pane.reading else " paused ", theme.WARNING))
+    side = strip((upright, edge))
+    lines = [
+        fit(row, width).apply_style(theme.CHOSEN) if place[:-1] == hit else fit(row, width)
+        for place, row in (pane.rows[-height:] if pane and height else [])
+    ]
+    lines += [fit(strip(), width)] * (height - len(lines))
+    return [
+        border(top_left, title, facts, top_right),
+        *(Strip.join([side, line, side]) for line in lines),
+        border(bottom_left, strip(*notes), facts if crowded else strip(), bottom_right),
+    ][: box.height]
+
+
+def overview_grid(tiles: list[Tile], width: int, height: int) -> Grid:
+    """Cells tell as much as still lets all nodes fit: down to a bare mark."""
+    name = min(_NAME_CHARACTERS, max((len(tile.name) for tile in tiles), default=0))
+    for cell in (name + 38, name + 14, name + 4, 2):
+        columns = max(1, width // cell)
+        if columns * height >= len(tiles):
+            break
+    rows = max(1, min(height, -(-len(tiles) // columns)))
+    return Grid(columns, rows, min(width, columns * cell), rows)
+
+
+def cell(tile: Tile, width: int, selected: bool) -> Strip:
+    mark, style = theme.HEALTH[tile.health]
+    if tile.health in theme.TROUBLE:
+        style += Style(reverse=True)
+    if selected:
+        style = theme.BRAND + Style(underline=True)
+    if width <= 2:
+        return fit(strip((mark, style)), width)
+    return Strip.join(
+        [fit(strip((f"{mark} {tile.name}", None)), width - 1).apply_style(style), strip((" ", None))]
+    )
+
+
+def cells(tiles: list[Tile], width: int, longest: int, selected: Tile) -> Strip:
+    """A row of the overview. `longest` is the length of the longest name."""
+    longest = min(_NAME_CHARACTERS, longest)
+    row = []
+    for tile in tiles:
+        row.append(cell(tile, min(width, longest + 4), tile is selected))
+        if width >= longest + 14:
+            figures = f"{tile.flow:>12} {tile.age:>10}" if width >= longest + 38 else ""
+            words = strip((f"{tile.status:<9}", theme.HEALTH[tile.health][1]), (figures, theme.FAINT))
+            row.append(fit(words, width - longest - 4))
+        elif width > longest + 4:
+            row.append(fit(strip(), width - longest - 4))
+    return Strip.join(row)
+
+
+def cancel_question(picture: Picture, step: StepKey | None) -> str:
+    job = picture.job
+    whole = f"all of array {job.id}" if job.array and job.array.job == job.id else f"job {job.display_id}"
+    if step is None:
+        return f"Cancel {whole}?  y yes · any other key no"
+    return f"Cancel step {step}?  y yes · J {whole} · any other key no"

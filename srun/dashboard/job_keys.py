@@ -1,0 +1,41 @@
+"""The keys of a job's page, as the bottom row and the help list them."""
+
+BOTTOM_ROW = [
+    ("enter", "enter", "zoom"),
+    ("escape", "esc", "back"),
+    ("o", "o", "overview"),
+    ("m", "m", "merged"),
+    ("t", "t", "tasks"),
+    ("/", "/", "search"),
+    ("e", "e", "first error"),
+    ("space", "space", "pause"),
+    ("f", "f", "filter"),
+    ("2", "2", "stderr"),
+    ("s", "s", "save"),
+    ("c", "c", "cancel"),
+    ("?", "?", "keys"),
+    ("q", "q", "quit"),
+]
+
+HELP = [
+    ("arrows, tab, click", "select a pane; up and down scroll a lone pane"),
+    ("[ ]", "previous and next page of panes"),
+    ("enter, second click", "zoom into the selected pane"),
+    ("esc", "stop a search, drop a filter, or go back"),
+    ("o", "overview: a cell per node, trouble first"),
+    ("m", "all nodes merged in one pane"),
+    ("t", "split the selected node by task and file"),
+    ("d", "all findings: silent and failed tasks, notices"),
+    ("k j, wheel", "scroll by lines"),
+    ("pgup pgdn", "scroll by pages"),
+    ("home end, g G", "go to the first line; follow the newest"),
+    ("space", "pause, or follow again"),
+    ("/ n N", "search from the newest line; earlier match; later match"),
+    ("e", "jump to the first error"),
+    ("f", "show only lines that hold a text"),
+    ("2", "show only stderr"),
+    ("w", "wrap or cut long lines"),
+    ("s", "save the selected pane to a file in this folder"),
+    ("c", "cancel the step or job, after a question"),
+    ("q, ctrl+c", "quit; the job runs on"),
+]

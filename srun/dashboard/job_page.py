@@ -1,0 +1,413 @@
+"""A job's page: what keys and clicks do, and which view is up. It never reads a file."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+from textual.strip import Strip
+
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.text import printable
+from stepwire.srun.backends.base import Backend
+from stepwire.srun.dashboard import job_drawing, job_keys, theme
+from stepwire.srun.dashboard.drawing import Sheet, spread, strip
+from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, Wish, index_of, preview_height
+from stepwire.srun.dashboard.layout import Box, Grid
+from stepwire.srun.dashboard.page import Host
+from stepwire.srun.dashboard.pane import Lens
+from stepwire.srun.dashboard.query import ERRORS, Query
+from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.worker import Worker
+
+_MESSAGE_SECONDS = 6
+_PROMPT_CHARACTERS = 500
+_PAGES_BEFORE_OVERVIEW = 4
+
+
+class _Level(Struct):
+    view: View
+    selected: Scope | None = None
+
+
+class _Prompt(Struct):
+    title: str
+    accept: Callable[[Query | None], None]
+    text: str = ""
+
+
+class JobPage:
+    def __init__(self, host: Host, backend: Backend, job: int, step: int | None, attempt: int | None) -> None:
+        self._host = host
+        self._backend = backend
+        self._job = job
+        self._worker = Worker(lambda: JobModel(Steps(backend.catalog(), job, step, attempt)), host.news)
+        self._levels = [_Level(View("nodes"))]
+        self._settled = False
+        """The first view has been chosen."""
+        self._stderr_only = self._flip_wrap = False
+        self._filter: Query | None = None
+        self._query: Query | None = None
+        self._hit: Hit | None = None
+        self._prompt: _Prompt | None = None
+        self._question: tuple[str, StepKey | None] | None = None
+        self._overlay = ""
+        self._message = 0.0, ""
+        self._wished: Wish | None = None
+        self._room = Box(0, 0, 0, 0)
+        self._grid = Grid(1, 1, 0, 0)
+        self._boxes: dict[Scope, Box] = {}
+        self._actions: dict[str, Callable[[], None]] = {
+            key: action for keys, action in self._key_table().items() for key in keys.split()
+        }
+
+    def _key_table(self) -> dict[str, Callable[[], None]]:
+        return {
+            "q": self._host.leave,
+            "escape backspace": self._back,
+            "enter z": self._zoom,
+            "o": partial(self._toggle, View("overview")),
+            "m": partial(self._toggle, View("single")),
+            "t": self._split,
+            "d": partial(setattr, self, "_overlay", "findings"),
+            "? f1": partial(setattr, self, "_overlay", "help"),
+            "left h shift+tab": partial(self._move, -1),
+            "right l tab": partial(self._move, 1),
+            "up": partial(self._vertical, -1),
+            "down": partial(self._vertical, 1),
+            "[": lambda: self._move(-self._grid.size),
+            "]": lambda: self._move(self._grid.size),
+            "k": partial(self._scroll, -1),
+            "j": partial(self._scroll, 1),
+            "pageup": lambda: self._scroll(-self._page_rows()),
+            "pagedown": lambda: self._scroll(self._page_rows()),
+            "home g": partial(self._with_pane, JobModel.rewind),
+            "end G": lambda: self._order(JobModel.follow),
+            "space p": lambda: self._order(JobModel.toggle_pause),
+            "/": lambda: setattr(self, "_prompt", _Prompt("search", self._search)),
+            "f": lambda: setattr(self, "_prompt", _Prompt("filter", partial(setattr, self, "_filter"))),
+            "n": partial(self._search_on, backwards=True),
+            "N": partial(self._search_on, backwards=False),
+            "e": partial(self._search, ERRORS),
+            "2": lambda: setattr(self, "_stderr_only", not self._stderr_only),
+            "w": lambda: setattr(self, "_flip_wrap", not self._flip_wrap),
+            "s": self._save,
+            "c": self._ask_to_cancel,
+        }
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def stop(self) -> None:
+        self._worker.stop(JobModel.close)
+
+    @property
+    def _level(self) -> _Level:
+        return self._levels[-1]
+
+    @property
+    def _picture(self) -> Picture | None:
+        return self._worker.model.picture if self._worker.model else None
+
+    @property
+    def _lens(self) -> Lens:
+        wrap = (self._level.view.kind == "single") != self._flip_wrap
+        return Lens(self._stderr_only, self._filter, self._query, wrap)
+
+    def _selected(self) -> Scope | None:
+        level, picture = self._level, self._picture
+        if level.view.kind == "single":
+            return level.view.scope
+        if picture and picture.view == level.view and picture.tiles:
+            return picture.tiles[index_of(picture.tiles, level.selected)].scope
+        return level.selected
+
+    def _wish(self) -> None:
+        wish = Wish(self._level.view, self._level.selected, self._lens, self._room.width, self._room.height)
+        if wish != self._wished:
+            self._wished = wish
+            self._worker.order(lambda model: model.wish(wish))
+
+    def _order(self, action: Callable[[JobModel], None]) -> None:
+        self._wish()  # the model must know the view that the order is meant for
+        self._worker.order(action)
+
+    def _say(self, text: str) -> None:
+        self._message = time.monotonic(), text
+
+    # Input
+
+    def press(self, key: str) -> None:
+        self._message = time.monotonic(), ""
+        if self._prompt:
+            self._edit(self._prompt, key)
+        elif self._question:
+            step, self._question = self._question[1], None
+            if key in ("y", "J"):
+                threading.Thread(target=self._cancel, args=(step if key == "y" else None,)).start()
+        elif self._overlay and key != "q":
+            self._overlay = ""
+        elif action := self._actions.get(key):
+            self._settled = True
+            action()
+
+    def paste(self, text: str) -> None:
+        if self._prompt:
+            self._prompt.text = (self._prompt.text + printable(text.partition("\n")[0]))[:_PROMPT_CHARACTERS]
+
+    def wheel(self, x: int, y: int, rows: int) -> None:
+        if scope := next((scope for scope, box in self._boxes.items() if box.holds(x, y)), None):
+            self._order(lambda model: model.scroll(scope, rows))
+        else:
+            self._vertical(1 if rows > 0 else -1)
+
+    def _edit(self, prompt: _Prompt, key: str) -> None:
+        if key in ("enter", "escape"):
+            self._prompt = None
+            if key == "enter":
+                prompt.accept(Query.of(prompt.text) if prompt.text else None)
+        elif key in ("backspace", "ctrl+u"):
+            prompt.text = prompt.text[:-1] if key == "backspace" else ""
+        elif len(key) == 1 or key == "space":
+            self.paste(" " if key == "space" else key)
+
+    def _back(self) -> None:
+        if self._query:
+            self._query = None
+            self._order(JobModel.stop_searching)
+        elif self._filter:
+            self._filter = None
+        elif len(self._levels) > 1:
+            self._levels.pop()
+        else:
+            self._host.open_list(self._job)
+
+    def _enter(self, view: View, selected: Scope | None = None) -> None:
+        if view != self._level.view:
+            self._levels = [level for level in self._levels if level.view != view] + [_Level(view, selected)]
+
+    def _toggle(self, view: View) -> None:
+        selected = self._selected()
+        if self._level.view != view:
+            self._enter(view, self._level.selected)
+        elif len(self._levels) > 1:
+            self._levels.pop()
+            if view.kind == "overview" and self._level.view.kind == "nodes":
+                self._level.selected = selected
+
+    def _zoom(self) -> None:
+        if scope := self._selected():
+            self._enter(View("single", scope))
+
+    def _split(self) -> None:
+        if self._level.view.kind == "tasks":
+            self._levels.pop()
+        elif scope := self._selected():
+            self._enter(View("tasks", Scope(scope.node)), scope)
+
+    def _choose(self, scope: Scope) -> None:
+        if scope == self._selected():
+            self._zoom()
+        else:
+            self._level.selected = scope
+
+    def _show(self, member: Scope) -> None:
+        self._overlay = ""
+        self._enter(View("single", member))
+
+    def _move(self, count: int) -> None:
+        if (picture := self._picture) and picture.view == self._level.view and picture.tiles:
+            index = index_of(picture.tiles, self._level.selected) + count
+            self._level.selected = picture.tiles[max(0, min(index, len(picture.tiles) - 1))].scope
+
+    def _vertical(self, way: int) -> None:
+        if self._level.view.kind == "single" or (self._picture and len(self._picture.tiles) == 1):
+            self._scroll(way)
+        else:
+            self._move(way * self._grid.columns)
+
+    def _page_rows(self) -> int:
+        box = self._boxes.get(self._selected() or Scope(), self._room)
+        return max(1, box.height - 3)
+
+    def _with_pane(self, action: Callable[[JobModel, Scope], None]) -> None:
+        if scope := self._selected():
+            self._order(lambda model: action(model, scope))
+
+    def _scroll(self, rows: int) -> None:
+        self._with_pane(lambda model, scope: model.scroll(scope, rows))
+
+    def _save(self) -> None:
+        lens = self._lens
+        self._with_pane(lambda model, scope: model.save(scope, lens))
+
+    def _search(self, query: Query | None) -> None:
+        self._query = query
+        self._search_on(backwards=query is not ERRORS, again=False)
+
+    def _search_on(self, *, backwards: bool, again: bool = True) -> None:
+        query, scope, lens = self._query, self._level.view.scope, self._lens
+        if query:
+            self._order(lambda model: model.search(scope, lens, query, backwards=backwards, again=again))
+
+    def _go_to(self, hit: Hit) -> None:
+        if hit.member is None:
+            self._enter(View("single"))
+        elif self._level.view.kind == "overview" or hit.query is ERRORS:
+            self._enter(View("single", self._level.view.tile_of(hit.member)))
+        scope = self._level.selected = self._level.view.tile_of(hit.member or Scope())
+        self._order(lambda model: model.jump(scope, hit.line))
+
+    def _ask_to_cancel(self) -> None:
+        if not (picture := self._picture):
+            return
+        if picture.step[1] if picture.step else not picture.job.active:
+            self._say("there is nothing to cancel: it has ended")
+            return
+        steps = picture.tiles[index_of(picture.tiles, self._selected())].steps if picture.tiles else ()
+        step = picture.step[0].key if picture.step else steps[0] if len(steps) == 1 else None
+        self._question = job_drawing.cancel_question(picture, step), step
+
+    def _cancel(self, step: StepKey | None) -> None:
+        what = f"step {step}" if step else f"job {self._job}"
+        try:
+            self._backend.cancel(self._job, step.step if step else None)
+            self._say(f"{what} is being cancelled")
+        except (StepwireError, OSError) as error:
+            self._say(f"cannot cancel {what}: {error}")
+        self._host.news()
+
+    # Output
+
+    def draw(self, sheet: Sheet) -> None:
+        if self._worker.crash:
+            raise self._worker.crash
+        picture = self._picture
+        self._boxes = {}
+        if picture:
+            sheet.add(job_drawing.header(picture, sheet.width), theme.BAR)
+            self._draw_findings(sheet, picture, 3 if sheet.height >= 36 else 2 if sheet.height >= 16 else 0)
+        else:
+            sheet.add(strip((" stepwire ", theme.BRAND), (f" job {self._job}", theme.STRONG)), theme.BAR)
+        self._room = Box(0, len(sheet.rows), sheet.width, max(1, sheet.height - len(sheet.rows) - 2))
+        if picture:
+            self._react(picture)
+        self._wish()
+        if self._overlay == "help":
+            sheet.fill(1)
+            for keys, meaning in job_keys.HELP:
+                sheet.add(
+                    strip((f"{keys:>21}  ", theme.ACCENT), (meaning, None)), None, partial(self.press, "")
+                )
+        elif self._overlay and picture:
+            sheet.fill(1)
+            self._draw_findings(sheet, picture, sheet.height - 3)
+            if not picture.findings:
+                sheet.add(strip((" No task has failed, and none stands out by its silence.", theme.FAINT)))
+        elif picture and picture.tiles:
+            (self._draw_overview if picture.view.kind == "overview" else self._draw_panes)(sheet, picture)
+        elif picture:
+            waits = "has no steps yet" if picture.job.active else "has no output that is kept"
+            sheet.add(strip((f" Job {picture.job.display_id} {waits}.", theme.FAINT)))
+        sheet.fill(sheet.height - 2)
+        sheet.add(self._status(picture, sheet.width))
+        sheet.add_keys(job_keys.BOTTOM_ROW, self.press)
+
+    def _react(self, picture: Picture) -> None:
+        if not self._settled and picture.tiles:
+            self._settled = True
+            grid = Grid.of_panes(len(picture.tiles), self._room.width, self._room.height)
+            if len(picture.tiles) > _PAGES_BEFORE_OVERVIEW * grid.size:
+                self._enter(View("overview"))
+        if picture.hit is not self._hit:
+            self._hit = picture.hit
+            if picture.hit and picture.hit.query == self._query:
+                self._go_to(picture.hit)
+
+    def _draw_findings(self, sheet: Sheet, picture: Picture, room: int) -> None:
+        shown = picture.findings[: max(0, room)]
+        for finding in shown:
+            more = len(picture.findings) - len(shown) if finding is shown[-1] else 0
+            on_click = partial(self._show, finding.scope) if finding.scope else None
+            sheet.add(job_drawing.finding_row(finding, more, sheet.width), None, on_click)
+
+    def _draw_panes(self, sheet: Sheet, picture: Picture) -> None:
+        count, selected = len(picture.tiles), index_of(picture.tiles, self._level.selected)
+        grid = self._grid = Grid.of_panes(count, self._room.width, self._room.height)
+        page = grid.page(selected, count)
+        for first in page[:: grid.columns]:
+            top = len(sheet.rows)
+            columns = [
+                self._pane(sheet, picture, index, grid.box(index), top, index == selected and count > 1)
+                for index in range(first, min(page.stop, first + grid.columns))
+            ]
+            for parts in zip(*columns, strict=True):
+                sheet.add(Strip.join(parts))
+
+    def _pane(
+        self, sheet: Sheet, picture: Picture, index: int, box: Box, top: int, marked: bool
+    ) -> list[Strip]:
+        tile = picture.tiles[index]
+        box = self._boxes[tile.scope] = Box(box.x, top, box.width, box.height)
+        sheet.on_click(box, partial(self._choose, tile.scope))
+        hit = picture.hit.line if picture.hit else None
+        return job_drawing.pane_rows(tile, picture.panes.get(tile.scope), box, marked, hit)
+
+    def _draw_overview(self, sheet: Sheet, picture: Picture) -> None:
+        tiles, room = picture.tiles, self._room
+        selected = index_of(tiles, self._level.selected)
+        below = preview_height(len(tiles), room.width, room.height)
+        grid = self._grid = job_drawing.overview_grid(tiles, room.width - 1, room.height - below)
+        page, width = grid.page(selected, len(tiles)), grid.width // grid.columns
+        longest = max(len(tile.name) for tile in tiles)
+        for first in page[:: grid.columns]:
+            row = tiles[first : min(page.stop, first + grid.columns)]
+            for column, tile in enumerate(row):
+                sheet.on_click(
+                    Box(1 + column * width, len(sheet.rows), width, 1), partial(self._choose, tile.scope)
+                )
+            sheet.add(
+                Strip.join([strip((" ", None)), job_drawing.cells(row, width, longest, tiles[selected])])
+            )
+        sheet.fill(room.y + room.height - below)
+        for line in self._pane(
+            sheet, picture, selected, Box(0, 0, room.width, below), len(sheet.rows), False
+        ):
+            sheet.add(line)
+
+    def _status(self, picture: Picture | None, width: int) -> Strip:
+        if self._prompt:
+            text = self._prompt.text[-max(1, width - 12) :]
+            return strip(
+                (f" {self._prompt.title}: ", theme.ACCENT), (text, theme.STRONG), ("█", theme.ACCENT)
+            )
+        if self._question:
+            return strip((f" {self._question[0]} ", theme.MATCH))
+        if self._worker.trouble:
+            return strip((f" {self._worker.trouble}", theme.BAD))
+        if picture is None:
+            return strip((" reading…", theme.FAINT))
+        said_at, message = max(self._message, picture.message)
+        if message and time.monotonic() - said_at < _MESSAGE_SECONDS:
+            return strip((f" {printable(message)}", theme.WARNING))
+        view, count = picture.view, len(picture.tiles)
+        names = {"nodes": "nodes", "overview": "overview", "tasks": "tasks and files", "single": "zoom"}
+        modes = [
+            f"{picture.activity}…" if picture.activity else "",
+            f"search: {self._query.text} (n earlier, N later)" if self._query else "",
+            f"filter: {self._filter.text}" if self._filter else "",
+            "stderr only" if self._stderr_only else "",
+        ]
+        left = strip(
+            (" merged" if view == View("single") else f" {names[view.kind]}", theme.FAINT),
+            *((f"  {mode}", theme.WARNING) for mode in modes if mode),
+        )
+        page, pages = (
+            index_of(picture.tiles, self._level.selected) // self._grid.size,
+            -(-count // self._grid.size),
+        )
+        return spread(
+            left, strip((f"page {page + 1} of {pages}  [ ] " if pages > 1 else "", theme.FAINT)), width
+        )

@@ -1,0 +1,269 @@
+"""One step's journal as runs of whole lines, in either direction from any moment.
+
+A line stands where its last byte arrived. All reading follows the streams' back links, so a quiet task
+costs no more for sharing its journal with a flood.
+"""
+
+import heapq
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.reader import END, Hole, JournalReader
+from stepwire.fabric.journal.records import Record
+from stepwire.fabric.render.remarks import gap_text
+from stepwire.fabric.subscriber import Gap
+from stepwire.schemas import limits
+from stepwire.schemas.frames import Batch, Output
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.steps import StepState, StreamState
+
+Place = tuple[int, ...]
+"""Time, step, record, frame and passage; then line and screen row. It orders all output of a job."""
+
+FIRST: Place = (0,)
+LAST: Place = (END,)
+LINE_BYTES = 16 * limits.KIB
+_PASSAGE_BYTES = 16 * limits.KIB
+_LINE_RECORDS = 2048
+_KEPT_NOTICES = 256
+_CUT = "…".encode()
+
+
+class Passage(Struct, gc=False):
+    """Some lines of one stream, without the last line end; or a remark of ours."""
+
+    place: Place
+    step: StepKey
+    stream: int | None = None
+    data: bytes | None = None
+    """None only tells how far the reading has come, so that the caller can take a break."""
+    remark: str = ""
+    """The kind of remark: gap, failure or notice."""
+    unfinished_at: int = 0
+    """The size of the stream, if this is its last line and has no end yet."""
+
+
+class _Stop(Struct, gc=False):
+    """A record, or a hole, that a walk has come to."""
+
+    position: int
+    time_ns: int
+    gaps: list[Gap]
+    before_gap: set[int]
+    record: Record | None = None
+
+
+class StepJournal:
+    def __init__(self, reader: JournalReader) -> None:
+        self.key = reader.key
+        self.reader = reader
+        self.state, self.end = reader.state_at()
+        self.notices = list(self.state.notices)
+        """More than the state keeps, of those that came while we were looking."""
+        self.abandoned = ""
+        """Why a journal without an end record will get none."""
+        self._before_hole: tuple[int, dict[int, StreamState]] = (-1, {})
+
+    def refresh(self) -> bool:
+        """Brings the state up to date, skipping to the newest checkpoint. True if there was news."""
+        before = self.end
+        if self.state.outcome:
+            return False
+        if self.reader.segments()[-1].start > self.end:
+            self.state, self.end = self.reader.state_at()
+        else:
+            self._read_on(self.end + limits.SEGMENT_BYTES)
+        if self.end == before:
+            return False
+        self.abandoned = ""
+        new = [notice for notice in self.state.notices if notice not in self.notices]
+        self.notices = [*self.notices, *new][-_KEPT_NOTICES:]
+        return True
+
+    def _read_on(self, stop: int) -> None:
+        while self.end < stop and (found := self.reader.read(self.end)):
+            self.end = found.end
+            if isinstance(found, Record):
+                if isinstance(content := found.content(), Batch):
+                    ledger.apply_batch(self.state, content, found.position, found.time_ns)
+                else:
+                    self.state = content
+
+    def place(self, time_ns: int, position: int, frame: int = 0, passage: int = 0) -> Place:
+        return time_ns, self.key.step, position, frame, passage
+
+    def backwards(self, streams: set[int], start: Place, floor: int = 0) -> Iterator[Passage]:
+        """From the moment of `start` down to the record at `floor`."""
+        known = self.state.streams
+        sizes = {stream: known[stream].size for stream in streams}
+        newest_ns = max((known[stream].last_output_ns for stream in streams), default=0)
+        heads = self._heads(known, streams)
+        if start[0] < newest_ns:
+            heads = self._heads(self._streams_after(self.reader.position_before(start[0] + 1)), streams)
+        # Among many steps, only those that have something this new are ever opened.
+        yield Passage(self.place(min(start[0], newest_ns), END), self.key)
+        for stop in self._walk(heads, floor):
+            if stop.time_ns <= start[0]:
+                yield from reversed(self._passages(stop, sizes))
+            yield Passage(self.place(stop.time_ns, stop.position, -2), self.key)
+
+    def forwards(self, streams: set[int], start: Place) -> Iterator[Passage]:
+        """From the moment of `start` to what is the end now."""
+        newest = self._heads(self.state.streams, streams)
+        sizes = {stream: size for stream, (_, size) in newest.items()}
+        end, first = self.end, self.reader.position_before(start[0])
+        starts = [
+            each.start for each in self.reader.segments() if first < each.start < end and not each.trimmed
+        ]
+        floor = first
+        for ceiling in [*starts, end]:
+            mark = Passage(self.place(self.reader.time_at(floor), floor, -2), self.key)
+            heads = newest
+            if ceiling != end:
+                state, reached = self.reader.state_at(ceiling + 1)
+                if reached <= ceiling:
+                    continue  # retention has just taken this segment
+                heads = self._heads(state.streams, streams)
+            stops = []
+            yield mark
+            for stop in self._walk(heads, floor):
+                if stop.time_ns < start[0]:
+                    break
+                stop.record = None  # a segment's worth for each step would be too much to hold
+                stops.append(stop)
+                yield mark
+            for stop in reversed(stops):
+                yield Passage(self.place(stop.time_ns, stop.position, -2), self.key)
+                yield from self._passages(stop, sizes)
+            floor = ceiling
+
+    @staticmethod
+    def _heads(known: dict[int, StreamState], streams: set[int]) -> dict[int, tuple[int, int]]:
+        return {each: (known[each].last_record, known[each].size) for each in streams if each in known}
+
+    def _streams_after(self, segment_start: int) -> dict[int, StreamState]:
+        for segment in self.reader.segments():
+            if segment_start < segment.start < self.end and not segment.trimmed:
+                return self.reader.state_at(segment.start + 1)[0].streams
+        return self.state.streams
+
+    def _walk(self, heads: dict[int, tuple[int, int]], floor: int) -> Iterator[_Stop]:
+        reached = {stream: size for stream, (_, size) in heads.items()}
+        before_gap: set[int] = set()
+        waiting: dict[int, set[int]] = {}
+        heap: list[int] = []
+
+        def visit(position: int, stream: int) -> None:
+            if position >= floor:
+                if position not in waiting:
+                    heapq.heappush(heap, -position)
+                waiting.setdefault(position, set()).add(stream)
+
+        for stream, (position, _) in heads.items():
+            visit(position, stream)
+        while heap:
+            position = -heapq.heappop(heap)
+            streams = waiting.pop(position)
+            found = self.reader.read(position, backwards=True)
+            gaps = []
+            if isinstance(found, Hole):
+                if self._before_hole[0] != found.end:
+                    self._before_hole = found.end, self.reader.state_at(position)[0].streams
+                for stream in sorted(streams):
+                    earlier = self._before_hole[1].get(stream, StreamState())
+                    gaps.append(Gap(stream, earlier.size, reached[stream] - earlier.size, found.cause))
+                    reached[stream] = earlier.size
+                    if earlier.last_record < position:
+                        visit(earlier.last_record, stream)
+                before_gap |= streams
+                yield _Stop(position, self.reader.time_at(found.end), gaps, set())
+            elif found:
+                links = {}
+                for frame, link in reversed(_outputs(found)):
+                    if frame.stream in streams:
+                        if (size := frame.offset + len(frame.data)) < reached[frame.stream]:
+                            gaps.append(Gap(frame.stream, size, reached[frame.stream] - size, "damage"))
+                            before_gap.add(frame.stream)
+                        reached[frame.stream], links[frame.stream] = frame.offset, link
+                for stream, link in links.items():
+                    if link < 0 < reached[stream]:
+                        gaps.append(Gap(stream, 0, reached[stream], "damage"))
+                    elif link < position:
+                        visit(link, stream)
+                yield _Stop(position, found.time_ns, gaps, before_gap & streams, found)
+                before_gap -= streams
+
+    def _passages(self, stop: _Stop, sizes: dict[int, int]) -> list[Passage]:
+        """`sizes` holds the streams that are wanted."""
+        record = stop.record or (
+            None if stop.gaps and not stop.before_gap else self.reader.read(stop.position)
+        )
+        outputs = _outputs(record) if isinstance(record, Record) else []
+        passages = []
+        gaps = stop.gaps
+        if isinstance(record, Hole) and not gaps:
+            text = f"step {self.key}: output was removed by retention while it was being read"
+            return [Passage(self.place(stop.time_ns, stop.position), self.key, None, text.encode(), "gap")]
+        last = {frame.stream: index for index, (frame, _) in enumerate(outputs)}
+        for index, (frame, _) in enumerate(outputs):
+            if frame.stream not in sizes:
+                continue
+            size = frame.offset + len(frame.data)
+            is_end = size == sizes[frame.stream]
+            shows_rest = is_end or (frame.stream in stop.before_gap and last[frame.stream] == index)
+            data = bytes(frame.data)
+            if not (shows_rest or b"\n" in data):
+                continue
+            runs, rest = _runs(self._line_start(outputs[: index + 1]) + data)
+            for number, run in enumerate(runs):
+                place = self.place(stop.time_ns, stop.position, index, number)
+                passages.append(Passage(place, self.key, frame.stream, run))
+            if rest and shows_rest:
+                place = self.place(stop.time_ns, stop.position, index, len(runs))
+                passages.append(Passage(place, self.key, frame.stream, rest, "", size if is_end else 0))
+        for number, gap in enumerate(gaps):
+            place = self.place(stop.time_ns, stop.position, END if gap.offset else -1, number)
+            # The pane says whose it is, and has little room.
+            text = gap_text(self.state, gap).rpartition(": gap of ")[2]
+            passages.append(Passage(place, self.key, gap.stream, f"gap of {text}".encode(), "gap"))
+        return sorted(passages, key=lambda passage: passage.place)
+
+    def _line_start(self, outputs: list[tuple[Output, int]]) -> bytes:
+        """What came before the last of these frames in the same line."""
+        frame, link = outputs.pop()
+        start, offset = b"", frame.offset
+        for _ in range(_LINE_RECORDS):
+            for earlier, its_link in reversed(outputs):
+                if earlier.stream == frame.stream:
+                    if earlier.offset + len(earlier.data) != offset:
+                        return start
+                    _, line_end, text = bytes(earlier.data[-LINE_BYTES:]).rpartition(b"\n")
+                    start, offset, link = text + start, earlier.offset, its_link
+                    if line_end or b"\r" in start.rstrip(b"\r")[:-8]:
+                        return start
+                    if len(start) >= LINE_BYTES:
+                        return _CUT + start
+            found = self.reader.read(link, backwards=True) if link >= 0 else None
+            if not isinstance(found, Record):
+                return start
+            outputs = _outputs(found)
+        return _CUT + start
+
+
+def _outputs(record: Record) -> list[tuple[Output, int]]:
+    content: Batch | StepState = record.content()
+    frames = content.frames if isinstance(content, Batch) else []
+    return list(zip((frame for frame in frames if isinstance(frame, Output)), record.links(), strict=False))
+
+
+def _runs(data: bytes) -> tuple[list[bytes], bytes]:
+    """Cuts at line ends into runs small enough to take apart line by line; and what has no end."""
+    runs = []
+    start, last = 0, data.rfind(b"\n")
+    while start <= last:
+        stop = data.find(b"\n", min(start + _PASSAGE_BYTES, last))
+        runs.append(data[start:stop])
+        start = stop + 1
+    return runs, data[start:]

@@ -1,0 +1,249 @@
+"""The rows that one pane shows, and the reading that it takes to move them."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from msgspec import Struct
+from rich.cells import chop_cells
+from rich.segment import Segment
+from textual.strip import Strip
+
+from stepwire.schemas.ids import StepKey, is_stderr
+from stepwire.srun.dashboard import theme
+from stepwire.srun.dashboard.escapes import coloured, plain
+from stepwire.srun.dashboard.journal import FIRST, LAST, LINE_BYTES, Passage, Place
+from stepwire.srun.dashboard.query import Query
+from stepwire.srun.dashboard.steps import Scope, Steps
+
+Work = Iterator[None]
+"""Yields often, so that long reading can take turns and be dropped."""
+
+_WAITING_MOVES = 64
+
+
+class Lens(Struct, frozen=True):
+    """Which lines are shown, and how."""
+
+    stderr_only: bool = False
+    filter: Query | None = None
+    highlight: Query | None = None
+    wrap: bool = False
+
+    def lines(self, passage: Passage) -> list[int] | range:
+        """The numbers of those that pass. No filter hides a remark, least of all a gap."""
+        if passage.data is None:
+            return []
+        if self.filter and not passage.remark:
+            return self.filter.lines_in(plain(passage.data))
+        return range(passage.data.count(b"\n") + 1)
+
+
+class Row(Struct, frozen=True):
+    place: Place
+    strip: Strip
+    unfinished: tuple[StepKey, int, int] | None = None
+    """The step, stream and size for which this row holds."""
+
+
+class Pane:
+    def __init__(self, steps: Steps, scope: Scope) -> None:
+        self.scope = scope
+        self.rows: list[Row] = []
+        self.following = True
+        self.loaded = False
+        self._steps = steps
+        self._lens = Lens()
+        self._width = self._height = 0
+        self._floors: dict[StepKey, int] = {}
+        """For a pane that follows: how far it has read each journal."""
+        self._moves: deque[Work] = deque()
+        self._catching_up: Work | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._moves or self._catching_up)
+
+    @property
+    def awaited(self) -> bool:
+        """The user has asked for what it is doing."""
+        return bool(self._moves) or not self.loaded
+
+    def advance(self) -> None:
+        """Does a little of its work."""
+        try:
+            next(self._catching_up or self._moves[0])
+        except BaseException as end:
+            if self._catching_up:
+                self._catching_up = None
+            else:
+                self._moves.popleft()
+            if not isinstance(end, StopIteration):
+                raise
+
+    def shape(self, width: int, height: int, lens: Lens) -> None:
+        if (width, height, lens) == (self._width, self._height, self._lens):
+            return
+        self._width, self._height, self._lens = width, height, lens
+        if self.following:
+            self.follow()
+        else:
+            self._moves.append(self._redraw())
+
+    def poll(self) -> None:
+        if self.following and not self.busy and (not self.loaded or self._ends() != self._floors):
+            self._catching_up = self._catch_up()
+
+    def follow(self) -> None:
+        self._moves.clear()
+        self.following, self.loaded, self._floors = True, False, {}
+        self._catching_up = self._catch_up()
+
+    def pause(self) -> None:
+        self.following = False
+        if self.loaded:
+            self._catching_up = None
+
+    def scroll(self, rows: int) -> None:
+        """Scrolling down past the end follows again."""
+        if len(self._moves) < _WAITING_MOVES and (rows < 0 or not self.following):
+            self.pause()
+            self._moves.append(self._up(-rows) if rows < 0 else self._down(rows))
+
+    def jump(self, line: Place) -> None:
+        """Puts a line in the middle, or as near to it as the output's ends allow."""
+        self.following, self.loaded, self._catching_up = False, True, None
+        self._moves = deque([self._centre(line)])
+
+    def rewind(self) -> None:
+        self.jump(FIRST)
+
+    def _ends(self) -> dict[StepKey, int]:
+        return {share.journal.key: share.journal.end for share in self._steps.shares(self.scope)}
+
+    def _catch_up(self) -> Work:
+        ends = self._ends()
+        kept = [row for row in self.rows if self._holds(row)] if self.loaded else []
+        new: list[Row] = []
+        shown = -1
+        for _ in self._collect(new, self._height, LAST, backwards=True, floors=self._floors):
+            if not self.loaded and len(new) != shown:
+                self.rows, shown = new[::-1], len(new)
+            yield
+        rows = {row.place: row for row in (*kept, *new)}
+        self.rows = [rows[place] for place in sorted(rows)[-self._height :]]
+        self._floors, self.loaded = ends, True
+
+    def _holds(self, row: Row) -> bool:
+        if row.unfinished is None:
+            return True
+        step, stream, size = row.unfinished
+        return step in self._steps.journals and self._steps.journals[step].state.streams[stream].size == size
+
+    def _up(self, count: int) -> Work:
+        earlier: list[Row] = []
+        yield from self._collect(earlier, count, self.rows[0].place if self.rows else LAST, backwards=True)
+        self.rows = (earlier[::-1] + self.rows)[: self._height]
+
+    def _down(self, count: int) -> Work:
+        later: list[Row] = []
+        yield from self._collect(later, count, self.rows[-1].place if self.rows else FIRST, backwards=False)
+        self.rows = [*filter(self._holds, self.rows), *later][-self._height :]
+        if not later and len(self._moves) == 1:
+            self.following, self.loaded, self._floors = True, False, {}
+
+    def _redraw(self) -> Work:
+        yield from self._around((*self.rows[-1].place[:-1], *LAST) if self.rows else LAST, self._height)
+
+    def _centre(self, line: Place) -> Work:
+        return self._around(line, self._height // 2)
+
+    def _around(self, place: Place, above: int) -> Work:
+        earlier: list[Row] = []
+        later: list[Row] = []
+        yield from self._collect(earlier, self._height, place, backwards=True)
+        yield from self._collect(later, self._height - min(above, len(earlier)), place, backwards=False)
+        self.rows = (earlier[::-1] + later)[-self._height :]
+
+    def _collect(
+        self,
+        rows: list[Row],
+        count: int,
+        start: Place,
+        *,
+        backwards: bool,
+        floors: dict[StepKey, int] | None = None,
+    ) -> Work:
+        """Adds `count` rows from beyond `start`, nearest first."""
+        if count <= 0:
+            return
+        way = -1 if backwards else 1
+
+        def reaches(place: Place) -> bool:
+            return place <= start[: len(place)] if backwards else place >= start[: len(place)]
+
+        for passage in self._steps.passages(
+            self.scope, start, backwards=backwards, stderr_only=self._lens.stderr_only, floors=floors
+        ):
+            if passage.data is not None and reaches(passage.place) and (numbers := self._lens.lines(passage)):
+                lines = passage.data.split(b"\n")
+                for number in numbers[::way]:
+                    if reaches((*passage.place, number)):
+                        for row in self._rows(passage, number, lines[number])[::way]:
+                            if row.place != start and reaches(row.place):
+                                rows.append(row)
+                                if len(rows) == count:
+                                    return
+            yield
+
+    def _rows(self, passage: Passage, number: int, line: bytes) -> list[Row]:
+        if passage.remark:
+            text = Strip([Segment(line.decode(), theme.REMARKS[passage.remark])])
+        else:
+            text = Strip(coloured(line if len(line) <= 2 * LINE_BYTES else "…".encode() + line[-LINE_BYTES:]))
+            if passage.stream is not None and is_stderr(passage.stream):
+                text = text.apply_style(theme.STDERR)
+        if query := self._lens.highlight or self._lens.filter:
+            text = _highlighted(text, query)
+        label = self._steps.label(self.scope, passage.step, passage.stream)
+        if len(label) > self._width // 2:
+            label = "…" + label[-(self._width // 2) :]
+        head = Strip([Segment(f"{label} " if label else "", theme.label_style(label))])
+        room = max(2, self._width - head.cell_length)
+        if text.cell_length <= room:
+            pieces = [text]
+        elif self._lens.wrap or passage.remark == "gap":
+            pieces = _split(text, [len(piece) for piece in chop_cells(text.text, room)])
+        else:
+            pieces = [Strip.join([text.crop(0, room - 1), Strip([Segment("…", theme.FAINT)])])]
+        unfinished = None
+        if passage.unfinished_at and passage.stream is not None:
+            unfinished = passage.step, passage.stream, passage.unfinished_at
+        indent = Strip([Segment(" " * head.cell_length)])
+        return [
+            Row((*passage.place, number, index), Strip.join([indent if index else head, piece]), unfinished)
+            for index, piece in enumerate(pieces)
+        ]
+
+
+def _split(text: Strip, lengths: list[int]) -> list[Strip]:
+    """Into pieces of so many characters."""
+    rest = deque(text)
+    pieces = []
+    for length in lengths:
+        piece = []
+        while length and rest:
+            words, style, _ = rest.popleft()
+            if len(words) > length:
+                rest.appendleft(Segment(words[length:], style))
+            piece.append(Segment(words[:length], style))
+            length -= len(piece[-1].text)
+        pieces.append(Strip(piece))
+    return pieces
+
+
+def _highlighted(text: Strip, query: Query) -> Strip:
+    cuts = [0, *(cut for span in query.spans_in(text.text) for cut in span), len(text.text)]
+    pieces = _split(text, [stop - start for start, stop in zip(cuts, cuts[1:], strict=False)])
+    for index in range(1, len(pieces), 2):
+        pieces[index] = Strip([Segment(pieces[index].text, theme.MATCH)])
+    return Strip.join(pieces)

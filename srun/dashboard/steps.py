@@ -1,0 +1,198 @@
+"""The steps of the job on show, and the parts of their output that a pane can hold."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.fabric.journal.reader import END
+from stepwire.schemas.errors import Malformed, NotFound
+from stepwire.schemas.hostlist import natural_key
+from stepwire.schemas.ids import STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
+from stepwire.schemas.text import printable
+from stepwire.srun.dashboard.journal import Passage, Place, StepJournal
+
+
+class Scope(Struct, frozen=True, cache_hash=True):
+    """What a pane holds: everything, one node, or on it one task or file."""
+
+    node: str | None = None
+    step: StepKey | None = None
+    stream: int | None = None
+    """A file's stream, or the stdout of a task, which then stands for its stderr too."""
+
+    @property
+    def whole(self) -> "Scope":
+        return Scope(self.node) if self.step else Scope()
+
+
+class Share(Struct, gc=False):
+    """A step's tasks and files within a scope."""
+
+    journal: StepJournal
+    tasks: list[int]
+    files: list[int]
+
+    def streams(self) -> list[int]:
+        """Those that have had output."""
+        known = self.journal.state.streams
+        own = (task_stream(task, channel) for task in self.tasks for channel in (STDOUT, STDERR))
+        return [stream for stream in (*own, *self.files) if stream in known and known[stream].size]
+
+
+class Steps:
+    """For one thread, like its catalog."""
+
+    def __init__(self, catalog: Catalog, job: int, step: int | None, attempt: int | None) -> None:
+        """Without `attempt`, it moves on when the job is requeued."""
+        self.catalog = catalog
+        self.job = catalog.job(job)
+        self.journals: dict[StepKey, StepJournal] = {}
+        self.unreadable: dict[StepKey, str] = {}
+        self.nodes: dict[str, list[Share]] = {}
+        self.attempt = attempt or 0
+        self.step = step
+        self._fixed_attempt = attempt
+        self._whole: list[Share] = []
+        self._shape: list[tuple[StepKey, int, int, int]] = []
+
+    def refresh(self) -> bool:
+        """True if any journal has grown."""
+        self.job = self.catalog.job(self.job.id)
+        keys = [key for key in self.catalog.steps(self.job.id) if self.step in (None, key.step)]
+        if self._fixed_attempt is None and keys:
+            self.attempt = keys[-1].attempt
+        journals, news = {}, False
+        self.unreadable = {}
+        for key in keys:
+            if key.attempt == self.attempt:
+                try:
+                    journal = self.journals.get(key) or StepJournal(self.catalog.reader(key))
+                    news |= journal.refresh() or key not in self.journals
+                    journals[key] = journal
+                except (NotFound, Malformed) as error:
+                    if self.catalog.steps(self.job.id)[-1:] != [key] or not self.job.active:
+                        self.unreadable[key] = str(error)  # or else its first record is being written
+        self.journals = journals
+        shape = [
+            (key, len(each.state.tasks), len(each.state.streams), sum(not s.node for s in each.state.sources))
+            for key, each in journals.items()
+        ]
+        if shape != self._shape:
+            self._shape = shape
+            self._index()
+        return news
+
+    def _index(self) -> None:
+        nodes: dict[str, list[Share]] = defaultdict(list)
+        self._whole = []
+        for journal in self.journals.values():
+            state = journal.state
+            own: dict[str, Share] = {source.node: Share(journal, [], []) for source in state.sources}
+            whole = Share(journal, sorted(state.tasks), sorted(filter(is_file, state.streams)))
+            for task in whole.tasks:
+                own[state.node_of_task(task)].tasks.append(task)
+            for stream in whole.files:
+                own[state.node_of(stream)].files.append(stream)
+            for node, share in own.items():
+                nodes[node].append(share)
+            self._whole.append(whole)
+        self.nodes = {node: nodes[node] for node in sorted(nodes, key=natural_key)}
+
+    def shares(self, scope: Scope) -> list[Share]:
+        if scope.step is None or scope.stream is None:
+            return self._whole if scope.node is None else self.nodes.get(scope.node, [])
+        if (journal := self.journals.get(scope.step)) is None:
+            return []
+        task = task_of(scope.stream)
+        return [Share(journal, [], [scope.stream]) if task is None else Share(journal, [task], [])]
+
+    def members(self, scope: Scope) -> list[Scope]:
+        """A scope for each task and file."""
+        return [
+            self.member(share.journal.key, stream)
+            for share in self.shares(scope)
+            for stream in (*(task_stream(task, STDOUT) for task in share.tasks), *share.files)
+        ]
+
+    def member(self, step: StepKey, stream: int) -> Scope:
+        return Scope(self.journals[step].state.node_of(stream), step, stream - is_stderr(stream))
+
+    def name(self, scope: Scope) -> str:
+        if scope.step is None or scope.stream is None:
+            return "all nodes" if scope.node is None else printable(scope.node) or "(not joined)"
+        if is_file(scope.stream):
+            return f"{printable(scope.node or '')} {self._file_label(scope.step, scope.stream)}"
+        step = f" of {scope.step}" if len(self.journals) > 1 else ""
+        return f"task {task_of(scope.stream)}{step} on {printable(scope.node or '')}"
+
+    def _file_label(self, step: StepKey, stream: int) -> str:
+        known = self.journals[step].state.streams.get(stream) if step in self.journals else None
+        return printable(known.label) if known and known.label else "file"
+
+    def label(self, scope: Scope, step: StepKey, stream: int | None) -> str:
+        """As much of a line's origin as the pane's title leaves open."""
+        if stream is None or scope.step or step not in self.journals:
+            return ""
+        state, shares = self.journals[step].state, self.shares(scope)
+        words = [printable(state.node_of(stream))] if scope.node is None and len(self.nodes) > 1 else []
+        if len(shares) > 1:
+            words.append(f".{step.step_name}")
+        if is_file(stream):
+            words.append(self._file_label(step, stream))
+        elif any(len(share.tasks) > 1 for share in shares):
+            words.append(f"{task_of(stream):{len(str(state.info.task_count - 1))}}")
+        return " ".join(words)
+
+    def passages(
+        self,
+        scope: Scope,
+        start: Place,
+        *,
+        backwards: bool,
+        stderr_only: bool = False,
+        floors: dict[StepKey, int] | None = None,
+    ) -> Iterator[Passage]:
+        """All steps merged in time. The first few may lie on the wrong side of `start`."""
+        sources: list[Iterator[Passage]] = []
+        remarks: list[Passage] = []
+        for share in self.shares(scope):
+            journal = share.journal
+            remarks += _remarks(share, scope)
+            if streams := {each for each in share.streams() if is_stderr(each) or not stderr_only}:
+                floor = floors.get(journal.key, 0) if floors else 0
+                sources.append(
+                    journal.backwards(streams, start, floor)
+                    if backwards
+                    else journal.forwards(streams, start)
+                )
+        sources.append(iter(sorted(remarks, key=_place, reverse=backwards)))
+        return heapq.merge(*sources, key=_place, reverse=backwards)
+
+
+def _place(passage: Passage) -> Place:
+    return passage.place
+
+
+def _remarks(share: Share, scope: Scope) -> Iterator[Passage]:
+    """Failures, notices and cut streams, each at its moment."""
+    journal, state = share.journal, share.journal.state
+
+    def remark(time_ns: int, order: tuple[int, int], task: int | None, kind: str, text: str) -> Passage:
+        stream = None if task is None else task_stream(task, STDERR)
+        return Passage(journal.place(time_ns, END - 1, *order), journal.key, stream, text.encode(), kind)
+
+    for task in share.tasks:
+        known = state.tasks[task]
+        if known.exit and known.exit.failed:
+            yield remark(known.exited_ns, (0, task), task, "failure", f"task {task}: {known.exit}")
+        elif not known.exit and (reason := state.sources[known.source].lost or journal.abandoned):
+            text = f"task {task}: output is cut here: {printable(reason)}"
+            yield remark(state.last_heard_ns(task) or state.info.started_ns, (1, task), task, "failure", text)
+    for notice in journal.notices:
+        concerned = sorted(set(notice.tasks).intersection(share.tasks))
+        if concerned or (scope.node is None and not notice.tasks):
+            first = concerned[0] if concerned else None
+            yield remark(notice.time_ns, (2, len(notice.text)), first, "notice", printable(notice.text))
