@@ -7,6 +7,8 @@ from stepwire.daemons.file_identity import file_identity
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 
+_PAGE_BYTES = 4096
+
 
 class WriteFailed(StepwireError):
     pass
@@ -39,6 +41,11 @@ class OutputFile:
         last = self.pending[-1:] or (self._read(size - 1, 1) if (size := self.size()) else b"")
         return last not in (b"", b"\n")
 
+    def left_mid_line(self) -> bool:
+        """Whether another writer has paused in mid-line. A write that is under way ends at a page's end."""
+        size = self.size() if self.regular else 0
+        return size % _PAGE_BYTES != 0 and self._read(size - 1, 1) not in (b"", b"\n")
+
     def flush(self) -> None:
         """After a failure, `pending` holds exactly what is still to be written."""
         try:
@@ -66,7 +73,7 @@ class OutputFile:
             return b""
         done = len(os.path.commonprefix([data, found]))
         # A write cut short ends at the file's end or at a page's. Any other match is another writer's.
-        return data[done:] if done == len(found) or (size_before + done) % 4096 == 0 else data
+        return data[done:] if done == len(found) or (size_before + done) % _PAGE_BYTES == 0 else data
 
     def _contains(self, data: bytes, start: int) -> bool:
         stride = max(len(data), 1 << 20)

@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 from stepwire.daemons.logger.files import OutputFile, WriteFailed
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.fabric.render.labels import Labels
-from stepwire.fabric.render.lines import Held, LineSink, MergeState
+from stepwire.fabric.render.lines import Held, LineSink, MergeState, Writer
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Gap, Item
 from stepwire.schemas import limits
@@ -36,6 +36,13 @@ class _FileSink(LineSink):
         self.file = file
         self.tasks: set[tuple[StepKey, int | None]] = set()
         self._dirty = dirty
+
+    def feed(self, writer: Writer, data: Buffer, label: bytes, eager: bool) -> None:
+        # A forwarded line must not continue one that another logger has left open.
+        if is_file(writer[1]) and not (self.state.open_writer or self.file.pending) and 10 in data:
+            if self.file.left_mid_line():
+                self._collect([b"\n"])
+        super().feed(writer, data, label, eager)
 
     def remark(self, line: bytes) -> None:
         # Another logger may have written last, so the file itself says whether a line is open.

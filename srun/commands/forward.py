@@ -12,10 +12,11 @@ from stepwire.srun.console.wiring import file_route
 from stepwire.srun.options import parse_label_format
 from stepwire.srun.options.process import current_umask
 from stepwire.srun.slurm.common import current_directory
+from stepwire.srun.views.completion import complete_target
 
 
 @click.command()
-@click.argument("target", metavar="JOB[.STEP]")
+@click.argument("target", metavar="JOB[.STEP]", shell_complete=complete_target)
 @click.option(
     "-o", "--output", required=True, metavar="PATTERN", help="As for srun -o, with %j, %s, %t, %N and so on."
 )

@@ -4,18 +4,20 @@ import json
 import shutil
 
 import click
+from msgspec.structs import replace
 
 from stepwire.srun.api.targets import resolve
 from stepwire.srun.commands.running import backend_option
 from stepwire.srun.diagnosis.findings import examine
 from stepwire.srun.diagnosis.report import as_data, screen
+from stepwire.srun.views.completion import complete_target
 
 _SMALLEST_SCREEN = (80, 24)
 _WITHOUT_A_TERMINAL = (200, 40)
 
 
 @click.command()
-@click.argument("target", metavar="[JOB[.STEP]]", required=False)
+@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
 @click.option("--stacks", is_flag=True, help="Add the stacks of Python processes. Needs py-spy.")
 @click.option("--json", "as_json", is_flag=True, help="Every group and every frame, for programs.")
 @click.option("--attempt", type=click.IntRange(min=0), help="Of a requeued job; 0 is the first.")
@@ -26,7 +28,10 @@ def why(target: str | None, stacks: bool, as_json: bool, attempt: int | None, ba
     Tasks that behave alike are folded, and the odd ones come first, marked *. Default: the latest job.
     """
     found = resolve(target, backend, attempt=attempt)
-    findings = examine(found.backend, found.catalog, found.steps(), stacks=stacks)
+    keys = found.steps()
+    for other in found.jobs(known=[found.job.id]):
+        keys += replace(found, job=other, attempt=other.attempt if attempt is None else attempt).steps()
+    findings = examine(found.backend, found.catalog, keys, stacks=stacks)
     # Why a job waits is not stored: only its scheduler knows.
     job = found.backend.job(found.job.id) if found.job.state == "PENDING" else found.job
     if as_json:

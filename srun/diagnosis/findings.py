@@ -73,10 +73,15 @@ def examine(backend: Backend, catalog: Catalog, keys: Sequence[StepKey], *, stac
 
 def _worth_examining(states: list[StepState]) -> list[StepState]:
     """All that run, the newest that went wrong, and a few of the newest that completed."""
-    ended = [(state.info.key, state.outcome.state) for state in states if state.outcome]
-    completed = [key for key, how in ended if how == "COMPLETED" and key.step != BATCH]
-    others = [key for key, how in ended if how != "COMPLETED" and key.step != BATCH]
-    left_out = {*completed[:-_COMPLETED_STEPS], *others[:-_STEPS]}
+    left_out: set[StepKey] = set()
+    for scripts in (False, True):
+        ended = {
+            state.info.key: state.outcome.state
+            for state in states
+            if state.outcome and (state.info.key.step == BATCH) == scripts
+        }
+        left_out.update([key for key in ended if ended[key] == "COMPLETED"][:-_COMPLETED_STEPS])
+        left_out.update([key for key in ended if ended[key] != "COMPLETED"][:-_STEPS])
     return [state for state in states if state.info.key not in left_out]
 
 

@@ -23,7 +23,8 @@ _FRAME = re.compile(r"(.*?) \((.*)\)", re.DOTALL)
 def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
     """At most `rows` lines. What tasks said is cut to `columns`."""
     head = [_title(job, findings)]
-    head += [f"note: {note}" for note in [*_reasons(job, findings), *findings.notes][:_NOTES]]
+    head += [f"reason: {reason}" for reason in _reasons(job, findings)[:_NOTES]]
+    head += [f"note: {note}" for note in findings.notes[:_NOTES]]
     for count in range(min(len(findings.groups), rows), -1, -1):
         shown = foremost(findings.groups, count)
         lines = list(head)
@@ -75,12 +76,16 @@ def as_data(job: Job, findings: Findings) -> dict[str, Any]:
             }
             for group in findings.groups
         ],
-        "notes": _reasons(job, findings) + findings.notes,
+        "reasons": _reasons(job, findings),
+        "notes": findings.notes,
     }
 
 
 def _title(job: Job, findings: Findings) -> str:
-    if len(findings.steps) == 1:
+    jobs = {state.info.key.job for state in findings.steps}
+    if job.array and len(jobs) > 1:
+        what, name, state = f"array {job.array.job}", job.name, f"{len(jobs)} jobs"
+    elif len(findings.steps) == 1:
         info, outcome = findings.steps[0].info, findings.steps[0].outcome
         what, name, state = f"step {info.key}", info.name, outcome.state if outcome else "RUNNING"
     else:
@@ -106,8 +111,13 @@ def _headline(group: Group, findings: Findings) -> str:
     steps = {member.step for member in members}
     several_steps = len(findings.steps) > 1
     example = findings.members[group.example]
-    if example.step.step == BATCH:
-        who = "batch script"
+    jobs = {step.job for step in steps}
+    if len(jobs) > 1:
+        kind = "batch scripts" if example.step.step == BATCH else "tasks"
+        who = f"{len(members)} {kind} of jobs {clip(format_ranks(jobs), 24)}"
+    elif example.step.step == BATCH:
+        of_an_array = any(state.info.key.job not in jobs for state in findings.steps)
+        who = "batch script" + (f" of job {example.step.job}" if of_an_array else "")
     elif len(steps) > 1:
         who = f"{len(members)} tasks of steps {clip(format_ranks(key.step for key in steps), 24)}"
     else:

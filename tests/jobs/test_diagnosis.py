@@ -142,6 +142,17 @@ def test_tasks_are_compared_across_the_steps_of_a_job(cluster):
     assert lines[5].startswith("  batch script on n1")
 
 
+def test_the_jobs_of_an_array_are_compared(cluster):
+    script = "echo result $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID != 2 ]"
+    done = cluster.run("sbatch", "--parsable", "--wait", "--array=0-4", "--wrap", script, check=False)
+    job = int(done.stdout)
+    lines = cluster.out("why", job).splitlines()
+    assert lines[0] == f"array {job} (wrap): 5 jobs; tasks: 1 failed, 4 completed"
+    assert lines[1].startswith(f"* batch script of job {job + 2} on ")
+    assert lines[3].startswith("  4 batch scripts of jobs ")
+    assert cluster.out("why", f"{job}_3").startswith(f"step {job + 3}.batch (batch): COMPLETED")
+
+
 def activities(fabric, step):
     return {
         task["task"]: group["activity"] for group in why(fabric, step)["groups"] for task in group["tasks"]
@@ -187,7 +198,7 @@ def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
 def test_a_pending_job_and_an_unknown_one(cluster):
     first = cluster.out("sbatch", "--parsable", "--wrap", "sleep 600").strip()
     second = cluster.out("sbatch", "--parsable", "-d", f"afterok:{first}", "--wrap", "true").strip()
-    assert cluster.out("why", second) == f"job {second} (wrap): PENDING\nnote: Dependency\n"
+    assert cluster.out("why", second) == f"job {second} (wrap): PENDING\nreason: Dependency\n"
     failed = cluster.run("why", "99", check=False)
     assert (failed.returncode != 0, failed.stderr.count(b"\n")) == (True, 1)
 

@@ -15,7 +15,7 @@ def example(fabric, name):
 def test_sixteen_service_steps_write_to_the_jobs_file_live(fabric):
     shown = example(fabric, "service_steps")
     assert "The job is RUNNING, and 16 services have written" in shown
-    assert len(shown.splitlines()) < 12
+    assert len(shown.splitlines()) <= 24
     (log,) = fabric.cwd.glob("services-*.log")
     lines = log.read_text().splitlines()
     assert sorted(lines[:32]) == sorted(

@@ -109,9 +109,9 @@ echo end >>shared.log
 
 def test_captured_output_of_srun_holds_no_forwarded_line(cluster):
     inner = "srun --forward-files x.log sh -c 'echo forwarded >x.log; echo value'"
-    (cluster.cwd / "job.sh").write_text(f'#!/bin/bash\nvalue=$({inner})\necho "[$value]"\n')
+    (cluster.cwd / "job.sh").write_text(f'#!/bin/bash\nprintf open\nvalue=$({inner})\necho "[$value]"\n')
     cluster.bash("sbatch --wait -o out job.sh")
-    assert cluster.read("out") == b"n1:x.log: forwarded\n[value]\n"
+    assert cluster.read("out") == b"open\nn1:x.log: forwarded\n[value]\n"
 
 
 @pytest.mark.parametrize("between", ["rm x.log", ""])
