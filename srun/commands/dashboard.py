@@ -1,5 +1,6 @@
 """stepwire dashboard"""
 
+import gc
 import os
 import signal
 import sys
@@ -34,6 +35,7 @@ def dashboard(target: str | None, attempt: int | None, backend: str | None) -> i
         app = Dashboard(found.backend, found.job.id, found.step, attempt)
     else:
         app = Dashboard(choose_backend(backend))
+    gc.freeze()  # or else each full collection walks all of Textual, while a key waits
     sys.setswitchinterval(0.001)  # a key passes through three threads, each of which waits for the reader
     signal.signal(signal.SIGTERM, lambda *_: app.exit(return_code=128 + signal.SIGTERM))
     app.run()

@@ -52,7 +52,7 @@ class Canvas(Widget, can_focus=True):
     def render_line(self, y: int) -> Strip:
         if y >= len(self.sheet.rows):
             return Strip.blank(self.size.width, theme.BASE)
-        return self.sheet.rows[y].simplify().apply_style(theme.BASE)
+        return self.sheet.rows[y].apply_style(theme.BASE)
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):

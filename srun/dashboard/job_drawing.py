@@ -12,12 +12,11 @@ from stepwire.srun.dashboard.drawing import Words, fit, spread, strip
 from stepwire.srun.dashboard.findings import Finding
 from stepwire.srun.dashboard.job_model import PanePicture, Picture
 from stepwire.srun.dashboard.journal import Place
-from stepwire.srun.dashboard.layout import Box, Grid
+from stepwire.srun.dashboard.layout import NAME_WIDTH, STATUS_WIDTH, Box
 from stepwire.srun.dashboard.tiles import Tile
 
 _THIN = tuple("╭╮╰╯─│")
 _THICK = tuple("┏┓┗┛━┃")
-_NAME_CHARACTERS = 24
 
 
 def header(picture: Picture, width: int) -> Strip:
@@ -36,7 +35,7 @@ def header(picture: Picture, width: int) -> Strip:
     left = strip(
         (" stepwire ", theme.BRAND),
         (f" {what} ", theme.STRONG),
-        (f"{printable(name)[:_NAME_CHARACTERS]}  ", None),
+        (f"{printable(name)[:NAME_WIDTH]}  ", None),
         (state, theme.state_style(state)),
         (
             f" {age_text(((ended_ns or time.time_ns()) - started_ns) / 1e9)}" if started_ns else "",
@@ -98,43 +97,18 @@ def pane_rows(
     ][: box.height]
 
 
-def overview_grid(tiles: list[Tile], width: int, height: int) -> Grid:
-    """Cells tell as much as still lets all nodes fit: down to a bare mark."""
-    name = min(_NAME_CHARACTERS, max((len(tile.name) for tile in tiles), default=0))
-    for cell in (name + 38, name + 14, name + 4, 2):
-        columns = max(1, width // cell)
-        if columns * height >= len(tiles):
-            break
-    rows = max(1, min(height, -(-len(tiles) // columns)))
-    return Grid(columns, rows, min(width, columns * cell), rows)
-
-
-def cell(tile: Tile, width: int, selected: bool) -> Strip:
-    mark, style = theme.HEALTH[tile.health]
-    if tile.health in theme.TROUBLE:
-        style += Style(reverse=True)
+def cell(tile: Tile, width: int, name_width: int, selected: bool) -> Strip:
+    """One node of the overview."""
+    mark, colour = theme.HEALTH[tile.health]
+    style = colour + Style(reverse=tile.health in theme.TROUBLE)
     if selected:
-        style = theme.BRAND + Style(underline=True)
-    if width <= 2:
-        return fit(strip((mark, style)), width)
-    return Strip.join(
-        [fit(strip((f"{mark} {tile.name}", None)), width - 1).apply_style(style), strip((" ", None))]
+        style = colour + theme.SELECTED_CELL
+    name = fit(
+        strip((f"{mark} {tile.name}" if width >= name_width else mark, None)), min(width, name_width) - 1
     )
-
-
-def cells(tiles: list[Tile], width: int, longest: int, selected: Tile) -> Strip:
-    """A row of the overview. `longest` is the length of the longest name."""
-    longest = min(_NAME_CHARACTERS, longest)
-    row = []
-    for tile in tiles:
-        row.append(cell(tile, min(width, longest + 4), tile is selected))
-        if width >= longest + 14:
-            figures = f"{tile.flow:>12} {tile.age:>10}" if width >= longest + 38 else ""
-            words = strip((f"{tile.status:<9}", theme.HEALTH[tile.health][1]), (figures, theme.FAINT))
-            row.append(fit(words, width - longest - 4))
-        elif width > longest + 4:
-            row.append(fit(strip(), width - longest - 4))
-    return Strip.join(row)
+    status = f" {tile.status:<{STATUS_WIDTH - 1}}" if width > name_width else ""
+    figures = f"{tile.flow:>12} {tile.age:>10}" if width > name_width + STATUS_WIDTH else ""
+    return fit(Strip.join([name.apply_style(style), strip((status, colour), (figures, theme.FAINT))]), width)
 
 
 def cancel_question(picture: Picture, step: StepKey | None) -> str:

@@ -11,7 +11,7 @@ from stepwire.schemas.steps import Outcome, StepInfo
 from stepwire.srun.dashboard.escapes import plain
 from stepwire.srun.dashboard.findings import Finding, Findings
 from stepwire.srun.dashboard.journal import FIRST, LAST, Place
-from stepwire.srun.dashboard.layout import Grid
+from stepwire.srun.dashboard.layout import Box, Grid
 from stepwire.srun.dashboard.pane import Lens, Pane, Work
 from stepwire.srun.dashboard.pulse import Pulse
 from stepwire.srun.dashboard.query import ERRORS, Query
@@ -151,7 +151,8 @@ class JobModel:
         wish, count = self._wish, len(self._tiles)
         selected = index_of(self._tiles, wish.selected)
         if wish.view.kind == "overview":
-            boxes = {selected: Grid(1, 1, wish.width, preview_height(count, wish.width, wish.height)).box(0)}
+            cells = Grid.of_cells([tile.name for tile in self._tiles], wish.width, wish.height)
+            boxes = {selected: Box(0, cells.rows, wish.width, wish.height - cells.rows)}
         else:
             grid = Grid.of_panes(count, wish.width, wish.height)
             boxes = {index: grid.box(index) for index in grid.page(selected, count)}
@@ -267,8 +268,3 @@ class JobModel:
             yield
         which = "" if start in (FIRST, LAST) else "earlier " if backwards else "later "
         self.say(f"no {which}line has {query.text if query is ERRORS else repr(query.text)}")
-
-
-def preview_height(count: int, width: int, height: int) -> int:
-    """What the overview leaves for the selected node's pane."""
-    return max(min(7, height // 2), min(height // 2, height - 1 - count * 8 // max(1, width)))

@@ -14,8 +14,8 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.dashboard import job_drawing, job_keys, theme
 from stepwire.srun.dashboard.drawing import Sheet, spread, strip
-from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, Wish, index_of, preview_height
-from stepwire.srun.dashboard.layout import Box, Grid
+from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, Wish, index_of
+from stepwire.srun.dashboard.layout import Box, Grid, name_width
 from stepwire.srun.dashboard.page import Host
 from stepwire.srun.dashboard.pane import Lens
 from stepwire.srun.dashboard.query import ERRORS, Query
@@ -152,6 +152,7 @@ class JobPage:
         elif action := self._actions.get(key):
             self._settled = True
             action()
+            self._wish()
 
     def paste(self, text: str) -> None:
         if self._prompt:
@@ -358,20 +359,18 @@ class JobPage:
     def _draw_overview(self, sheet: Sheet, picture: Picture) -> None:
         tiles, room = picture.tiles, self._room
         selected = index_of(tiles, self._level.selected)
-        below = preview_height(len(tiles), room.width, room.height)
-        grid = self._grid = job_drawing.overview_grid(tiles, room.width - 1, room.height - below)
-        page, width = grid.page(selected, len(tiles)), grid.width // grid.columns
-        longest = max(len(tile.name) for tile in tiles)
+        names = [tile.name for tile in tiles]
+        grid = self._grid = Grid.of_cells(names, room.width, room.height)
+        page, width, named = grid.page(selected, len(tiles)), grid.width // grid.columns, name_width(names)
         for first in page[:: grid.columns]:
-            row = tiles[first : min(page.stop, first + grid.columns)]
-            for column, tile in enumerate(row):
-                sheet.on_click(
-                    Box(1 + column * width, len(sheet.rows), width, 1), partial(self._choose, tile.scope)
-                )
-            sheet.add(
-                Strip.join([strip((" ", None)), job_drawing.cells(row, width, longest, tiles[selected])])
-            )
-        sheet.fill(room.y + room.height - below)
+            row = [strip((" ", None))]
+            for index in range(first, min(page.stop, first + grid.columns)):
+                box = Box(1 + (index - first) * width, len(sheet.rows), width, 1)
+                sheet.on_click(box, partial(self._choose, tiles[index].scope))
+                row.append(job_drawing.cell(tiles[index], width, named, index == selected))
+            sheet.add(Strip.join(row))
+        sheet.fill(room.y + grid.rows)
+        below = room.height - grid.rows
         for line in self._pane(
             sheet, picture, selected, Box(0, 0, room.width, below), len(sheet.rows), False
         ):

@@ -89,7 +89,7 @@ class Worker(Generic[M]):
             polls = False
         while self._orders:
             self._orders.popleft()(model)
-        model.work(time.monotonic() + _SLICE_SECONDS)
+        model.work(time.monotonic() + _SLICE_SECONDS / (2 if ordered else 1))
         now = time.monotonic()
         if ordered or not model.busy or now >= self._publish_at:
             model.publish()
