@@ -24,9 +24,8 @@ def keep(lock_folder: str, roles: Mapping[str, Callable[[], int | None]], wanted
         for name in [name for name in roles if name not in children.values()]:
             if time.monotonic() - started[name] >= _RESTART_SECONDS:
                 started[name] = time.monotonic()
-                if (lock := processes.try_lock(f"{lock_folder}/{name}.lock")) is not None:
-                    children[processes.fork(name, roles[name], keep=[lock])] = name
-                    os.close(lock)
+                if pid := _start(lock_folder, name, roles[name]):
+                    children[pid] = name
         got = signal.sigtimedwait(
             awaited, _CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS
         )
@@ -36,6 +35,19 @@ def keep(lock_folder: str, roles: Mapping[str, Callable[[], int | None]], wanted
         if got and got.si_signo in (signal.SIGTERM, signal.SIGINT):
             break
     _stop(set(children))
+
+
+def _start(lock_folder: str, name: str, run: Callable[[], int | None]) -> int | None:
+    try:
+        if (lock := processes.try_lock(f"{lock_folder}/{name}.lock")) is None:
+            return None
+        try:
+            return processes.fork(name, run, keep=[lock])
+        finally:
+            os.close(lock)
+    except OSError as error:  # out of processes or memory, which may pass
+        processes.log(f"cannot start {name}: {error.strerror}")
+        return None
 
 
 def _stop(pids: set[int]) -> None:

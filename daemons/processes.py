@@ -11,6 +11,7 @@ from functools import cache
 
 from stepwire.schemas.specs import Owner
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _LOG_BYTES = 4 << 20
@@ -112,6 +113,10 @@ def load_libc() -> Callable[..., int]:
 
 def become_subreaper() -> None:
     load_libc()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    load_libc()(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def reset_signals() -> None:

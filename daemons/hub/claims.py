@@ -38,6 +38,14 @@ def mark_as_output(jobs: str, job: int, identities: Iterable[str]) -> None:
         os.close(open_private(f"{claims_folder(jobs, job)}/{identity}.output", os.O_WRONLY))
 
 
+def _mark_since(path: str, time_ns: int) -> FileMark | None:
+    """An older mark may describe other content: the node itself skips what was there before its step."""
+    try:
+        return _MARK.loads(read_file(path) or b"", path) if os.stat(path).st_mtime_ns >= time_ns else None
+    except (FileNotFoundError, Malformed):
+        return None
+
+
 class FileBroker:
     def __init__(self, host: StepHost, dispatcher: Dispatcher, is_output: Callable[[str], bool]) -> None:
         self._host = host
@@ -46,7 +54,8 @@ class FileBroker:
         dispatcher.on(ClaimFiles, self._claim, NODES)
 
     def _claim(self, call: Call, request: ClaimFiles) -> None:
-        self._host.running(request.step).check_sender(call, request.source)
+        step = self._host.running(request.step)
+        step.check_sender(call, request.source)
         folder = claims_folder(self._host.disk.root, request.step.job)
         mine, answer = _Claim(request.step, request.source), FileClaims(released=list(request.released))
         for identity in filter(_IDENTITY.fullmatch, request.released):
@@ -58,8 +67,7 @@ class FileBroker:
             if self._is_output(identity) or os.path.exists(f"{path}.output"):
                 answer.never.append(identity)
             elif self._take(path, mine):
-                mark = read_file(f"{path}.mark")
-                answer.granted[identity] = _MARK.loads(mark, path) if mark else None
+                answer.granted[identity] = _mark_since(f"{path}.mark", step.state.info.started_ns)
             else:
                 answer.busy.append(identity)
         self._reply(call.peer, answer)

@@ -44,7 +44,8 @@ class LoggerPool:
         self._contact = contact
         self._host = host
         self._dispatcher = dispatcher
-        self._failures: dict[int, str] = {}
+        self._failures: dict[int | StepKey, str] = {}
+        """By logger, and by the step whose own logger it was: both may be gone before anyone asks."""
         self._children: set[int] = set()
         dispatcher.on(LoggerReport, self._report)
         dispatcher.on(AwaitLogger, self._await_logger)
@@ -150,11 +151,11 @@ class LoggerPool:
         if failure:
             processes.log(f"job {logger.task.facts.id}: {failure}")
             self._failures[logger.task.id] = failure
-            if len(self._failures) > _KEPT_FAILURES:
-                del self._failures[next(iter(self._failures))]
             for step in own:
-                step.stored.file_error = failure
+                self._failures[step.key] = step.stored.file_error = failure
                 self._host.save(step)
+            while len(self._failures) > _KEPT_FAILURES:
+                del self._failures[next(iter(self._failures))]
         del self.loggers[logger.task.id]
         forget_logger(self._home, logger.task.id)
         remove_file(self._lock_path(logger))
@@ -167,10 +168,10 @@ class LoggerPool:
 
     def _await_files(self, call: Call, request: AwaitFiles) -> Done | Waiting:
         step = self._host.steps.get(request.step)
+        if failure := step.stored.file_error if step else self._failures.get(request.step):
+            raise StepwireError(failure)
         if step is None:
             return Done()
-        if step.stored.file_error:
-            raise StepwireError(step.stored.file_error)
         call.memo = step.live.writer.end if call.memo is None else call.memo
         behind = step.outcome or step.live.pins.get(step.stored.logger, call.memo) < call.memo
         return Waiting() if self.writing(step) and behind else Done()

@@ -15,6 +15,8 @@ from stepwire.schemas.text import age_text
 
 _REMOTE_OWNER_SILENCE_SECONDS = 30.0
 _LOST_NODE_GRACE_SECONDS = 2.0
+_SIGN_OF_LIFE_SECONDS = 1.0
+"""How old an agent's last report may be when its link breaks."""
 _LATE_RANK_SECONDS = 60.0
 _HOPELESS_JOURNAL_SECONDS = 5.0
 
@@ -78,7 +80,7 @@ class Supervisor:
             source = sources[index]
             step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
             inflow.heard = False
-            if step.silences[index] < self._node_silence_seconds:
+            if step.silences[index] < self._node_silence_seconds + _SIGN_OF_LIFE_SECONDS:
                 continue
             if source.joined_ns or not step.stored.run:
                 self._host.lose(step, index, f"no sign of life for {self._node_silence_seconds:.0f} s")

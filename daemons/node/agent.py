@@ -38,6 +38,13 @@ class _Child(Struct):
 _CHILD: FileFormat[_Child] = FileFormat("stepd", 1, _Child)
 
 
+def _signed_in(path: str) -> _Child | None:
+    try:
+        return _CHILD.loads(read_file(path) or b"", path)
+    except Malformed:
+        return None  # a batch script, or nothing
+
+
 class Agent:
     def __init__(
         self, contact: Contact, node: str, cpus: int, folder: str, home: str, wanted: Callable[[], bool]
@@ -57,11 +64,8 @@ class Agent:
         self.on_answer: Callable[[], None] = lambda: None
         make_private_folder(folder)
         for name in list_folder(folder):
-            try:
-                child = _CHILD.loads(read_file(f"{folder}/{name}") or b"", name)
+            if child := _signed_in(f"{folder}/{name}"):
                 self._children[child.step] = child
-            except Malformed:
-                pass  # a batch script
 
     def run(self) -> bool:
         """Returns True when the controller says to stop, and False on SIGTERM."""
@@ -144,7 +148,11 @@ class Agent:
         self._own -= ended.keys()
         for child in list(self._children.values()):
             if child.pid in ended and not child.ended:
-                self._ended(child, Exit.from_returncode(ended[child.pid]))
+                first = _signed_in(self._path(child.step))
+                if first and first.pid != child.pid:  # ours gave way to the last agent's
+                    self._children[child.step] = first
+                else:
+                    self._ended(child, Exit.from_returncode(ended[child.pid]))
 
     def _ended(self, child: _Child, exit: Exit | None) -> None:
         """`exit` is unknown for a stepd that an earlier agent started."""

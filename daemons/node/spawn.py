@@ -10,6 +10,7 @@ import termios
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from stepwire.daemons import processes
 from stepwire.schemas.specs import Process, Terminal
 from stepwire.schemas.text import printable
 
@@ -76,6 +77,7 @@ def _become_task(
     stdio: tuple[int | bytes, int, int],
     terminal: bool,
 ) -> NoReturn:
+    processes.die_with_parent()  # even where no agent is left to clean up after the stepd
     stdin, stdout, stderr = stdio
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)

@@ -91,6 +91,9 @@ class JournalReader:
                     ledger.apply_batch(state, content, found.position, found.time_ns)
                 else:
                     state = content
+            elif position == stop and found.cause == "retention" and (record := self._record_at(stop, False)):
+                if isinstance(content := record.content(), StepState):
+                    return content, stop  # trimmed while we read, but nothing from `stop` on is gone
         return state, reached
 
     def _checkpoint_before(self, stop: int) -> tuple[StepState, int]:

@@ -31,7 +31,7 @@ class Peer(Struct, frozen=True, gc=False):
 class Server:
     def __init__(self) -> None:
         self.dropped = 0
-        """Messages that were malformed, of another version, or not allowed."""
+        """Messages that were malformed, oversized, of another version, or not allowed."""
         self.control = self._socket(zmq.ROUTER, limits.REQUEST_BYTES)
         self.control.set(zmq.RCVHWM, _QUEUED_REQUESTS)
         self.ingest = self._socket(zmq.PULL, limits.BATCH_BYTES)
@@ -95,14 +95,14 @@ class Server:
 
     def next_output(self) -> tuple[Buffer, Identity] | None:
         while sockets.readable(self.ingest):
-            if frame := self._single_part(self.ingest):
+            if frame := self._single_part(self.ingest, limits.BATCH_BYTES):
                 return frame.buffer, self._sender(frame)
         return None
 
     def next_request(self) -> tuple[Peer, Request] | None:
         while sockets.readable(self.control):
             route = self.control.recv()
-            if frame := self._single_part(self.control):
+            if frame := self._single_part(self.control, limits.REQUEST_BYTES):
                 try:
                     return Peer(route, self._sender(frame)), _REQUEST.decode(frame.buffer)
                 except VersionError as error:
@@ -133,13 +133,14 @@ class Server:
 
     def _socket(self, kind: int, max_message_bytes: int) -> Socket:
         socket = sockets.new_socket(kind)
-        socket.set(zmq.MAXMSGSIZE, max_message_bytes)
+        # Up to here we drop and count. Beyond, ZeroMQ hangs up before it takes any memory.
+        socket.set(zmq.MAXMSGSIZE, 2 * max_message_bytes)
         socket.set(zmq.BACKLOG, _BACKLOG)
         return socket
 
-    def _single_part(self, socket: Socket) -> zmq.Frame | None:
+    def _single_part(self, socket: Socket, max_bytes: int) -> zmq.Frame | None:
         frame = socket.recv(copy=False)
-        if not frame.more and len(frame):
+        if not frame.more and 0 < len(frame) <= max_bytes:
             return frame
         while frame.more:
             frame = socket.recv(copy=False)

@@ -39,6 +39,7 @@ def connect(
         if contact.keys is None:
             raise StepwireError(f"{endpoint} needs a key: ask the fabric's owner for one from `stepwire key`")
         socket.set(zmq.SNDBUF, -1)  # TCP tunes its own
+        socket.set(zmq.CONNECT_TIMEOUT, 2000)  # the kernel's own retries back off too far
         socket.set(zmq.IPV6, endpoint.startswith("tcp://["))
         socket.set(zmq.CURVE_SERVERKEY, contact.server_key.encode())
         socket.set(zmq.CURVE_PUBLICKEY, contact.keys.public.encode())

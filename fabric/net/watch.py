@@ -15,6 +15,7 @@ from stepwire.fabric.subscriber import Delivery, Subscriber
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import StepwireError, Unreachable
+from stepwire.schemas.frames import Heartbeat
 from stepwire.schemas.ids import StepKey
 
 _CHECK_SECONDS = 0.25
@@ -92,7 +93,7 @@ class Watch:
         self._link_of: dict[StepKey, _Link] = {}
         self._watched: list[tuple[sockets.Socket, int]] = []
         self._news: deque[Delivery | LinkChange] = deque()
-        self._troubled: set[StepKey] = set()
+        self._troubled: dict[StepKey, int] = {}
         self._checked = time.monotonic()
         self._find_steps()
 
@@ -214,15 +215,16 @@ class Watch:
         if subscriber.heartbeat and subscriber.heartbeat is not beat:
             if beat is None and subscriber.heartbeat.viewers > limits.VIEWERS:
                 raise StepwireError(f"step {subscriber.key} has {limits.VIEWERS} viewers: close one first")
-            self._note_trouble(subscriber.key, subscriber.heartbeat.trouble)
+            self._note_trouble(subscriber.key, subscriber.heartbeat)
 
-    def _note_trouble(self, key: StepKey, trouble: str) -> None:
-        if trouble and key not in self._troubled:
-            self._troubled.add(key)
-            text = f"the journal cannot be written ({trouble}): output waits until STEPWIRE_HOME has room"
-            self._news.append(LinkChange("trouble", text))
-        elif not trouble and key in self._troubled:
-            self._troubled.remove(key)
+    def _note_trouble(self, key: StepKey, beat: Heartbeat) -> None:
+        if trouble := beat.trouble:
+            if key not in self._troubled:
+                text = f"the journal cannot be written ({trouble}): output waits until STEPWIRE_HOME has room"
+                self._news.append(LinkChange("trouble", text))
+            self._troubled[key] = beat.end
+        elif beat.end > self._troubled.get(key, beat.end):  # a restarted collector has not tried yet
+            del self._troubled[key]
             self._news.append(LinkChange("trouble-over", "the journal is being written again"))
 
     def _doubt(self, link: _Link) -> None:
