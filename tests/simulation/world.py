@@ -21,7 +21,6 @@ from stepwire.schemas.frames import (
     Batch,
     Exit,
     Heartbeat,
-    Notice,
     Output,
     Poll,
     SourceJoined,
@@ -242,7 +241,7 @@ class Viewer:
         self.link = world.new_link()
         self.subscriber = None
         self.awake = True
-        self.busy = self.finished = self.resumed = self.unfinished = self.warned = False
+        self.busy = self.finished = self.resumed = self.unfinished = False
         self.cursor = 0
         self.reached = defaultdict(int)
         self.cut = set()
@@ -250,8 +249,8 @@ class Viewer:
 
     @property
     def excused(self):
-        """A cursor keeps no stream sizes: a viewer that resumes after a notice of damage may get none."""
-        return self.resumed and (self.warned or self.world.rewound)
+        """A cursor holds no stream sizes. They come from the records before it, which may be damaged."""
+        return self.resumed and bool(self.world.damaged)
 
     def join(self):
         world = self.world
@@ -311,8 +310,6 @@ class Viewer:
                 self.reached[item.stream] = end
             elif isinstance(item, Gap):
                 self.check_gap(item)
-            elif isinstance(item, Notice):
-                self.warned = True
             elif isinstance(item, TaskExited):
                 self.exits[item.task] += 1
             elif isinstance(item, Outcome | Unfinished):

@@ -1,0 +1,180 @@
+"""What each failure looks like to the user."""
+
+import contextlib
+import re
+import signal
+import time
+
+import psutil
+import pytest
+import zmq
+
+from stepwire.fabric.net import sockets
+from stepwire.fabric.net.client import REPLY
+from stepwire.schemas import limits, wire
+from stepwire.schemas.errors import VersionError
+from tests.faults.rig import Relay, SmallDisk, connected, contact_for, daemons, start_agent
+from tests.faults.runner import KINDS, Runner, send
+from tests.support import Fabric, alive, need, wait_until
+
+AWAIT_GO = "until [ -e go ]; do sleep 0.05; done"
+
+
+def numbers(count):
+    return b"".join(b"%d\n" % number for number in range(1, count + 1))
+
+
+def start_srun(fabric, *args):
+    with open(fabric.cwd / "out", "wb") as out, open(fabric.cwd / "err", "wb") as err:
+        return fabric.start("srun", *args, stdout=out, stderr=err)
+
+
+@pytest.fixture
+def on_small_disk(tmp_path):
+    with contextlib.closing(SmallDisk(tmp_path / "home", 32)) as disk:
+        need(disk.mounted, "mounting a tmpfs takes root")
+        with contextlib.closing(Fabric(tmp_path)) as fabric:
+            fabric.run("up", "--nodes", 1)
+            yield fabric, disk
+
+
+@pytest.fixture
+def far_node(fabric):
+    """Node n1 behind a relay, and its agent's keeper."""
+    fabric.run("up", "--nodes", 0, "--listen", "127.0.0.1")
+    with contextlib.closing(Relay(contact_for(fabric, "node", "n1"))) as relay:
+        keeper = start_agent(fabric, "n1", relay.contact)
+        yield relay, keeper
+        keeper.terminate()
+        keeper.wait()
+
+
+def test_no_byte_is_lost_or_doubled_under_random_faults(tmp_path):
+    with contextlib.closing(SmallDisk(tmp_path / "trial", 1)) as disk:
+        need(disk.mounted, "mounting a tmpfs takes root")
+    runner = Runner(tmp_path, seed=0)
+    runner.run(len(KINDS) + 5)
+    assert runner.checked_bytes and len(runner.dealt) > len(KINDS) // 2
+
+
+@pytest.mark.parametrize("role", ["controller", "agent"])
+def test_a_killed_daemon_returns_by_itself_and_the_task_never_notices(fabric, role):
+    fabric.run("up", "--nodes", 1)
+    step = fabric.out("srun", "--detach", "sh", "-c", f"echo $$ >pid; seq 50000; {AWAIT_GO}; seq 50001 99999")
+    fabric.await_text("pid")
+    (victim,) = daemons(fabric, role)
+    victim.kill()
+    wait_until(lambda: set(daemons(fabric, role)) - {victim}, what=f"a new {role}")
+    fabric.touch("go")
+    assert fabric.run("sattach", step.strip()).returncode == 0
+    assert fabric.run("logs", step.strip()).stdout == numbers(99999)
+    fabric.run("verify", step.strip())
+
+
+def check_named_and_cut(fabric, srun, step):
+    assert srun.wait(60) != 0
+    assert b"lost node n1" in fabric.read("err")
+    verdict = fabric.run("verify", step, check=False)
+    assert verdict.returncode == 1 and b"task 0 stdout on n1: cut after byte 3" in verdict.stdout
+    wait_until(lambda: not any(alive(int(pid)) for pid in fabric.read("pids").split()), what="the tasks' end")
+
+
+def test_a_dead_stepd_is_named_and_leaves_no_process(fabric):
+    script = "setsid env -i sleep 300 & echo $$ $! >>pids; echo up; wait"
+    srun = start_srun(fabric, "-N2", "sh", "-c", script)
+    fabric.await_text("out", b"up\nup\n")
+    step = fabric.running_step()
+    psutil.Process(*fabric.pids("stepd", "n1")).kill()
+    check_named_and_cut(fabric, srun, step)
+
+
+def test_a_dead_node_is_named_and_its_task_ends(fabric, far_node):
+    srun = start_srun(fabric, "sh", "-c", "echo $$ >pids; echo up; exec sleep 300")
+    fabric.await_text("out")
+    step = fabric.running_step()
+    node = [psutil.Process(far_node[1].pid), *daemons(fabric, "agent"), *daemons(fabric, "stepd")]
+    send(node, signal.SIGSTOP)  # or one would clean up after the other
+    send(node, signal.SIGKILL)
+    check_named_and_cut(fabric, srun, step)
+    assert b"no sign of life for 8 s" in fabric.read("err")
+    assert not fabric.status()["nodes"][0]["up"]
+
+
+@pytest.mark.parametrize("fault", ["cut", "black_hole"])
+def test_a_link_that_is_down_for_less_than_the_timeout_loses_nothing(fabric, far_node, fault):
+    srun = start_srun(fabric, "sh", "-c", f"echo 1; {AWAIT_GO}; seq 2 900000")
+    fabric.await_text("out")
+    getattr(far_node[0], fault)()
+    fabric.touch("go")
+    time.sleep(limits.NODE_SILENCE_SECONDS - 2)  # the fault itself
+    assert fabric.read("out") == b"1\n"
+    far_node[0].mend()
+    assert srun.wait(60) == 0 and fabric.read("out") == numbers(900000)
+
+
+def test_a_full_journal_disk_is_said_once_and_output_waits(on_small_disk):
+    fabric, disk = on_small_disk
+    srun = start_srun(fabric, "sh", "-c", f"echo 1; {AWAIT_GO}; seq 2 900000")
+    fabric.await_text("out")
+    disk.fill()
+    fabric.touch("go")
+    fabric.await_text("err", b"the journal cannot be written (No space left on device)")
+    (controller,) = daemons(fabric, "controller")
+    controller.kill()
+    wait_until(lambda: fabric.status()["steps"][0]["stalled"], what="a new controller at the full disk")
+    refused = fabric.run("srun", "true", check=False)
+    assert refused.returncode and b"No space left" in refused.stderr and refused.stderr.count(b"\n") == 1
+    disk.mend()
+    assert srun.wait(60) == 0 and fabric.read("out") == numbers(900000)
+    assert fabric.read("err").count(b"cannot be written") == 1
+
+
+def test_a_step_can_be_cancelled_while_the_journal_disk_is_full(on_small_disk):
+    fabric, disk = on_small_disk
+    srun = start_srun(fabric, "sh", "-c", f"echo $$ >pid; echo up; {AWAIT_GO}; exec yes")
+    fabric.await_text("out")
+    disk.fill()
+    fabric.touch("go")
+    fabric.await_text("err", b"cannot be written")
+    srun.terminate()
+    assert srun.wait(60) != 0
+    wait_until(lambda: not alive(int(fabric.read("pid"))) and not fabric.status()["steps"])
+    disk.mend()
+    assert fabric.run("verify", check=False).returncode == 1
+
+
+def first_segment(fabric):
+    return min(fabric.home.glob("jobs/*/*/*.seg"))
+
+
+def test_a_damaged_record_is_one_exact_gap(fabric):
+    whole = fabric.run("srun", "seq", 900000).stdout
+    segment = first_segment(fabric)
+    data = bytearray(segment.read_bytes())
+    data[re.search(rb"\n45[0-9]{4}\n", data).start() + 1] ^= 1
+    segment.write_bytes(data)
+    verdict, logs = fabric.run("verify", check=False), fabric.run("logs", check=False)
+    assert verdict.returncode == 1
+    size, _, _, _, offset = verdict.stdout.partition(b"gap of ")[2].partition(b":")[0].split()
+    assert int(size) <= limits.FRAME_BYTES and b"gap of %b bytes" % size in logs.stderr
+    rest = whole[: int(offset)] + whole[int(offset) + int(size) :]
+    assert logs.stdout.replace(b"\n", b"") == rest.replace(b"\n", b"")
+
+
+def test_a_journal_of_another_version_is_refused(fabric):
+    fabric.run("srun", "echo", "hello")
+    segment = first_segment(fabric)
+    segment.write_bytes(segment.read_bytes().replace(b"stepwire-journal 1", b"stepwire-journal 9"))
+    for command in ("logs", "verify", "sattach"):
+        result = fabric.run(command, f"{segment.parent.parent.name}.0", check=False)
+        assert result.returncode and not result.stdout
+        assert b"journal format version 9" in result.stderr and result.stderr.count(b"\n") == 1
+
+
+def test_a_peer_of_another_version_is_told_so(fabric):
+    fabric.run("up", "--nodes", 0, "--listen", "127.0.0.1")
+    with connected(zmq.DEALER, "control", contact_for(fabric, "viewer", "future")) as socket:
+        socket.send(b"SW\x09whatever comes next")
+        assert sockets.wait([(socket, sockets.POLLIN)], 60)
+        with pytest.raises(VersionError, match=f"wire versions 9 and {wire.WIRE_VERSION} cannot talk"):
+            REPLY.decode(socket.recv())
