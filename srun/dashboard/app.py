@@ -1,5 +1,8 @@
 """The Textual application: one widget that shows the rows of the current page."""
 
+import signal
+from types import FrameType
+
 from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding
@@ -99,6 +102,7 @@ class Dashboard(App[None]):
         yield self.canvas
 
     def on_mount(self) -> None:
+        _resume_only_after_suspending()
         self.canvas.page.start()
 
     def on_unmount(self) -> None:
@@ -120,3 +124,16 @@ class Dashboard(App[None]):
         self.canvas.page.stop()
         self.canvas.page = page
         page.start()
+
+
+def _resume_only_after_suspending() -> None:
+    """Textual starts one more input thread at each SIGCONT. After a bare SIGSTOP, quitting could hang."""
+    suspend, resume = signal.getsignal(signal.SIGTSTP), signal.getsignal(signal.SIGCONT)
+    if callable(suspend) and callable(resume):
+
+        def suspend_and_resume(number: int, frame: FrameType | None) -> None:
+            suspend(number, frame)  # returns when the process is continued
+            resume(signal.SIGCONT, frame)
+
+        signal.signal(signal.SIGTSTP, suspend_and_resume)
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
