@@ -60,6 +60,9 @@ class Catalog:
         keys = (step_in_folder(job, name) for name in self.files.names(str(job)))
         return sorted(filter(None, keys), key=lambda key: (key.attempt, key.step))
 
+    def await_step(self, job: int, step: int) -> None:
+        """Waits for a step that is known to run, where its files can show up late."""
+
     def reader(self, key: StepKey) -> JournalReader:
         return JournalReader(self.files, key)
 

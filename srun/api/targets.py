@@ -112,6 +112,8 @@ def _resolve(
     job, named_step = _find(catalog, "" if target is None else str(target))
     step = named_step if step is None else step
     number = None if step is None else parse_step(step)
+    if number is not None and job.active:
+        catalog.await_step(job.id, number)
     keys = catalog.steps(job.id)
     latest = max([job.attempt, *(key.attempt for key in keys)])
     if attempt is not None and not 0 <= attempt <= latest:

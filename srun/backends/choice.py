@@ -44,17 +44,23 @@ def without_own_job(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _slurm_answers() -> bool:
+def may_be_configured() -> bool:
+    """Whether the real Slurm's commands are worth running at all."""
     sinfo = real_command("sinfo")
     if sinfo is None or real_command("srun") is None:
         return False
-    configured = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
-    if os.path.dirname(sinfo) in ("/usr/bin", "/bin") and not (
-        configured or any(map(os.path.exists, _SYSTEM_CONFIGS))
-    ):
-        return False  # a package that nobody has set up, which would search the DNS for a cluster
-    if (path := os.environ.get("SLURM_CONF")) and not os.path.exists(path):
-        return False  # Slurm's commands would wait a minute for the file
+    if path := os.environ.get("SLURM_CONF"):
+        return os.path.exists(path)  # or they would wait a minute for the file
+    if in_real_job() or "SLURM_CONF_SERVER" in os.environ or os.environ.get("STEPWIRE_BACKEND") == "slurm":
+        return True
+    # A distribution's package that nobody has set up would search the DNS for a cluster.
+    return os.path.dirname(sinfo) not in ("/usr/bin", "/bin") or any(map(os.path.exists, _SYSTEM_CONFIGS))
+
+
+def _slurm_answers() -> bool:
+    sinfo = real_command("sinfo")
+    if sinfo is None or not may_be_configured():
+        return False
     import subprocess
 
     try:

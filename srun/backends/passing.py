@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+from collections.abc import Sequence
+from typing import NoReturn
 
 from stepwire.daemons.home import Home
 from stepwire.schemas.errors import StepwireError, UsageError
@@ -20,7 +22,7 @@ def require_real(name: str) -> str:
     return path
 
 
-def exec_real(name: str, argv: list[str | bytes]) -> None:
+def exec_real(name: str, argv: Sequence[str | bytes]) -> NoReturn:
     path = require_real(name)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -56,5 +58,4 @@ def pass_to_real_slurm(name: str, argv: list[str]) -> list[str]:
                 f"{ours[0]} is a job of the local fabric, and in Slurm may be another one: "
                 "add --backend local or --backend slurm"
             )
-    exec_real(name, list(argv))
-    return argv
+    exec_real(name, argv)

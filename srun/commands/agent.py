@@ -41,6 +41,7 @@ class _Service:
         remove_file(self._failure)
         remove_file(self._heard)
         replace_file(self._wanted, b"")
+        self._stamp()
 
     def keep(self) -> None:
         processes.reset_signals()
@@ -67,7 +68,7 @@ class _Service:
 
     def _is_wanted(self) -> bool:
         try:
-            return time.time() - os.stat(self._wanted).st_mtime < self._patience_seconds
+            return time.monotonic() - os.stat(self._wanted).st_mtime < self._patience_seconds
         except FileNotFoundError:
             return False
 
@@ -88,8 +89,12 @@ class _Service:
     def _answered(self) -> None:
         if not os.path.exists(self._heard):
             replace_file(self._heard, b"")
+        self._stamp()
+
+    def _stamp(self) -> None:
+        """With the monotonic clock, which no change of the date can move."""
         try:
-            os.utime(self._wanted)
+            os.utime(self._wanted, (time.monotonic(),) * 2)
         except FileNotFoundError:
             pass
 

@@ -220,6 +220,11 @@ def _for_inner_steps(options: Options, forwarded: Forwarding) -> dict[bytes, byt
         variables[b"SLURM_EXPORT_ENV"] = options.export
     if options.open_mode:
         variables[b"SLURM_OPEN_MODE"] = options.open_mode[0].encode()
+    return variables | forwarding_variables(forwarded)
+
+
+def forwarding_variables(forwarded: Forwarding) -> dict[bytes, bytes]:
+    variables = {}
     if forwarded.ray:
         variables[b"STEPWIRE_FORWARD_RAY"] = b"1"
     if forwarded.globs:

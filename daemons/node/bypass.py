@@ -1,0 +1,42 @@
+"""Where another launcher has its own path for output, that path takes over when the hub is lost."""
+
+from stepwire.daemons.node.source import Source
+from stepwire.fabric.disk import write_all
+from stepwire.schemas.frames import Batch, Output
+from stepwire.schemas.ids import is_file, is_stderr
+from stepwire.schemas.wire import Codec
+
+WARNING = "stepwire: warning: "
+PATIENCE_SECONDS = 20.0
+_BATCH: Codec[Batch] = Codec(Batch)
+
+
+def warn(text: str) -> None:
+    try:
+        write_all(2, [f"{WARNING}{text}\n".encode(errors="replace")])
+    except OSError:
+        pass
+
+
+def write_through(stream: int, data: memoryview) -> bool:
+    """To this process's own stdout or stderr. False if that has closed."""
+    try:
+        write_all(2 if is_stderr(stream) else 1, [data])
+    except OSError:
+        return False
+    return True
+
+
+def bypass_if_cut_off(source: Source, patience_seconds: float = PATIENCE_SECONDS) -> None:
+    """Bytes that were sent but not acknowledged are written too: better twice than never."""
+    if not source.pipes.publishing or source.done:
+        return
+    if source.abandoned or source.silent_seconds() > patience_seconds:
+        warn("the collector is lost: from here on, output takes the launcher's own path only")
+        if source.pipes.mirror is None:
+            for message in source.publisher.unacknowledged():
+                for frame in _BATCH.decode(message).frames:
+                    if isinstance(frame, Output) and not is_file(frame.stream):
+                        write_through(frame.stream, frame.data)
+        source.pipes.mirror = write_through
+        source.stop_publishing()

@@ -1,0 +1,156 @@
+"""Standing in for one task of another launcher: same descriptors, same signals, same way of ending."""
+
+import os
+import resource
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from stepwire.daemons import processes
+from stepwire.daemons.node import spawn
+from stepwire.daemons.node.bypass import bypass_if_cut_off
+from stepwire.daemons.node.source import Source
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+from stepwire.schemas.messages import Order
+from stepwire.schemas.text import printable
+
+_RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+_WITNESS_SECONDS = 0.05
+_LEFTOVER_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
+
+
+class _Witness:
+    """An idle child that tells a signal meant for us alone from one that the task has had as well."""
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    def was_signalled(self) -> bool:
+        if self._process is None:
+            return False
+        try:
+            self._process.wait(_WITNESS_SECONDS)
+        except subprocess.TimeoutExpired:
+            return False
+        self.close()
+        self._process = self._start()
+        return True
+
+    def close(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> "subprocess.Popen[bytes] | None":
+        nothing = subprocess.DEVNULL
+        try:
+            command = ["/bin/sh", "-c", "ulimit -c 0; read _"]
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, env={})
+        except OSError:
+            return None
+
+
+class WrappedTask:
+    def __init__(self, task: int, *, merge_stderr: bool = False) -> None:
+        self._task = task
+        self._merge_stderr = merge_stderr
+        stdout = spawn.open_terminal(None, cooked=False) if os.isatty(1) else os.pipe()
+        stderr = stdout if merge_stderr else os.pipe()
+        self._ours = stdout[0], stderr[0]
+        self.theirs = stdout[1], stderr[1]
+        self._pid = 0
+        self._exit: Exit | None = None
+        self._kill_at = float("inf")
+
+    def run(
+        self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], join: Callable[[], Source]
+    ) -> Exit:
+        """Returns once the task has ended and its output is in the journal."""
+        heeded = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]
+        signals = processes.signal_pipe([signal.SIGCHLD, *heeded])
+        self._start(argv, environment, heeded)
+        self._witness = _Witness()
+        self._source = source = join()
+        source.pids[self._task] = self._pid
+        source.readers[signals] = lambda: self._signalled(processes.read_available(signals))
+        source.on_order = self._obey
+        source.pipes.add(task_stream(self._task, STDOUT), self._ours[0])
+        if self._merge_stderr:
+            source.publisher.end_stream(task_stream(self._task, STDERR))
+        else:
+            source.pipes.add(task_stream(self._task, STDERR), self._ours[1])
+        finish_at = float("inf")
+        while not source.done:
+            now = time.monotonic()
+            bypass_if_cut_off(source)
+            if self._exit:
+                finish_at = min(finish_at, now + _LEFTOVER_SECONDS)
+                if now >= finish_at or not source.pipes.fds:
+                    source.finish()
+            elif now >= self._kill_at:
+                self._signal_family(signal.SIGKILL)
+            if not source.done:
+                source.turn(now + (_WITNESS_SECONDS if self._exit else _CHECK_SECONDS))
+        self._witness.close()
+        return self._exit or Exit(code=1)
+
+    def _start(
+        self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], heeded: list[signal.Signals]
+    ) -> None:
+        prctl = processes.load_libc()
+        self._pid = os.fork()
+        if not self._pid:
+            prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            signal.set_wakeup_fd(-1)
+            for number in heeded:
+                signal.signal(number, signal.SIG_DFL)
+            os.dup2(self.theirs[0], 1)
+            os.dup2(self.theirs[1], 2)
+            become(argv, environment)
+        for fd in set(self.theirs):
+            os.close(fd)
+
+    def _signalled(self, numbers: bytes) -> None:
+        relayed = [number for number in dict.fromkeys(numbers) if number != signal.SIGCHLD]
+        if relayed and not self._exit and not self._witness.was_signalled():
+            for number in relayed:
+                processes.signal_all([self._pid], number)
+        if not self._exit and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+            self._exit = Exit.from_returncode(os.waitstatus_to_exitcode(ended[1]))
+            self._source.task_exited(self._task, self._exit)
+
+    def _obey(self, order: Order) -> None:
+        if order.action == "terminate":
+            self._kill_at = min(self._kill_at, time.monotonic() + order.grace_seconds)
+        if order.action != "resize" and not self._exit:
+            self._signal_family(order.signal)
+
+    def _signal_family(self, number: int) -> None:
+        processes.signal_all(processes.family([self._pid]), number)
+
+
+def become(argv: Sequence[bytes], environment: Mapping[bytes, bytes]) -> NoReturn:
+    """Replaces this process with the command, or ends it as a shell would."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], list(argv), environment)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        os.write(2, f"stepwire: error: cannot run {printable(argv[0])}: {cause}\n".encode())
+        os._exit(126 if isinstance(error, PermissionError) else 127)
+
+
+def end_like(exit: Exit) -> NoReturn:
+    if exit.signal:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if exit.signal != signal.SIGKILL:
+            signal.signal(exit.signal, signal.SIG_DFL)
+        os.kill(os.getpid(), exit.signal)
+    os._exit(exit.shell_code)

@@ -1,0 +1,58 @@
+"""stepwire tap"""
+
+import os
+
+import click
+
+from stepwire.daemons.node.bypass import warn, write_through
+from stepwire.daemons.node.source import Source
+from stepwire.daemons.node.wrapped import WrappedTask, become, end_like
+from stepwire.fabric.net.client import new_token
+from stepwire.schemas import limits
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.messages import JoinRun, StepStarted
+from stepwire.schemas.text import printable
+from stepwire.srun.backends.launchers import find_rank
+from stepwire.srun.backends.local import connect
+
+_JOIN_SECONDS = 20.0
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-J", "--job-name", help="The name to find the run by. Default: the command's.")
+@click.option(
+    "--size",
+    type=click.IntRange(1, limits.TASKS),
+    envvar="STEPWIRE_TAP_SIZE",
+    help="The number of ranks, if the launcher does not say.",
+)
+@click.option(
+    "--run",
+    envvar="STEPWIRE_TAP_RUN",
+    help="A name that all ranks of this run share, if the launcher gives none.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[str, ...]) -> None:
+    """Publish a task that mpirun, torchrun or another launcher starts. All its ranks form one step.
+
+    \b
+    Example: mpirun -n 4 stepwire tap -- ./solver
+    """
+    argv = [os.fsencode(word) for word in command]
+    environment = {b"PYTHONUNBUFFERED": b"1", **os.environb}
+    name = printable(job_name or os.path.basename(command[0]))[: limits.NAME_CHARACTERS]
+    try:
+        me = find_rank(os.environ, size, run)
+        with connect() as client:
+            request = JoinRun(new_token(), me.run, name, me.size, me.rank)
+            step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
+    except StepwireError as error:
+        warn(f"running without the fabric: {printable(str(error))}")
+        become(argv, environment)
+
+    def join() -> Source:
+        source = Source(client.contact, step, me.rank, me.node, [me.rank], None)
+        source.pipes.mirror = write_through
+        return source
+
+    end_like(WrappedTask(me.rank).run(argv, environment, join))
