@@ -80,6 +80,8 @@ class Supervisor:
             source = sources[index]
             step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
             inflow.heard = False
+            if step.stored.run and not source.joined_ns and step.ending_seconds > _LOST_NODE_GRACE_SECONDS:
+                self._host.lose(step, index, "this rank never joined")
             if step.silences[index] < self._node_silence_seconds + _SIGN_OF_LIFE_SECONDS:
                 continue
             if source.joined_ns or not step.stored.run:
