@@ -140,7 +140,7 @@ def test_a_step_can_be_cancelled_while_the_journal_disk_is_full(on_small_disk):
     assert srun.wait(60) != 0
     wait_until(lambda: not alive(int(fabric.read("pid"))) and not fabric.status()["steps"])
     disk.mend()
-    assert fabric.run("verify", check=False).returncode == 1
+    wait_until(lambda: b"cut after byte" in fabric.run("verify", check=False).stdout, what="the job's record")
 
 
 def first_segment(fabric):

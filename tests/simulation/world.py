@@ -208,7 +208,7 @@ class Hub:
         world, step = self.world, self.step
         self.collector.tick(world.clock.wall_ns)
         for node in world.nodes:
-            if world.rewound and not node.running:
+            if world.damaged and not node.running:  # its last word may be gone, and it is silent for good
                 world.doomed.add(node.source)
             if node.source in world.doomed and step.state.sources[node.source].open and not step.unwritten:
                 self.collector.note(step, SourceLost(node.source, "silent"), world.clock.wall_ns)
