@@ -68,7 +68,7 @@ def listen_addresses(listen: str) -> tuple[str, str]:
 
     if listen in ("*", "0.0.0.0", "::"):
         return "::" if listen == "::" else "0.0.0.0", socket.gethostname()
-    if os.path.isdir(f"/sys/class/net/{listen}"):
+    if listen in (name for _, name in socket.if_nameindex()):
         import psutil
 
         found = [

@@ -1,0 +1,97 @@
+"""A real Slurm on loopback, used by somebody who is not root."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import REPO, STEPWIRE, Fabric, clean_environment, need, wait_until
+
+NOBODY = pwd.getpwnam("nobody")
+AS_USER = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
+
+
+def open_folder(prefix):
+    """pytest's own folders are closed to other users."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix))
+    folder.chmod(0o755)
+    return folder
+
+
+def free_port_run(count):
+    def is_free(port):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                return False
+            return True
+
+    first = 17000 + os.getpid() % 500 * 10
+    return next(port for port in range(first, 30000, 10) if all(is_free(port + n) for n in range(count)))
+
+
+@pytest.fixture(scope="session")
+def slurm_conf():
+    need(os.geteuid() == 0 and os.path.exists("/usr/sbin/slurmd"), "needs root and the slurm-wlm package")
+    try:
+        usable = not subprocess.run(
+            [STEPWIRE, "--version"], cwd="/", capture_output=True, **AS_USER
+        ).returncode
+    except PermissionError:
+        usable = False
+    need(usable, "needs an installation that the user nobody can run")
+    folder = open_folder("slurm-")
+    env = clean_environment() | {"SLURM_PEER_DIR": str(folder), "SLURM_PEER_PORT": str(free_port_run(5))}
+    cluster = REPO / "tests/peers/slurm-cluster"
+    try:
+        subprocess.run([cluster, "up"], env=env, check=True)
+        yield str(folder / "slurm.conf")
+    finally:
+        subprocess.run([cluster, "down"], env=env, check=True)
+        shutil.rmtree(folder)
+
+
+class Cluster(Fabric):
+    def __init__(self, folder, conf):
+        super().__init__(folder, SLURM_CONF=conf, STEPWIRE_LISTEN="127.0.0.1", HOME=str(folder))
+        self.env["PATH"] = ":".join(
+            each for each in self.env["PATH"].split(":") if not each.startswith("/root")
+        )
+        for path in (folder, self.cwd):
+            os.chown(path, NOBODY.pw_uid, NOBODY.pw_gid)
+
+    def start(self, *args, **options):
+        return super().start(*args, **AS_USER, **options)
+
+    def real(self, name, *args, **options):
+        return self.out(*args, program=f"/usr/bin/{name}", **options)
+
+    def write(self, name, text):
+        path = self.cwd / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
+        return path
+
+    def await_job_end(self, job):
+        wait_until(lambda: not self.real("squeue", "-h", "-j", job), 120, f"the end of job {job}")
+
+    def close(self):
+        self.real("scancel", "--user", NOBODY.pw_name)
+        wait_until(lambda: not self.real("squeue", "-h"), 120, "an empty queue")
+        super().close()
+
+
+@pytest.fixture
+def cluster(slurm_conf):
+    folder = open_folder("cluster-")
+    cluster = Cluster(folder, slurm_conf)
+    yield cluster
+    cluster.close()
+    shutil.rmtree(folder)
