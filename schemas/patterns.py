@@ -14,9 +14,17 @@ _NO_ARRAY_INDEX = 4294967294  # what Slurm writes for %a outside an array
 
 def is_per_task(route: FileRoute) -> bool:
     """Whether the path depends on the task or its node."""
+    return _has_field(route, (b"t", b"n", b"N"))
+
+
+def is_per_node(route: FileRoute) -> bool:
+    return _has_field(route, (b"n", b"N"))
+
+
+def _has_field(route: FileRoute, letters: tuple[bytes, ...]) -> bool:
     if route.literal or b"\\" in route.pattern:
         return False
-    return any(match[2] in (b"t", b"n", b"N") for match in _FIELD.finditer(route.pattern))
+    return any(match[2] in letters for match in _FIELD.finditer(route.pattern))
 
 
 def expand_path(

@@ -18,6 +18,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError, Unreachable
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Done, Hold, LoggerReport
+from stepwire.schemas.patterns import is_per_node
 from stepwire.schemas.stored import LoggerTask
 
 _COMMIT_BYTES = limits.MIB
@@ -82,7 +83,10 @@ class Logging:
 
     def _resume(self, reader: JournalReader) -> Subscriber:
         subscriber = Subscriber(reader, self._writer.progress.positions.get(reader.key, 0))
-        self._writer.open_files(subscriber.state, list(subscriber.state.tasks))
+        state, spec = subscriber.state, self._task.spec
+        # Where another launcher places the tasks, their nodes are not known yet.
+        by_node = any(route and is_per_node(route) for route in (spec.stdout, spec.stderr))
+        self._writer.open_files(state, list(state.tasks) if by_node else range(state.info.task_count))
         return subscriber
 
     def _gather(self, watch: Watch) -> None:

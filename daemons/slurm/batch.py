@@ -58,6 +58,8 @@ def _serve(task: BatchTask, spec: StepSpec, contact_pipe: int, lifeline: int) ->
         warn(printable(f"this job's output takes Slurm's own path: {error}"))
         return
 
+    processes.log_to(home.log)
+
     def script_ended() -> None:
         del hub.hub.readers[lifeline]
         hub.launcher_ended(None)

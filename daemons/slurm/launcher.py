@@ -61,6 +61,7 @@ class Launcher:
         self._caller: int | None = caller
         home = Home(os.fsdecode(task.home))
         home.prepare()
+        self._log = home.log
         self._hub = StepHub(home, task.settings, task.spec, task.owner, "salloc" if task.in_job else "srun")
         self._hub.on_start = self._started
         self._warned = False
@@ -80,17 +81,20 @@ class Launcher:
         self._srun = subprocess.Popen(
             task.spec.process.argv,
             env=environment,
+            # Slurm 22.05 hangs if srun's own input ends while tasks read from files of their own.
+            stdin=subprocess.PIPE if task.spec.input.mode == "file" else None,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
         processes.raise_file_limit()  # only now, as Slurm hands srun's limits on to the tasks
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self._outputs = os.dup(1), os.dup(2)
+        processes.log_to(self._log)
         self._relays = [
             threading.Thread(target=self._relay, args=[pipe.fileno(), fd, edit], daemon=True)
             for pipe, fd, edit in (
-                (self._srun.stdout, 1, bytes),
-                (self._srun.stderr, 2, self._without_repeats),
+                (self._srun.stdout, self._outputs[0], bytes),
+                (self._srun.stderr, self._outputs[1], self._without_repeats),
             )
             if pipe
         ]
@@ -127,8 +131,8 @@ class Launcher:
         """Whoever reads the caller's pipes must not wait for us."""
         self._holds_caller = False
         nothing = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nothing, 1)
-        os.dup2(nothing, 2)
+        for fd in self._outputs:
+            os.dup2(nothing, fd)
         os.close(nothing)
 
     def _signalled(self, numbers: bytes) -> None:

@@ -95,8 +95,9 @@ class StepHub:
 
     def launcher_ended(self, exit: Exit | None) -> None:
         self._launcher_ended = time.monotonic()
-        if self.step and exit and exit.shell_code != self.step.state.worst_exit().shell_code:
-            self.step.exit = exit
+        if self.step and exit:
+            recorded = self.step.state.worst_exit()  # it tells a signal from a code, which srun's does not
+            self.step.exit = recorded if recorded.shell_code == exit.shell_code else exit
 
     def serve(self, between_turns: Callable[[], None] = lambda: None) -> None:
         """Returns when the launcher has ended, the journal is complete, and nobody needs the hub."""

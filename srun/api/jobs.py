@@ -39,6 +39,9 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.id})"
 
+    def __str__(self) -> str:
+        return str(self.id)
+
     def info(self) -> jobs.Job:
         """The job's state, nodes, paths and exit as they are now."""
         return self._backend.job(self.id)

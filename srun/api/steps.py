@@ -43,6 +43,9 @@ class Step:
     def __repr__(self) -> str:
         return f"Step({self.id})"
 
+    def __str__(self) -> str:
+        return self.id
+
     @property
     def id(self) -> str:
         """JOB.STEP, as the commands take it."""

@@ -1,11 +1,8 @@
 """Time and peak memory of each view of `stepwire logs`. Run: python -m tests.benchmarks.logs_views"""
 
-import os
-import subprocess
-import tempfile
-import time
+from statistics import median
 
-from tests.support import Fabric
+from tests.benchmarks.harness import fabric, seconds
 
 MIB = 2**20
 TASKS = 4
@@ -21,28 +18,15 @@ def write_step(fabric, mib):
     return step
 
 
-def measure(fabric, mib, *args):
-    began = time.monotonic()
-    process = fabric.start(*args, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    seconds, cpu = time.monotonic() - began, usage.ru_utime + usage.ru_stime
-    view = " ".join(args[:-1])
-    print(f"{mib:5} MiB  {view:24} {seconds:6.2f} s  {cpu:6.2f} s of CPU  {usage.ru_maxrss / 1024:4.0f} MiB")
-
-
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        fabric = Fabric(folder, STEPWIRE_STEP_QUOTA=str(2048 * MIB))
-        try:
-            for mib, views in ((1, [["--tail", "10"]]), (32, BY_LINE), (1024, BY_FRAME)):
-                step = write_step(fabric, mib)
-                for view in views:
-                    measure(fabric, mib, "logs", *view, step)
-            measure(fabric, mib, "verify", step)
-        finally:
-            fabric.close()
-
-
-if __name__ == "__main__":
-    main()
+def measure():
+    figures = {}
+    with fabric(STEPWIRE_STEP_QUOTA=str(2048 * MIB)) as made:
+        for mib, views in ((1, [["--tail", "10"]]), (32, BY_LINE), (1024, BY_FRAME)):
+            step = write_step(made, mib)
+            for view in views:
+                name = " ".join(["logs", *view])
+                figures[f"`{name}` on {mib} MiB: s"] = median(
+                    seconds(made, "logs", *view, step) for _ in range(3)
+                )
+        figures[f"`verify` on {mib} MiB: s"] = seconds(made, "verify", step)
+    return figures

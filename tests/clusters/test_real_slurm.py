@@ -4,7 +4,6 @@ import shutil
 import signal
 import sys
 import textwrap
-import time
 
 import psutil
 import pytest
@@ -204,8 +203,6 @@ def test_scancel_and_requeue_leave_complete_journals(cluster):
     wait_until(lambda: cluster.read("out").count(b"try 0") == 2)
     cluster.run("scontrol", "requeue", job)
     wait_until(lambda: cluster.real("squeue", "-h", "-j", job, "-o", "%T") == "PENDING\n")
-    # Slurm delays a requeued job until its old credentials have expired.
-    wait_until(lambda: cluster.real("scontrol", "show", "job", job).count("BeginTime") or time.sleep(0.2))
     cluster.run("verify", "--attempt", "0", job)
     assert cluster.out("logs", "--attempt", "0", f"{job}.0").split("\n").count("bye") == 2
     cluster.run("scancel", job)
@@ -237,7 +234,7 @@ def test_python_api(cluster):
         step = stepwire.run(["sh", "-c", "echo ran; exit 2"], ntasks=2)
         print(step.wait().exit.code, [line.data for line in step.logs() if isinstance(line, stepwire.Line)])
         job = stepwire.submit(wrap="echo batch", output="api.out")
-        print(job.wait().state, [line.data for line in stepwire.logs(job) if isinstance(line, stepwire.Line)])
+        print(job.wait().state, [line.data for line in stepwire.logs(job.id) if isinstance(line, stepwire.Line)])
         step = stepwire.run(["sleep", "99"])
         step.cancel()
         print(step.wait().state)

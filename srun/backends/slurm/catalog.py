@@ -74,6 +74,8 @@ class SlurmCatalog(Catalog):
         if not (stored.active or (recent and stored.kind == "sbatch")):
             return stored
         if queued := self._queue.find(job):
+            if queued.state == "PENDING" and stored.started_ns:
+                return replace(stored, state="PENDING", attempt=stored.attempt + 1, exit=Exit(), ended_ns=0)
             exit = stored.exit if not stored.active or queued.active else self._last_exit(job)
             return replace(
                 stored, state=queued.state, exit=exit, reason="" if queued.reason == "None" else queued.reason

@@ -16,7 +16,7 @@ from stepwire.daemons.slurm.link import bootstrap
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError, UsageError
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.specs import Process, StepSpec
+from stepwire.schemas.specs import Input, Process, StepSpec
 from stepwire.srun.backends.base import Wiring
 from stepwire.srun.backends.choice import in_own_job
 from stepwire.srun.backends.slurm.command import real_srun, step_name
@@ -43,6 +43,7 @@ def launch_task(
     spec = StepSpec(
         name=step_name(options, in_job),
         process=Process(argv=argv, environment=environment),
+        input=Input(mode="file" if b"%" in (options.input or b"") else "none"),
         logger=wiring.logger,
         forwarding=replace(forwarding(options, cwd), never=wiring.never_forward),
         unbuffered=options.unbuffered,
