@@ -13,6 +13,8 @@ from stepwire.schemas.specs import Owner
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _LOG_BYTES = 4 << 20
 
@@ -104,19 +106,26 @@ def reap() -> tuple[dict[int, int], bool]:
 
 
 @cache
-def load_libc() -> Callable[..., int]:
-    """Returns prctl, for which the standard library has no call."""
+def libc_function(name: str) -> Callable[..., int]:
+    """For calls that the standard library lacks. One that this C library lacks too does nothing."""
     import ctypes
 
-    return ctypes.CDLL(None).prctl
+    return getattr(ctypes.CDLL(None), name, lambda *arguments: 0)
+
+
+@cache
+def keep_freed_buffers() -> None:
+    """By default glibc returns each large buffer to the kernel, and pays page faults for the next one."""
+    libc_function("mallopt")(_M_MMAP_THRESHOLD, 4 << 20)
+    libc_function("mallopt")(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def become_subreaper() -> None:
-    load_libc()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc_function("prctl")(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    load_libc()(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    libc_function("prctl")(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def reset_signals() -> None:
@@ -175,6 +184,11 @@ def close_descriptors(keep: Collection[int] = ()) -> None:
     os.closerange(start, max(start, *map(int, os.listdir("/proc/self/fd"))) + 1)
 
 
+def set_title(title: str) -> None:
+    with open("/proc/self/comm", "wb", buffering=0) as file:
+        file.write(f"stepwire-{title}".encode())
+
+
 def fork(
     title: str, run: Callable[[], int | None], *, keep: Collection[int] = (), session: bool = True
 ) -> int:
@@ -191,8 +205,7 @@ def fork(
         close_descriptors(keep)
         if session:
             os.setsid()
-        with open("/proc/self/comm", "w") as file:
-            file.write(f"stepwire-{title}")
+        set_title(title)
         code = run() or 0
     except BaseException as error:
         log_failure(title, error)

@@ -18,7 +18,7 @@ from stepwire.schemas.wire import Buffer, Codec
 
 _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
 _UNWRITTEN_FRAMES = 4096
-_LEAST_INTERVAL_SECONDS = 0.002
+_LEAST_INTERVAL_SECONDS = 0.006
 _SECONDS_PER_BUSY_SOURCE = 40e-6
 
 

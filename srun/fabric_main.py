@@ -56,7 +56,8 @@ def _run(root: str) -> None:
     roles |= {f"agent-{name}": partial(serve_node, name) for name in local_node_names(config)}
     roles["warm"] = serve_srun
     wire.prepare_codecs()
-    processes.load_libc()
+    processes.libc_function("prctl")
+    processes.keep_freed_buffers()
     gc.freeze()  # a collection in a fork would otherwise copy every page
     keeper.keep(home.runtime, roles, wanted)
     if not wanted() and not os.path.exists(lifecycle.failure_path(home)):

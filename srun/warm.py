@@ -10,21 +10,24 @@ import socket
 import struct
 import threading
 import time
+from functools import partial
 
 import zmq
 
+import stepwire.srun.backends.local  # noqa: F401 (loaded here so that no worker has to)
 from stepwire.daemons import processes
 from stepwire.daemons.home import Home
+from stepwire.daemons.settings import local_contact
 from stepwire.fabric.disk import remove_file
+from stepwire.fabric.net import sockets
 from stepwire.schemas import wire
 from stepwire.srun import front
-from stepwire.srun.backends import local
 from stepwire.srun.backends.choice import backend_name
 from stepwire.srun.dispatch import guarded
 from stepwire.srun.options import backend_flag, job_spec, parse_command_line, step_spec
 from stepwire.srun.slurm import srun
 
-_SPARE_DELAY_SECONDS = 0.03
+_SPARE_DELAY_SECONDS = 0.2
 _STOP_CHECK_SECONDS = 0.05
 _HANDSHAKE_SECONDS = 60.0
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
@@ -38,35 +41,36 @@ def serve(home: Home) -> None:
     listener.listen(1024)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _rehearse()
+    wire.prepare_codecs()
+    gc.freeze()
     while True:
-        # The spare closes its end when it takes a call, and ends if it finds ours closed.
         ours, theirs = socket.socketpair()
-        with ours, theirs:
-            processes.fork("srun", lambda: _work(listener, theirs), keep=[listener.fileno(), theirs.fileno()])  # noqa: B023
-            theirs.close()
-            ours.recv(1)
-        select.select(
-            [listener], [], [], _SPARE_DELAY_SECONDS
-        )  # leave the cores to the launch, unless more wait
+        with ours:
+            with theirs:
+                work = partial(_work, home, listener, theirs)
+                processes.fork("srun", work, keep=[listener.fileno(), theirs.fileno()])
+            if ours.recv(1):
+                # Leave the cores to the launch, until it is over or another caller waits.
+                select.select([listener, ours], [], [], _SPARE_DELAY_SECONDS)
+            else:
+                time.sleep(_SPARE_DELAY_SECONDS)  # the spare has died
 
 
 def _rehearse() -> None:
     """Fills the caches that a first run would."""
     options = parse_command_line("srun", ["-N1", "-l", "true"], {})
-    wire.pack(
-        [job_spec(options, {}, b"/"), step_spec(options, {}, b"/", inside_job=False), local.MAIN_MODULE]
-    )
-    wire.prepare_codecs()
-    gc.freeze()
+    wire.pack([job_spec(options, {}, b"/"), step_spec(options, {}, b"/", inside_job=False)])
 
 
-def _work(listener: socket.socket, parent: socket.socket) -> None:
-    zmq.Context.instance().socket(zmq.PAIR).close()  # starts ZeroMQ's threads
+def _work(home: Home, listener: socket.socket, parent: socket.socket) -> None:
+    contact = local_contact(home.runtime)
+    sockets.connect_ahead(zmq.DEALER, contact.control, contact)
+    _rehearse()  # again, to take the page faults of a fresh fork now
     if parent in select.select([listener, parent], [], [])[0]:
         return
     link = listener.accept()[0]
     listener.close()
-    parent.close()
+    parent.send(b".")
     link.settimeout(_HANDSHAKE_SECONDS)
     caller = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
     size, fds, _, _ = socket.recv_fds(link, 4, 4)

@@ -107,6 +107,7 @@ class Hub:
                 self.server.dropped += 1
             else:
                 if live and live.writer.unsynced:
+                    processes.keep_freed_buffers()
                     self.host.sync_full_segments(live)
             if time.monotonic() > deadline:
                 break

@@ -1,6 +1,7 @@
 """The tasks' output pipes. Without credit they stay unread, and the tasks block in `write`."""
 
 import fcntl
+import mmap
 import os
 import select
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
+from stepwire.daemons.processes import keep_freed_buffers
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Frame
@@ -27,6 +29,8 @@ class _Pipe(Struct, gc=False):
 
 
 def enlarge(fd: int) -> None:
+    """Readies a pipe, and this process, for a flood."""
+    keep_freed_buffers()
     try:
         fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
     except OSError:
@@ -43,7 +47,7 @@ class OutputPipes:
         self._by_stream: dict[int, _Pipe] = {}
         self._draining: set[int] = set()
         self._after_drain: dict[int, Frame] = {}
-        self._buffer = memoryview(bytearray(limits.FRAME_BYTES))
+        self._buffer = memoryview(mmap.mmap(-1, limits.FRAME_BYTES, mmap.MAP_PRIVATE))  # costs only when used
         self._turn = 0
         self._closing = False
 

@@ -103,7 +103,7 @@ class WrappedTask:
     def _start(
         self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], heeded: list[signal.Signals]
     ) -> None:
-        prctl = processes.load_libc()
+        prctl = processes.libc_function("prctl")
         self._pid = os.fork()
         if not self._pid:
             prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

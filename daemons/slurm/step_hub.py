@@ -112,7 +112,7 @@ class StepHub:
                 if self.step.outcome and not self.hub.loggers.loggers:
                     unneeded_since = unneeded_since or now
                     patience = _FAREWELL_SECONDS if self._terminated else _FORGET_SECONDS
-                    if not self.hub.host.steps or now - unneeded_since > patience:
+                    if self.called_off or not self.hub.host.steps or now - unneeded_since > patience:
                         return
             self.hub.turn()
 

@@ -19,6 +19,7 @@ POLLOUT = int(zmq.POLLOUT)
 _EVENTS = int(zmq.EVENTS)
 _KERNEL_BUFFER_BYTES = 1 << 20
 _DOWN_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_connected_ahead: dict[tuple[int, str], Socket] = {}
 
 
 def new_socket(kind: int) -> Socket:
@@ -32,6 +33,8 @@ def connect(
     kind: int, endpoint: str, contact: Contact, *, monitor: bool = False
 ) -> tuple[Socket, Socket | None]:
     """A connecting socket and, on request, a second one that reports when its link breaks."""
+    if not monitor and (ahead := _connected_ahead.pop((kind, endpoint), None)) is not None:
+        return ahead, None
     socket = new_socket(kind)
     socket.set(zmq.RECONNECT_IVL, 50)
     socket.set(zmq.RECONNECT_IVL_MAX, 500)
@@ -54,6 +57,11 @@ def connect(
         close(socket, events)
         raise StepwireError(f"cannot connect to {endpoint}: {error.strerror}") from None
     return socket, events
+
+
+def connect_ahead(kind: int, endpoint: str, contact: Contact) -> None:
+    """For a process that waits for its work: the next `connect` there finds the socket ready."""
+    _connected_ahead[kind, endpoint] = connect(kind, endpoint, contact)[0]
 
 
 def close(socket: Socket, events: Socket | None = None) -> None:
