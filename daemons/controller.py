@@ -143,6 +143,7 @@ class Controller:
                 self._hub.host.terminate(step, None, signal.SIGTERM, _SHUTDOWN_GRACE_SECONDS)
         if (self._table.active or self._hub.loggers.loggers) and time.monotonic() < self._stop_by:
             return Waiting()
+        self._hub.loggers.kill_all()
         self._leave()
         return Done()
 

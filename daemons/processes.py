@@ -189,9 +189,7 @@ def set_title(title: str) -> None:
         file.write(f"stepwire-{title}".encode())
 
 
-def fork(
-    title: str, run: Callable[[], int | None], *, keep: Collection[int] = (), session: bool = True
-) -> int:
+def fork(title: str, run: Callable[[], int | None], *, keep: Collection[int] = ()) -> int:
     """Runs a daemon in a copy of this warm process, with none of its descriptors but 0-2 and `keep`."""
     pid = os.fork()
     if pid:
@@ -203,8 +201,7 @@ def fork(
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         close_descriptors(keep)
-        if session:
-            os.setsid()
+        os.setsid()
         set_title(title)
         code = run() or 0
     except BaseException as error:

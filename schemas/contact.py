@@ -8,7 +8,7 @@ Role = Literal["owner", "node", "viewer"]
 
 
 class Identity(Struct, frozen=True):
-    """Who holds a key. For a node's key, the name is the node's."""
+    """Who holds a key. For a node's key, the name is the node's; without one it serves any."""
 
     role: Role
     name: str = ""

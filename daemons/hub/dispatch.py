@@ -49,10 +49,6 @@ class Dispatcher:
         """With `once`, a repeat of the message's token gets the first answer again."""
         self._handlers[kind] = handler, roles, once
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting)
-
     def handle(self, peer: Peer, request: Request) -> None:
         call = self._waiting.get((peer.route, request.id)) or Call(peer, request)
         call.age_seconds = 0

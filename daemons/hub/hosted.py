@@ -35,6 +35,8 @@ class HostedStep:
         self.syncing = False
         self.synced = False
         self.job_ending = False
+        self.cancelled = False
+        """By somebody who now waits for its end."""
         self.ending_seconds = 0.0
         self.unstalled_ns = 0
         self.warned_silent: dict[int, int] = {}
@@ -48,7 +50,7 @@ class HostedStep:
         identity = call.peer.identity
         if source >= len(self.state.sources):
             raise StepwireError(f"step {self.key} has no source {source}")
-        if identity.role == "node" and identity.name != self.state.sources[source].node:
+        if identity.role == "node" and identity.name not in ("", self.state.sources[source].node):
             raise StepwireError("a node's key speaks for that node only")
 
     def decide_outcome(self) -> Outcome:

@@ -101,7 +101,7 @@ class Hub:
             message, sender = found
             try:
                 live = collector.receive(
-                    message, time.time_ns(), sender.name if sender.role == "node" else None
+                    message, time.time_ns(), (sender.name or None) if sender.role == "node" else None
                 )
             except (Malformed, VersionError):
                 self.server.dropped += 1
@@ -147,7 +147,7 @@ class Hub:
     def _tick(self, seconds: float, now: float) -> None:
         self._supervisor.tick(seconds, now)
         self.host.tick()
-        self.loggers.tick()
+        self.loggers.tick(seconds)
         self._probes.tick(seconds)
         self.dispatcher.tick(seconds)
         for topic in self.host.viewers.keys() - {live.topic for live in self.host.collector.steps.values()}:

@@ -1,8 +1,11 @@
 """Starting loggers, starting them again when they die, and knowing when files are complete."""
 
 import os
+import signal
 from collections.abc import Callable
 from functools import partial
+
+from msgspec.structs import replace
 
 from stepwire.daemons import processes
 from stepwire.daemons.home import Home
@@ -22,6 +25,7 @@ from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.stored import LOGGER_FORMAT, LoggerTask
 
 _KEPT_FAILURES = 256
+_STUCK_SECONDS = 15.0
 
 
 class Logger:
@@ -30,6 +34,8 @@ class Logger:
         self.pid = 0
         self.ready = False
         self.files: set[str] = set()
+        self.position = 0
+        self.stuck_seconds = 0.0
 
     def covers(self, key: StepKey) -> bool:
         return key == self.task.step if self.task.step else key.job == self.task.facts.id
@@ -47,7 +53,7 @@ class LoggerPool:
         self._failures: dict[int | StepKey, str] = {}
         """By logger, and by the step whose own logger it was: both may be gone before anyone asks."""
         self._children: set[int] = set()
-        dispatcher.on(LoggerReport, self._report)
+        dispatcher.on(LoggerReport, lambda call, report: self._take(report))
         dispatcher.on(AwaitLogger, self._await_logger)
         dispatcher.on(AwaitFiles, self._await_files)
 
@@ -63,7 +69,8 @@ class LoggerPool:
         for name in filter(str.isdigit, list_folder(self._home.loggers)):
             path = f"{self._home.loggers}/{name}"
             try:
-                logger = self._add(LOGGER_FORMAT.loads(read_file(path) or b"", path))
+                task = LOGGER_FORMAT.loads(read_file(path) or b"", path)
+                logger = self._add(replace(task, contact=self._contact))  # the folder may have moved
                 logger.pid = int(read_file(self._lock_path(logger)) or 0)
             except Malformed as error:
                 processes.log(str(error))
@@ -80,7 +87,13 @@ class LoggerPool:
     def writes_file(self, identity: str) -> bool:
         return any(identity in logger.files for logger in self.loggers.values())
 
-    def tick(self) -> None:
+    def kill_all(self) -> None:
+        for logger in self.loggers.values():
+            self._kill(logger)
+
+    def tick(self, seconds: float) -> None:
+        for step in [step for step in self._host.steps.values() if step.cancelled and self.writing(step)]:
+            self._watch_progress(self.loggers[step.stored.logger], step, seconds)
         for pid in list(self._children):
             try:
                 if os.waitpid(pid, os.WNOHANG)[0]:
@@ -93,6 +106,23 @@ class LoggerPool:
                     self._run(logger)
                 except OSError as error:
                     processes.log(f"cannot start a logger: {error.strerror}")
+
+    def _watch_progress(self, logger: Logger, step: HostedStep, seconds: float) -> None:
+        """A logger stuck on a pipe or a dead mount must not keep a cancelled job from ending."""
+        position = step.live.pins.get(logger.task.id, 0)
+        stuck = position == logger.position and position < step.live.writer.end
+        logger.position, logger.stuck_seconds = position, logger.stuck_seconds + seconds if stuck else 0
+        if logger.stuck_seconds > _STUCK_SECONDS:
+            self._kill(logger)
+            text = f"the output file takes no more; `stepwire logs {step.key}` has the output"
+            self._take(LoggerReport(logger.task.id, "failed", text))
+
+    def _kill(self, logger: Logger) -> None:
+        """While its lock is held, its process id is still its own."""
+        if (lock := processes.try_lock(self._lock_path(logger))) is not None:
+            os.close(lock)
+        elif logger.pid:
+            processes.signal_all([logger.pid], signal.SIGKILL)
 
     def _add(self, task: LoggerTask) -> Logger:
         logger = self.loggers[task.id] = Logger(task)
@@ -120,7 +150,7 @@ class LoggerPool:
             finally:
                 os.close(lock)
 
-    def _report(self, call: Call, report: LoggerReport) -> Done:
+    def _take(self, report: LoggerReport) -> Done:
         logger = self.loggers.get(report.logger)
         if logger is None:
             return Done()

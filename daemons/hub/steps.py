@@ -230,6 +230,8 @@ class StepHost:
         return Done()
 
     def _steer(self, call: Call, steer: Steer) -> Done:
+        if steer.order.action == "terminate" and steer.step in self.steps:
+            self.steps[steer.step].cancelled = True
         step, order = self.running(steer.step), steer.order
         if order.action != "terminate":
             self.order(step, order)

@@ -141,6 +141,8 @@ class Scheduler:
 
     def cancel(self, stored: StoredJob, state: str = "CANCELLED", why: str = "") -> None:
         job = stored.job
+        for step in self.steps_of(job):
+            step.cancelled = True
         notice = cancel_notice(StepKey(job.id, BATCH), job.shares[0].node, why) if job.shares else ""
         self.end(stored, Verdict(state, "TimeLimit" if state == "TIMEOUT" else why.lower(), notice))
 

@@ -23,6 +23,7 @@ _LEAST_READ_BYTES = 4096
 class _Pipe(Struct, gc=False):
     stream: int
     fd: int
+    used: bool = False
     enlarged: bool = False
     draining_bytes: int = 0
     """After its task's exit: the most that can still be in the pipe from before."""
@@ -49,6 +50,7 @@ class OutputPipes:
         self._after_drain: dict[int, Frame] = {}
         self._buffer = memoryview(mmap.mmap(-1, limits.FRAME_BYTES, mmap.MAP_PRIVATE))  # costs only when used
         self._turn = 0
+        self._closed_channels: set[int] = set()
         self._closing = False
 
     @property
@@ -74,7 +76,9 @@ class OutputPipes:
         self._settle(task)
 
     def close_channel(self, channel: int) -> None:
-        for pipe in [pipe for pipe in self._by_fd.values() if pipe.stream & 1 == channel]:
+        """An unused pipe closes at its first bytes: its task may not even have opened it yet."""
+        self._closed_channels.add(channel)
+        for pipe in [pipe for pipe in self._by_fd.values() if pipe.stream & 1 == channel and pipe.used]:
             self._close(pipe)
 
     def finish(self) -> None:
@@ -116,7 +120,9 @@ class OutputPipes:
             size = 0  # how a terminal says that its other end has closed
         if size and self.publishing:
             self._publisher.write(pipe.stream, space[:size], time_ns)
-        if not size or (self.mirror and not self.mirror(pipe.stream, space[:size])):
+        pipe.used = True
+        unwanted = pipe.stream & 1 in self._closed_channels
+        if not size or unwanted or (self.mirror and not self.mirror(pipe.stream, space[:size])):
             self._close(pipe)
         elif pipe.fd in self._draining:
             pipe.draining_bytes -= size

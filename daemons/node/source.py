@@ -75,6 +75,12 @@ class Source:
         self.pipes.publishing = False
         self._forwarder = None
 
+    def keep_alive(self) -> None:
+        """For a caller that is stuck within a turn. Orders wait, since the hub repeats them."""
+        if self.pipes.publishing:
+            self.uplink.flush(time.monotonic())
+            self.abandoned |= any(isinstance(each, Abandon) for each in self.uplink.receive())
+
     def turn(self, deadline: float = float("inf")) -> None:
         """Waits for something to happen, at most until the deadline, and deals with it."""
         uplink, pipes, forwarder = self.uplink, self.pipes, self._forwarder
@@ -100,7 +106,7 @@ class Source:
             self._flush(now)  # first, as the frames point into the pipes' buffer and a viewer waits
         for each in ready:
             if each.__class__ is not int:
-                for message in uplink.receive(now):
+                for message in uplink.receive():
                     self._handle(message)
             elif callback := self.readers.get(each) or self.writers.get(each):
                 callback()

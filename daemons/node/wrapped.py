@@ -6,19 +6,22 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NoReturn
 
 from stepwire.daemons import processes
 from stepwire.daemons.node import spawn
-from stepwire.daemons.node.bypass import bypass_if_cut_off
+from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
 from stepwire.daemons.node.source import Source
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import Order
 from stepwire.schemas.text import printable
 
-_RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_PDEATHSIG = 1
+_RELAYED = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGALRM, signal.SIGXCPU, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
+)
 _WITNESS_SECONDS = 0.05
 _LEFTOVER_SECONDS = 1.0
 _CHECK_SECONDS = 1.0
@@ -57,7 +60,9 @@ class _Witness:
 
 
 class WrappedTask:
-    def __init__(self, task: int, *, merge_stderr: bool = False) -> None:
+    def __init__(self, task: int, *, merge_stderr: bool = False, mirrored: bool = False) -> None:
+        """With `mirrored`, output goes to our own stdout and stderr as well."""
+        self._mirror = ThreadPoolExecutor(1) if mirrored else None
         self._task = task
         self._merge_stderr = merge_stderr
         stdout = spawn.open_terminal(None, cooked=False) if os.isatty(1) else os.pipe()
@@ -78,8 +83,10 @@ class WrappedTask:
         self._witness = _Witness()
         self._source = source = join()
         source.pids[self._task] = self._pid
-        source.readers[signals] = lambda: self._signalled(processes.read_available(signals))
+        source.readers[signals] = self._signalled
         source.on_order = self._obey
+        self._signals = signals
+        source.pipes.mirror = self._write_through if self._mirror else None
         source.pipes.add(task_stream(self._task, STDOUT), self._ours[0])
         if self._merge_stderr:
             source.publisher.end_stream(task_stream(self._task, STDERR))
@@ -100,13 +107,10 @@ class WrappedTask:
         self._witness.close()
         return self._exit or Exit(code=1)
 
-    def _start(
-        self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], heeded: list[signal.Signals]
-    ) -> None:
-        prctl = processes.libc_function("prctl")
+    def _start(self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], heeded: list[int]) -> None:
         self._pid = os.fork()
         if not self._pid:
-            prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            processes.die_with_parent()
             signal.set_wakeup_fd(-1)
             for number in heeded:
                 signal.signal(number, signal.SIG_DFL)
@@ -116,13 +120,30 @@ class WrappedTask:
         for fd in set(self.theirs):
             os.close(fd)
 
-    def _signalled(self, numbers: bytes) -> None:
+    def _write_through(self, stream: int, data: memoryview) -> bool:
+        """A slow reader holds the task up, but must not make the hub think that we are dead."""
+        assert self._mirror
+        written = self._mirror.submit(write_through, stream, data)
+        while not wait([written], _WITNESS_SECONDS * 4).done:
+            self._source.keep_alive()
+            if self._relay_signals():
+                os.kill(os.getpid(), signal.SIGCHLD)  # the loop reaps, once the write is through
+        return written.result()
+
+    def _relay_signals(self) -> bool:
+        """Returns whether there were any."""
+        numbers = processes.read_available(self._signals)
         relayed = [number for number in dict.fromkeys(numbers) if number != signal.SIGCHLD]
         if relayed and not self._exit and not self._witness.was_signalled():
             for number in relayed:
                 processes.signal_all([self._pid], number)
-        if not self._exit and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self._exit = Exit.from_returncode(os.waitstatus_to_exitcode(ended[1]))
+        return bool(numbers)
+
+    def _signalled(self) -> None:
+        self._relay_signals()
+        ended = processes.reap()[0]  # orphans too, where we are their subreaper
+        if self._pid in ended and not self._exit:
+            self._exit = Exit.from_returncode(ended[self._pid])
             self._source.task_exited(self._task, self._exit)
 
     def _obey(self, order: Order) -> None:

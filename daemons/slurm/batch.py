@@ -31,6 +31,7 @@ from stepwire.schemas.specs import FileRoute, Forwarding, LoggerSpec, Process, S
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.text import printable
 
+TASK_MARK = b"#STEPWIRE-SETTINGS "
 SCRIPT_MARK = b"#STEPWIRE: the submitted script follows\n"
 _JOIN_SECONDS = 20.0
 _STEPS_SECONDS = 20.0
@@ -128,17 +129,17 @@ def _run(task: BatchTask, argv: list[bytes], environment: dict[bytes, bytes], sc
 
 
 def main() -> None:
-    """Arguments: the task, the file that Slurm runs, and the script's own."""
-    task = wire.Codec[BatchTask](BatchTask).decode(from_text(sys.argv[1]))
-    script = (read_file(sys.argv[2]) or b"").partition(SCRIPT_MARK)[2]
+    """Arguments: the file that Slurm runs, and the script's own."""
+    head, _, script = (read_file(sys.argv[1]) or b"").partition(SCRIPT_MARK)
+    task = wire.Codec[BatchTask](BatchTask).decode(from_text(head.rpartition(TASK_MARK)[2].decode()))
     # Beside Slurm's own copy, it is removed with the job.
-    path = os.path.join(os.path.dirname(sys.argv[2]), "stepwire_script")
+    path = os.path.join(os.path.dirname(sys.argv[1]), "stepwire_script")
     try:
         replace_file(path, script, mode=0o700)
     except OSError:
         path = os.path.join(tempfile.gettempdir(), f"stepwire-script-{os.urandom(8).hex()}")
         replace_file(path, script, mode=0o700)
-    argv = [*script_command(script, os.fsencode(path)), *map(os.fsencode, sys.argv[3:])]
+    argv = [*script_command(script, os.fsencode(path)), *map(os.fsencode, sys.argv[2:])]
     entries = (entry.partition(b"=") for entry in processes.read_proc(os.getpid(), "environ").split(b"\0"))
     environment = {name: value for name, _, value in entries if name} | task.variables  # as Slurm gave it
     environment[b"PATH"] = task.commands + b":" + environment.get(b"PATH", os.fsencode(os.defpath))

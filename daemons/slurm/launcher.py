@@ -40,6 +40,8 @@ class LaunchTask(Struct, frozen=True, kw_only=True):
     owner: Owner | None
     job_name: str
     in_job: bool
+    descriptors: tuple[int, ...] = ()
+    """Those that the command line names, as `<(...)` does."""
     relays: bool
     """Whether what the real srun prints is passed on to our own stdout and stderr."""
 
@@ -76,7 +78,9 @@ class Launcher:
         signals = processes.signal_pipe(
             [signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
         )
-        link = NodeLink(hub.contact, task.home, task.job_name, task.spec.forwarding, task.spec.unbuffered)
+        link = NodeLink(
+            hub.node_contact, task.home, task.job_name, task.spec.forwarding, task.spec.unbuffered
+        )
         environment = task.spec.process.environment | {LINK_VARIABLE.encode(): to_text(link).encode()}
         self._srun = subprocess.Popen(
             task.spec.process.argv,
@@ -86,6 +90,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            pass_fds=task.descriptors,
         )
         processes.raise_file_limit()  # only now, as Slurm hands srun's limits on to the tasks
         self._outputs = os.dup(1), os.dup(2)
@@ -186,10 +191,18 @@ class Launcher:
         while data := os.read(pipe, 1 << 16):
             self._writing.add(fd)
             try:
-                write_all(fd, [edit(data)])
+                self._pass_on(fd, edit(data))
             except OSError:
                 pass  # srun must never block on a reader that has gone
             self._writing.remove(fd)
+
+    def _pass_on(self, fd: int, data: bytes) -> None:
+        step = self._hub.step
+        if self._holds_caller and self._task.relays:
+            write_all(fd, [data])
+        elif step and data:  # nobody is there to read it now
+            with open(f"{self._hub.hub.host.disk.root}/{step.key.folder}/srun.log", "ab") as file:
+                file.write(data)
 
     def _without_repeats(self, data: bytes) -> bytes:
         """`stepwire srun` reports exits from the journal, after the tasks' last words."""

@@ -123,7 +123,7 @@ class NodePublisher:
         own = f"{self._folder}/{task}"
         shell = self._shells[task] = _Shell(pid, processes.start_time(pid), os.open(f"{own}.go", os.O_RDWR))
         path = ""
-        if self._link.unbuffered:
+        if self._link.unbuffered and os.access("/dev/ptmx", os.W_OK):
             from stepwire.daemons.node.spawn import open_terminal
 
             stdout, shell.terminal = open_terminal(None, cooked=False)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons import processes
 from stepwire.daemons.home import Home, host_name, make_runtime_folder, runtime_root
-from stepwire.daemons.hub.dispatch import VIEWERS, Call
+from stepwire.daemons.hub.dispatch import NODES, VIEWERS, Call
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.jobs.building import user_name
@@ -61,19 +61,22 @@ class StepHub:
         # Only Slurm says when a node is dead.
         self.hub = hub = Hub(home, replace(settings, node_silence_seconds=float("inf")), self._folder)
         hub.host.recoverable = False
-        keys = new_pair()
+        keys, node_keys = new_pair(), new_pair()
+        # Which nodes will come is Slurm's secret, so they share a key that can only publish.
+        holders = {keys.public: Identity("owner"), node_keys.public: Identity("node")}
         ports = range(settings.ports[0], settings.ports[1] + 1) if settings.ports else None
         try:
             contact = hub.listen(
                 settings.listen or "*",
                 ports,
                 new_pair(),
-                lambda public: Identity("owner") if public == keys.public else None,
+                holders.get,
             )
         except StepwireError:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
         self.contact = replace(contact, keys=keys)
+        self.node_contact = replace(contact, keys=node_keys)
         self.step: HostedStep | None = None
         self.on_start: Callable[[HostedStep], None] = lambda step: None
         self.called_off = ""
@@ -81,7 +84,7 @@ class StepHub:
         self._job: Job | None = None
         self._launcher_ended: float | None = None
         self._terminated = False
-        hub.dispatcher.on(JoinStep, self._join)
+        hub.dispatcher.on(JoinStep, self._join, NODES)
         hub.dispatcher.on(Forward, self._forward, once=True)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)
         hub.host.on_ended.append(self._ended)

@@ -30,11 +30,15 @@ _sw_run() {
 }
 
 _sw_publish() {
-    trap '' HUP INT QUIT TERM USR1 USR2
+    trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
     for _sw_each in "$_sw_python" python3; do
         command -v -- "$_sw_each" >/dev/null || continue
         SLURM_STEPWIRE_LINK=$_sw_link "$_sw_each" -E -c "$_sw_boot" "$_sw_dir" && return
-        [ -e "$_sw_dir/began" ] && return
+        [ -e "$_sw_dir/began" ] || continue
+        # It has died. No task may go on waiting for its answer.
+        : >"$_sw_dir/off"
+        for _sw_each in "$_sw_dir"/*.go; do echo direct 1<>"$_sw_each"; done
+        return
     done
     echo "stepwire: warning: Stepwire cannot be started on $SLURMD_NODENAME, whose output takes Slurm's own path" >&2
     exec >/dev/null 2>&1
@@ -48,6 +52,7 @@ _sw_publish() {
 
 # A trapped signal interrupts `read`; the end of the pipe means that the publisher is gone.
 _sw_ask() {
+    [ ! -e "$_sw_dir/off" ] || return
     echo "$*"
     until _sw_woke=; read -r _sw_answer _sw_value; do [ -n "$_sw_woke" ] || return; done
 }
@@ -66,13 +71,13 @@ abort) exit 1 ;;
 *) _sw_run "$@" ;;
 esac
 
-trap _sw_woke=1 HUP INT QUIT TERM USR1 USR2
+trap _sw_woke=1 HUP INT QUIT TERM USR1 USR2 ALRM XCPU
 # An exit code cannot tell 137 from SIGKILL, but the shell's own remark on a killed child can.
 { (exec >"${_sw_value:-$_sw_own.out}" 2>"$_sw_own.err"; export SLURM_TASK_PID="${BASHPID:-$SLURM_TASK_PID}"; _sw_run "$@"); } 2>"$_sw_own.said"
 _sw_status=$? _sw_answer=
 _sw_ask exit "$SLURM_PROCID" $_sw_status 1<>"$_sw_dir/requests" 0<>"$_sw_own.go" 0<"$_sw_own.go"
 if [ "$_sw_answer" = signal ]; then
-    trap - HUP INT QUIT TERM USR1 USR2
+    trap - HUP INT QUIT TERM USR1 USR2 ALRM XCPU
     ulimit -c 0
     kill -"$_sw_value" $$
 fi

@@ -19,9 +19,6 @@ _LAST_RECONNECT_SECONDS = 30.0
 class Uplink:
     def __init__(self, contact: Contact, step: StepKey, source: int, now: float) -> None:
         self.publisher = Publisher(step, source, now)
-        self.welcomed = False
-        """The hub has answered at least once."""
-        self.heard = now
         self._contact = contact
         self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
         self._connect(now)
@@ -48,14 +45,12 @@ class Uplink:
         for message in publisher.outgoing(now):
             sockets.send(self._push, message)
 
-    def receive(self, now: float) -> list[FromHub]:
+    def receive(self) -> list[FromHub]:
         """Takes acknowledgements itself, and returns all other messages."""
         messages: list[FromHub] = []
         while sockets.readable(self.socket):
             body = REPLY.decode(self.socket.recv(copy=False).buffer).body
-            self.heard = now
             if isinstance(body, Ack):
-                self.welcomed = True
                 self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
                 self.publisher.acknowledge(body)
             else:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from stepwire.daemons.home import Home
-from stepwire.schemas.errors import UsageError
+from stepwire.schemas.errors import Unreachable, UsageError
 from stepwire.srun.backends.base import Backend
 
 SHIM_MARK = ".stepwire-commands"
@@ -12,7 +12,7 @@ SHIM_MARK = ".stepwire-commands"
 
 _OWN_JOB = "STEPWIRE_JOB_ID"
 _SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-_ANSWER_SECONDS = 10
+_ANSWER_SECONDS = 30
 
 
 def real_command(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
@@ -68,8 +68,11 @@ def _slurm_answers() -> bool:
         done = subprocess.run(
             [sinfo, "-h"], stdin=nothing, stdout=nothing, stderr=nothing, timeout=_ANSWER_SECONDS
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError:
         return False
+    except subprocess.TimeoutExpired:
+        # Guessing "local" would run the job on a login node.
+        raise Unreachable("the real sinfo neither answers nor fails: choose with --backend") from None
     return done.returncode == 0
 
 

@@ -1,5 +1,6 @@
 """stepwire up and stepwire down"""
 
+import contextlib
 import os
 import time
 from typing import TYPE_CHECKING
@@ -147,6 +148,7 @@ def up(
     names = [] if hosts is None else parse_hosts(hosts)
     starter = SshStarter(ssh, remote_command, cpus)
     config = _wished_config(home, nodes, cpus, names, {"STEPWIRE_LISTEN": listen, "STEPWIRE_PORTS": ports})
+    unchanged = lifecycle.read_config(home) == config and os.path.exists(home.wanted)
     try:
         start_fabric(home, config)
         status = await_nodes(set(local_node_names(config)))
@@ -155,7 +157,11 @@ def up(
             remove_file(home.config)  # so that the next command does not fail in the same way
         raise
     complete = True
-    if missing := [node.name for node in status.nodes if node.name in names and not node.up]:
+    if unchanged:  # a new key would lock out an agent that is merely late
+        with contextlib.suppress(Unreachable):
+            await_nodes(set(config.remote_nodes), limits.LINK_SILENCE_SECONDS)
+        status = await_nodes(set())
+    if missing := [node.name for node in status.nodes if node.name in config.remote_nodes and not node.up]:
         complete = _start_remote_agents(home, missing, starter)
         status = await_nodes(set())
     ready = compress([node.name for node in status.nodes if node.up])

@@ -1,10 +1,11 @@
 """stepwire tap"""
 
 import os
+from functools import partial
 
 import click
 
-from stepwire.daemons.node.bypass import warn, write_through
+from stepwire.daemons.node.bypass import warn
 from stepwire.daemons.node.source import Source
 from stepwire.daemons.node.wrapped import WrappedTask, become, end_like
 from stepwire.fabric.net.client import new_token
@@ -50,9 +51,5 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
         warn(f"running without the fabric: {printable(str(error))}")
         become(argv, environment)
 
-    def join() -> Source:
-        source = Source(client.contact, step, me.rank, me.node, [me.rank], None)
-        source.pipes.mirror = write_through
-        return source
-
-    end_like(WrappedTask(me.rank).run(argv, environment, join))
+    join = partial(Source, client.contact, step, me.rank, me.node, [me.rank], None)
+    end_like(WrappedTask(me.rank, mirrored=True).run(argv, environment, join))

@@ -114,11 +114,16 @@ class Owner:
         signal.alarm(0)
         if self._failure:
             session.say_once(f"error: {self._failure}")
-        return session.exit_code() or int(bool(self._failure) or session.incomplete)
+        # On a real Slurm, a fault of ours is reported but must not fail the job.
+        incomplete = session.incomplete and self._backend.name == "local"
+        return session.exit_code() or int(bool(self._failure) or incomplete)
 
     def _delivered(self, delivery: Delivery) -> None:
         assert self._attachment
         self._attachment.advance(delivery.end)
+        if failure := self._attachment.failure:
+            self._attachment.failure = None
+            self.session.say(f"error: input and signals no longer reach the step: {failure}")
         self._moved = self._moved or bool(delivery.items)
         self._pause()
 

@@ -14,7 +14,10 @@ import psutil
 from tests.support import Fabric
 
 LINE = "12:00:00 INFO step 123456 loss=0.123456 lr=1.00e-04 grad_norm=1.2345"
-TICKS = 'import os, time\nfor _ in range({count}):\n    os.write(1, b"t=%d\\n" % time.monotonic_ns()); time.sleep(0.01)'
+TICKS = """import os, time
+for _ in range({count}):
+    os.write(1, b"t=%d\\n" % time.monotonic_ns())
+    time.sleep(0.01)"""
 
 
 @contextlib.contextmanager

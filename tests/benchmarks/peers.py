@@ -1,4 +1,4 @@
-"""Four labelled tasks under each launcher in turn. Needs root, slurm-wlm, openmpi-bin, pdsh and clustershell."""
+"""Four labelled tasks under each launcher in turn. Needs root, and the peers installed."""
 
 import json
 import shutil

@@ -59,7 +59,7 @@ def _publish(contact, step, nodes, start, lines):
             uplink = uplinks[node]
             publisher, now = uplink.publisher, time.monotonic()
             if publisher.unanswered_seconds(now) or publisher.blocked or written[node] == lines:
-                uplink.receive(now)
+                uplink.receive()
             due = min(lines, int((now - _due(start, node, nodes, 0)) * LINES_PER_SECOND + 1))
             due = min(due, written[node] + publisher.room(now) // LINE_BYTES)
             if due > written[node]:

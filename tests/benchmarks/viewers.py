@@ -90,7 +90,8 @@ def long_flood():
         path = lines_file(made, 64)
         made.run("srun", "-N4", "head", "-c", 1 << 18, path)
         small = min(seconds(made, "logs", "--tail", "10") for _ in range(5))
-        task = f"for i in $(seq 40); do cat {path}; done; touch wrote.$SLURM_PROCID; until [ -e go ]; do sleep 1; done"
+        task = f"for i in $(seq 40); do cat {path}; done; touch wrote.$SLURM_PROCID; "
+        task += "until [ -e go ]; do sleep 1; done"
         srun = made.start("srun", "-N4", "-l", "sh", "-c", task, **QUIET)
         viewer = made.start("logs", "-f", "-l", made.running_step(), **QUIET)
         srun.send_signal(signal.SIGSTOP)

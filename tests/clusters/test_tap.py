@@ -88,3 +88,12 @@ def test_a_launcher_without_a_size_needs_one():
     with pytest.raises(UsageError, match="--size"):
         find_rank({"JOB_COMPLETION_INDEX": "2"}, None, None)
     assert find_rank({"JOB_COMPLETION_INDEX": "2"}, 3, "train").rank == 2
+
+
+def test_a_slow_reader_does_not_cost_the_rank(fabric):
+    fabric.env["STEPWIRE_NODE_TIMEOUT"] = "1"
+    tap = fabric.start("tap", "seq", "1000000")
+    fabric.running_step()
+    fabric.run("srun", "sleep", "4")  # longer than the hub waits for a silent rank
+    assert tap.stdout.read().count(b"\n") == 1000000 and tap.wait(60) == 0
+    assert fabric.out("logs", "-f", "seq").count("\n") == 1000000

@@ -153,3 +153,12 @@ def test_an_unfinished_line_of_the_script_is_written_live_and_in_order(cluster):
     job = submit(cluster, "printf 'node: '; srun printenv SLURMD_NODENAME; printf wait; sleep 600", "-o out")
     assert cluster.await_text("out", b"wait") == b"node: n1\nwait"
     cluster.run("scancel", job)
+
+
+def test_a_logger_stuck_on_a_pipe_does_not_outlast_a_cancel(fabric):
+    fabric.run("pipe", program="mkfifo")
+    job = fabric.out("sbatch", "--parsable", "-o", "pipe", "--wrap", "true").strip()
+    wait_until(lambda: fabric.pids("logger"))
+    fabric.run("scancel", job)
+    wait_until(lambda: not fabric.out("squeue", "-h"))
+    assert not fabric.pids("logger")

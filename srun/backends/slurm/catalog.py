@@ -17,6 +17,7 @@ from stepwire.schemas.errors import NotFound, StepwireError, Unreachable
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
+from stepwire.srun.backends.choice import may_be_configured
 from stepwire.srun.backends.slurm.queue import Queue, run_real
 
 _LATE_FILE_SECONDS = 60.0
@@ -80,7 +81,12 @@ class SlurmCatalog(Catalog):
             return replace(
                 stored, state=queued.state, exit=exit, reason="" if queued.reason == "None" else queued.reason
             )
-        if not stored.active or any(self._hub_may_run(step) for step in self.steps(job)):
+        unanswered = self._queue.jobs() is None and may_be_configured()
+        if (
+            not stored.active
+            or (unanswered and stored.state == "PENDING")
+            or any(self._hub_may_run(step) for step in self.steps(job))
+        ):
             return stored
         exit = self._last_exit(job)
         return replace(stored, state="FAILED" if exit.failed else "COMPLETED", exit=exit)

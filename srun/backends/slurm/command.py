@@ -1,7 +1,10 @@
 """The command line and environment for the real srun."""
 
 import os
+import re
 from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.slurm.link import JOB_NAME_VARIABLE, TOKEN_VARIABLE, bootstrap, node_python
@@ -37,6 +40,25 @@ def _fallback_file(route: FileRoute | None) -> bytes | None:
     except OSError:
         return None  # the logger says what is wrong
     return os.path.join(route.base, route.pattern)
+
+
+def emptied_now(logger: LoggerSpec) -> LoggerSpec:
+    """Files whose names are known are truncated before the launch, since both paths may append to them."""
+
+    def emptied(route: FileRoute | None) -> FileRoute | None:
+        path = _fallback_file(route)
+        if route is None or path is None or route.append or b"%" in path:
+            return route
+        if os.path.isfile(path) and os.access(path, os.W_OK):
+            os.truncate(path, 0)
+        return replace(route, append=True)
+
+    return replace(logger, stdout=emptied(logger.stdout), stderr=emptied(logger.stderr))
+
+
+def named_descriptors(options: Options) -> tuple[int, ...]:
+    found = re.findall(rb"/dev/fd/([0-9]{1,6})", b" ".join(options.passthrough))
+    return tuple({int(fd) for fd in found if int(fd) > 2 and os.path.exists(b"/dev/fd/" + fd)})
 
 
 def _fallback_flags(options: Options, logger: LoggerSpec | None) -> list[bytes]:

@@ -19,7 +19,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.specs import Input, Process, StepSpec
 from stepwire.srun.backends.base import Wiring
 from stepwire.srun.backends.choice import in_own_job
-from stepwire.srun.backends.slurm.command import real_srun, step_name
+from stepwire.srun.backends.slurm.command import emptied_now, named_descriptors, real_srun, step_name
 from stepwire.srun.options import Options, forwarding
 
 
@@ -39,12 +39,13 @@ def launch_task(
     if not options.argv:
         raise UsageError("no command given; put it after the options, as in `srun -n2 hostname`")
     in_job = options.jobid is not None and not in_own_job(environ)
-    argv, environment = real_srun(options, wiring.logger, environ)
+    logger = emptied_now(wiring.logger) if wiring.logger else None
+    argv, environment = real_srun(options, logger, environ)
     spec = StepSpec(
         name=step_name(options, in_job),
         process=Process(argv=argv, environment=environment),
         input=Input(mode="file" if b"%" in (options.input or b"") else "none"),
-        logger=wiring.logger,
+        logger=logger,
         forwarding=replace(forwarding(options, cwd), never=wiring.never_forward),
         unbuffered=options.unbuffered,
         warn_silent_seconds=options.warn_silent,
@@ -59,6 +60,7 @@ def launch_task(
         owner=processes.this_process() if wiring.owned else None,
         job_name=job_name or spec.name,
         in_job=in_job,
+        descriptors=named_descriptors(options) if relays else (),
         relays=relays,
     )
 
@@ -75,7 +77,7 @@ def launch_by_fork(task: LaunchTask, stdin: int, on_wait: Callable[[str], None])
 
     with ours:
         with theirs:
-            processes.fork("hub", run, keep=[theirs.fileno(), stdin])
+            processes.fork("hub", run, keep=[theirs.fileno(), stdin, *task.descriptors])
         return _await_step(ours, on_wait)
 
 

@@ -70,7 +70,7 @@ class Queue:
         if time.monotonic() - self._asked > max_age_seconds and may_be_configured():
             try:
                 text = run_real(
-                    "squeue", "-h", "-u", str(os.getuid()), "-t", "all", "-o", "%A|%F|%K|%T|%r|%j"
+                    "squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-o", "%A|%F|%K|%T|%r|%j"
                 )
             except StepwireError:
                 self._jobs = None

@@ -13,7 +13,7 @@ from stepwire.daemons.jobs.building import user_name
 from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.settings import read_settings
 from stepwire.daemons.slurm import records
-from stepwire.daemons.slurm.batch import SCRIPT_MARK, BatchTask
+from stepwire.daemons.slurm.batch import SCRIPT_MARK, TASK_MARK, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.jobs import Job
@@ -28,7 +28,7 @@ from stepwire.srun.shims import install_shims
 
 _SERVED = ("wrap", "wait", "parsable", "quiet")
 _STARTER = """\
-if [ -x {python} ] && [ -d {package} ]; then exec {python} -E -c {code} {task} "$0" "$@"; fi
+if {python} -E -c {probe} 2>/dev/null; then exec {python} -E -c {code} "$0" "$@"; fi
 echo "stepwire: warning: Stepwire is not installed on this node: output takes Slurm's own path" >&2
 script=$(mktemp) && sed '1,/^#STEPWIRE: /d' "$0" >"$script" && chmod +x "$script" && exec "$script" "$@"
 exit 1
@@ -36,17 +36,12 @@ exit 1
 
 
 def _wrapped(script: bytes, task: BatchTask) -> bytes:
-    import stepwire
-
-    words = {
-        "python": node_python(),
-        "package": "/" if "STEPWIRE_NODE_PYTHON" in os.environ else os.path.dirname(stepwire.__file__),
-        "code": bootstrap("stepwire.daemons.slurm.batch"),
-        "task": to_text(task),
-    }
+    module = "stepwire.daemons.slurm.batch"
+    words = {"python": node_python(), "probe": bootstrap(module, run=False), "code": bootstrap(module)}
     starter = _STARTER.format(**{name: shlex.quote(word) for name, word in words.items()})
+    settings = TASK_MARK + to_text(task).encode() + b"\n"  # in the file, as arguments are public
     header = without_own_directives(script).partition(b"\n")[2].rstrip(b"\n")
-    return b"#!/bin/bash\n" + header + b"\n" + os.fsencode(starter) + SCRIPT_MARK + script
+    return b"#!/bin/bash\n" + header + b"\n" + os.fsencode(starter) + settings + SCRIPT_MARK + script
 
 
 def _flags(options: Options) -> list[str]:

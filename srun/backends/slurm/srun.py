@@ -4,11 +4,13 @@ import os
 import select
 import signal
 import threading
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from stepwire.daemons.slurm.step_hub import NEVER_JOINED
 from stepwire.fabric.disk import write_all
+from stepwire.schemas.errors import UsageError
 from stepwire.srun.backends.passing import exec_real
 from stepwire.srun.backends.slurm.backend import SlurmBackend
 from stepwire.srun.backends.slurm.command import plain_srun_arguments
@@ -24,9 +26,17 @@ from stepwire.srun.slurm.srun import announce_detached, await_script_output, sum
 def _left_to_slurm(options: Options) -> str | None:
     if options.pty:
         return "--pty"
-    if b"--multi-prog" in options.passthrough:
-        return "--multi-prog"
+    for flag in ("--multi-prog", "--bcast"):  # both would take our shell for the program
+        if any(word.startswith(flag.encode()) for word in options.passthrough):
+            return flag
     return "a heterogeneous job" if b":" in options.argv else None
+
+
+def _become_plain_srun(options: Options) -> NoReturn:
+    if options.detach:
+        raise UsageError("this step cannot be on the fabric, which --detach needs: use sbatch")
+    os.environb.update(options.set_env)
+    exec_real("srun", plain_srun_arguments(options))
 
 
 def _relay_terminal(pipe: int) -> None:
@@ -54,7 +64,7 @@ def main(argv: list[str]) -> int:
     if reason := _left_to_slurm(options):
         if not options.quiet:
             say("srun", f"with {reason}, output takes Slurm's own path")
-        exec_real("srun", plain_srun_arguments(options))
+        _become_plain_srun(options)
     backend, cwd = SlurmBackend(), current_directory()
     plan = plan_streams(replace(options, input=b"none"), os.environ, cwd, attached=not options.detach)
     task = launch_task(options, plan.wiring, os.environ, cwd, relays=not options.detach)
@@ -74,7 +84,7 @@ def main(argv: list[str]) -> int:
     except NotOnFabric as missed:
         if missed.answer.unusable:
             say("stepwire", f"warning: output takes Slurm's own path: {missed}")
-            exec_real("srun", plain_srun_arguments(options))
+            _become_plain_srun(options)
         if missed.answer.error:
             raise
         return missed.answer.exit_code
