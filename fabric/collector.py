@@ -19,7 +19,8 @@ from stepwire.schemas.wire import Buffer, Codec
 _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
 _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
-_SECONDS_PER_BUSY_SOURCE = 40e-6
+_SECONDS_PER_BUSY_SOURCE = 65e-6
+_CROWD_SOURCES = 256
 
 
 class Inflow(Struct, gc=False):
@@ -85,12 +86,19 @@ class Collector:
         self.steps: dict[StepKey, LiveStep] = {}
         self.quota_bytes = quota_bytes
         """What one step may keep."""
+        self.hurried = False
+        """Set while messages queue up. One heartbeat then stands for many records; see `announce`."""
+        self._unannounced: set[LiveStep] = set()
         self._disk = disk
         self._outlet = outlet
         self._segment_bytes = min(segment_bytes, quota_bytes // 8)
         self._sources = 0
         self._busy_sources = 0
         self._last_busy_sources = 0
+
+    @property
+    def crowded(self) -> bool:
+        return self._last_busy_sources >= _CROWD_SOURCES
 
     def open(self, info: StepInfo, placements: Sequence[Placement]) -> LiveStep:
         writer = JournalWriter(self._disk, ledger.first_state(info, placements), self._segment_bytes)
@@ -198,6 +206,12 @@ class Collector:
                 self._keep_quota(step)
             self.beat(step, time_ns)
 
+    def announce(self, time_ns: int) -> None:
+        """Ends a hurry."""
+        self.hurried = False
+        while self._unannounced:
+            self.beat(self._unannounced.pop(), time_ns)
+
     def beat(self, step: LiveStep, time_ns: int) -> None:
         if step.viewers:
             beat = Heartbeat(step.writer.end, time_ns, True, step.stalled, step.trouble, step.viewers)
@@ -239,6 +253,8 @@ class Collector:
             # Viewers fetch large records from the journal: the feed's queues stay small in bytes,
             # and one more viewer costs the collector no copy.
             self.beat(step, time_ns)
+        elif self.hurried:
+            self._unannounced.add(step)
         elif step.viewers:
             self._outlet.publish(step.topic, head + body)
         return True

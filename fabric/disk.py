@@ -36,7 +36,7 @@ class Disk(Files, Protocol):
 
 def write_all(fd: int, parts: Sequence[Buffer]) -> None:
     """Writes every part, also to a descriptor that someone has made non-blocking."""
-    rest = [memoryview(part) for part in parts if len(part)]
+    rest = list(parts)
     while rest:
         try:
             written = os.writev(fd, rest[:_PARTS_PER_WRITE])
@@ -53,7 +53,7 @@ def write_all(fd: int, parts: Sequence[Buffer]) -> None:
             whole += 1
         del rest[:whole]
         if written:
-            rest[0] = rest[0][written:]
+            rest[0] = memoryview(rest[0])[written:]
 
 
 def make_private_folder(path: str) -> None:

@@ -10,6 +10,9 @@ from stepwire.schemas.wire import Buffer
 
 _BUSY_POLL_SECONDS = 0.5
 _FRAMES_PER_BATCH = 256
+_BATCHES_PER_POLL = 30
+_CHATTY_BYTES = 4 * limits.KIB
+_CHATTY_SECONDS = 0.016
 _BURST_BATCHES = 6
 _UNPACED_BYTES = 48 * limits.KIB
 
@@ -47,9 +50,9 @@ class Publisher:
         free = self.credit_bytes - self.unacknowledged_bytes - self._frame_bytes
         return free * 4 <= self.credit_bytes or len(self._kept) >= limits.UNACKNOWLEDGED_BATCHES
 
-    def room(self, now: float) -> int:
+    def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
-        if self.blocked or now < self._ready_at():
+        if self.blocked or (paced and now < self._ready_at()):
             return 0
         return min(limits.FRAME_BYTES, self.credit_bytes - self.unacknowledged_bytes) - self._frame_bytes
 
@@ -76,7 +79,9 @@ class Publisher:
         """The messages to push, in order."""
         if self._frames:
             if self._frame_bytes < _UNPACED_BYTES:
-                self._paced_until = max(self._paced_until, now) + self._interval
+                # Each reading takes a core from a task that writes in a tight loop.
+                cost = max(self._interval, _CHATTY_SECONDS if self._frame_bytes >= _CHATTY_BYTES else 0)
+                self._paced_until = max(self._paced_until, now) + cost
             self._close_batch()
         if now >= self._poll_at():
             self._polled = now
@@ -115,7 +120,9 @@ class Publisher:
 
     def _poll_at(self) -> float:
         quiet = self._asking_since is None and self.credit_bytes and not self._kept
-        return self._polled + (limits.HEARTBEAT_SECONDS if quiet else _BUSY_POLL_SECONDS)
+        # In a crowd, polls keep to a small share of the messages.
+        busy = min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, self._interval * _BATCHES_PER_POLL))
+        return self._polled + (limits.HEARTBEAT_SECONDS if quiet else busy)
 
     def _close_batch(self) -> None:
         self._sent += 1

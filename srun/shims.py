@@ -3,13 +3,15 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
+from stepwire.daemons.home import Home
 from stepwire.fabric.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.srun.backends.choice import SHIM_MARK
+from stepwire.srun.entry import SLURM_COMMANDS
 
 _SHEBANG_BYTES = 120
 
@@ -22,6 +24,17 @@ def _shim(name: str) -> bytes:
         head = f"#!/bin/sh\n'''exec' {shlex.quote(python)} \"$0\" \"$@\"\n'''\n"
     command = "" if name == "stepwire" else repr(name)
     return os.fsencode(f"{head}from stepwire.srun.entry import main\nmain({command})\n")
+
+
+def own_commands() -> str:
+    """The folder with every command under its Slurm name, and `stepwire` itself."""
+    return install_shims(f"{Home.local().root}/bin", ["stepwire", *SLURM_COMMANDS])
+
+
+def with_own_commands(environ: Mapping[str, str]) -> dict[str, str]:
+    """For what runs inside a job of ours, whose id a real Slurm's commands would take for another's."""
+    folder, path = own_commands(), environ.get("PATH", os.defpath)
+    return {**environ, "PATH": path if path.startswith(f"{folder}:") else f"{folder}:{path}"}
 
 
 def install_shims(parent: str, names: Iterable[str]) -> str:

@@ -27,7 +27,8 @@ from stepwire.schemas.stored import Settings
 
 TICK_SECONDS = 0.5
 _MESSAGES_PER_TURN = 256
-_TURN_SECONDS = 0.002
+_UNHURRIED_MESSAGES = 4
+_TURN_SECONDS = 0.004
 _TOPICS = 65_536
 _STEP_FOLDER = r"[0-9]{1,19}/(?:batch|[0-9]{1,10})@[0-9]{1,10}"
 _LISTABLE = re.compile(rf"|[0-9]{{1,19}}|{_STEP_FOLDER}")
@@ -97,7 +98,10 @@ class Hub:
 
     def take_output(self) -> None:
         collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
+        taken = 0
         while found := self.server.next_output():
+            taken += 1
+            collector.hurried = taken > _UNHURRIED_MESSAGES or collector.crowded
             message, sender = found
             try:
                 live = collector.receive(
@@ -111,6 +115,9 @@ class Hub:
                     self.host.sync_full_segments(live)
             if time.monotonic() > deadline:
                 break
+        collector.announce(time.time_ns())
+        if collector.crowded and not found:
+            time.sleep(_TURN_SECONDS)  # waking for each of a crowd's messages costs more than taking them
 
     def _take_requests(self) -> None:
         deadline = time.monotonic() + _TURN_SECONDS

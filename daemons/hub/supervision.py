@@ -65,9 +65,8 @@ class Supervisor:
             if step.spec.on_disconnect == "cancel":
                 self._host.cancel(step, signal.SIGKILL, why="THE LOSS OF ITS SRUN (--on-disconnect=cancel)")
             else:
-                text = (
-                    f"the srun of step {step.key} is gone and the step runs on: `stepwire sattach {step.key}`"
-                )
+                attach = f"stepwire sattach {'--pty ' if step.spec.pty else ''}{step.key}"
+                text = f"the srun of step {step.key} is gone and the step runs on: `{attach}`"
                 self._host.notice(step, "disconnect", text)
         step.stored.detached = True
         if not step.outcome:

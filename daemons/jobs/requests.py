@@ -235,6 +235,4 @@ class JobRequests:
         job = self._table.find(request.job).job
         facts = replace(JobFacts.of(job), attempt=request.attempt)
         key = None if request.step is None else StepKey(job.id, request.step, request.attempt)
-        if request.token not in self._hub.loggers.loggers:
-            self._hub.loggers.start(facts, key, request.spec, request.token)
-        return LoggerStarted(request.token)
+        return LoggerStarted(self._hub.loggers.start(facts, key, request.spec, request.token))

@@ -89,7 +89,7 @@ class Source:
         room = limits.FRAME_BYTES
         if pipes.publishing:
             self._flush(now)
-            room = self.publisher.room(now)
+            room = self.publisher.room(now, paced=not pipes.draining)
             deadline = min(deadline, self.publisher.deadline(now))
         if room > 0:
             watched += [(fd, POLLIN) for fd in pipes.fds]

@@ -69,6 +69,20 @@ def _complain(text: str) -> None:
     os.write(2, f"stepwire: error: {text}\n".encode())
 
 
+def _interpreter_hint(program: bytes, code: int) -> str:
+    """The kernel blames a script for what is wrong with its first line."""
+    try:
+        with open(program, "rb") as file:
+            first = file.readline(256)
+    except OSError:
+        return ""
+    if first.endswith(b"\r\n") or first.startswith(b"\xef\xbb\xbf"):
+        return " (it has Windows line ends or a byte order mark: run dos2unix on it)"
+    if code == errno.ENOENT and first.startswith(b"#!"):
+        return f" (its interpreter is missing: {printable(first[2:].strip())})"
+    return " (a script must start with #!)" if code == errno.ENOEXEC else ""
+
+
 def _become_task(
     program: bytes,
     argv: Sequence[bytes],
@@ -108,5 +122,5 @@ def _become_task(
         os.execve(program, list(argv), environment)
     except (OSError, ValueError) as error:
         code = getattr(error, "errno", None) or errno.ENOENT
-        _complain(f"execve(): {printable(argv[0])}: {os.strerror(code)}")
+        _complain(f"execve(): {printable(argv[0])}: {os.strerror(code)}{_interpreter_hint(program, code)}")
         os._exit(code)

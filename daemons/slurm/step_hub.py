@@ -224,8 +224,8 @@ class StepHub:
     def _forward(self, call: Call, request: Forward) -> LoggerStarted:
         if self.step is None:
             raise NotFound("the step has not begun")
-        self.hub.loggers.start(self.step.stored.facts, self.step.key, request.spec, request.token)
-        return LoggerStarted(request.token)
+        facts = self.step.stored.facts
+        return LoggerStarted(self.hub.loggers.start(facts, self.step.key, request.spec, request.token))
 
     def _status(self, call: Call, request: GetStatus) -> FabricStatus:
         daemons, steps = [DaemonStatus("controller", host_name(), os.getpid())], []

@@ -16,11 +16,13 @@ from stepwire.schemas.wire import Buffer, Codec
 
 _REQUEST: Codec[Request] = Codec(Request)
 _OWNER = Identity("owner")
+_STRANGER = Identity("viewer")
 _ROLES = {"control": {"owner", "node", "viewer"}, "ingest": {"owner", "node"}, "feed": {"owner", "viewer"}}
 _MORE = int(zmq.SNDMORE) | NOBLOCK
 _BACKLOG = 4096
 _QUEUED_PUBLICATIONS = 256
-_QUEUED_REQUESTS = 64
+_QUEUED_REQUESTS = 16
+_QUEUED_BATCHES = 16  # per node; ZeroMQ may hold 8 KiB for each, however small
 
 
 class Peer(Struct, frozen=True, gc=False):
@@ -35,7 +37,7 @@ class Server:
         self.control = self._socket(zmq.ROUTER, limits.REQUEST_BYTES)
         self.control.set(zmq.RCVHWM, _QUEUED_REQUESTS)
         self.ingest = self._socket(zmq.PULL, limits.BATCH_BYTES)
-        self.ingest.set(zmq.RCVHWM, limits.UNACKNOWLEDGED_BATCHES)
+        self.ingest.set(zmq.RCVHWM, _QUEUED_BATCHES)
         self.feed = self._socket(zmq.XPUB, 4096)
         self.feed.set(zmq.SNDHWM, _QUEUED_PUBLICATIONS)
         self.feed.set(zmq.XPUB_VERBOSER, 1)
@@ -154,7 +156,7 @@ class Server:
             user = str(frame.get("User-Id"))
         except zmq.ZMQError:
             return _OWNER  # only the private local sockets skip the authenticator
-        return self._identities.get(user, Identity("viewer"))
+        return self._identities.get(user, _STRANGER)
 
 
 def _bind_free_port(socket: Socket, address: str, candidates: Iterator[int]) -> int:

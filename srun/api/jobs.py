@@ -32,9 +32,14 @@ if TYPE_CHECKING:
 class Job:
     """A handle on a job. Dropping it does not affect the job."""
 
-    def __init__(self, id: int, backend: Backend | str | None = None) -> None:
-        self.id = id
+    def __init__(self, id: int | str, backend: Backend | str | None = None) -> None:
+        """Text is looked up as an id, an array task such as 7_3, or a name."""
         self._backend = choose_backend(backend) if backend is None or isinstance(backend, str) else backend
+        if isinstance(id, str):
+            from stepwire.srun.api.targets import resolve
+
+            id = resolve(id, self._backend.name).job.id
+        self.id: int = id
 
     def __repr__(self) -> str:
         return f"Job({self.id})"

@@ -48,6 +48,12 @@ class Target(Struct, frozen=True):
                     found.append(job)
         return found
 
+    def require_one_job(self) -> None:
+        if self.whole_array and (array := self.job.array) and array.count > 1:
+            raise UsageError(
+                f"job {array.job} is an array: name one of its tasks, as in {array.job}_{array.lowest}"
+            )
+
     def steps(self) -> list[StepKey]:
         """The steps that exist now."""
         keys = self.catalog.steps(self.job.id)

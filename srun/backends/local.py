@@ -37,7 +37,9 @@ from stepwire.schemas.messages import (
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.stored import FabricConfig
 from stepwire.srun.backends.base import Wiring
+from stepwire.srun.backends.choice import in_own_job, may_be_configured
 from stepwire.srun.options import Options, job_spec, step_spec
+from stepwire.srun.shims import with_own_commands
 
 MAIN_MODULE = "stepwire.srun.fabric_main"
 
@@ -103,6 +105,8 @@ class LocalBackend:
         cwd: bytes,
         on_wait: Callable[[str], None],
     ) -> StepKey:
+        if may_be_configured() and not in_own_job(environ):
+            environ = with_own_commands(environ)
         spec = step_spec(options, environ, cwd, inside_job=options.jobid is not None)
         forwarding = replace(spec.forwarding, never=wiring.never_forward)
         spec = replace(
@@ -136,7 +140,7 @@ class LocalBackend:
         environ: Mapping[str, str],
         cwd: bytes,
     ) -> int:
-        spec = job_spec(options, environ, cwd, script=script, script_path=script_path)
+        spec = job_spec(options, with_own_commands(environ), cwd, script=script, script_path=script_path)
         with connect() as client:
             return client.call(Submit(new_token(), spec), Submitted).job
 

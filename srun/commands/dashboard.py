@@ -31,7 +31,9 @@ def dashboard(target: str | None, attempt: int | None, backend: str | None) -> i
 
     from stepwire.srun.dashboard.app import Dashboard
 
-    if found:
+    if found and found.whole_array and found.job.array and found.job.array.count > 1:
+        app = Dashboard(found.backend, selected=found.job.array.job)
+    elif found:
         app = Dashboard(found.backend, found.job.id, found.step, attempt)
     else:
         app = Dashboard(choose_backend(backend))

@@ -4,9 +4,7 @@ import shlex
 
 import click
 
-from stepwire.daemons.home import Home
-from stepwire.srun.entry import SLURM_COMMANDS
-from stepwire.srun.shims import install_shims
+from stepwire.srun.shims import own_commands
 
 
 @click.command()
@@ -16,6 +14,4 @@ def env() -> None:
     \b
     Use it as: eval "$(stepwire env)"
     """
-    home = Home.local()
-    folder = install_shims(f"{home.root}/bin", ["stepwire", *SLURM_COMMANDS])
-    click.echo(f'export PATH={shlex.quote(folder)}:"$PATH"')
+    click.echo(f'export PATH={shlex.quote(own_commands())}:"$PATH"')

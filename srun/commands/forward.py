@@ -5,6 +5,7 @@ import os
 import click
 
 from stepwire.fabric.render.labels import SLURM_LABEL
+from stepwire.schemas.errors import NotFound
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.api.targets import resolve
 from stepwire.srun.commands.running import backend_option
@@ -43,6 +44,9 @@ def forward(
     For one that has ended, this returns when the files are complete. Otherwise the logger goes on by itself.
     """
     found = resolve(target, backend, attempt=attempt)
+    found.require_one_job()
+    if not (found.job.active or found.steps()):
+        raise NotFound(f"job {found.job.display_id} has no output that is kept")
     stdout, stderr = (
         file_route(os.fsencode(path), current_directory(), open_mode == "append")
         for path in (output, error or output)

@@ -117,7 +117,7 @@ def _wished_config(
     "--nodes",
     type=click.IntRange(0, limits.LOCAL_NODES),
     envvar="STEPWIRE_NODES",
-    help="Local nodes n1..nN. Default: 4.",
+    help="Local nodes n1..nN. Default: as it runs now, or 4.",
 )
 @click.option(
     "--cpus",

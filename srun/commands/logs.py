@@ -3,6 +3,7 @@
 import click
 
 from stepwire.schemas.errors import UsageError
+from stepwire.schemas.text import printable
 from stepwire.srun.api.feed import Feed
 from stepwire.srun.api.selection import select
 from stepwire.srun.api.targets import resolve
@@ -77,6 +78,11 @@ def logs(
         errors_on_stdout=by_line or bool(stream),
     )
     found = resolve(target, backend, attempt=attempt, to_come=follow)
+    if found.job.state == "PENDING" and not (found.whole_array or as_json):
+        reason = printable(found.backend.job(found.job.id).reason)
+        click.echo(
+            f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
+        )
     if not by_line:
         print_frames(Feed(found, selection, follow=follow), style)
         return

@@ -91,11 +91,20 @@ class Dashboard(App[None]):
     BINDINGS = [Binding("ctrl+c", "quit", priority=True)]
 
     def __init__(
-        self, backend: Backend, job: int | None = None, step: int | None = None, attempt: int | None = None
+        self,
+        backend: Backend,
+        job: int | None = None,
+        step: int | None = None,
+        attempt: int | None = None,
+        *,
+        selected: int | None = None,
     ) -> None:
+        """Without a job it starts with the list of jobs, at the `selected` one."""
         super().__init__()
         self._backend = backend
-        first = ListPage(self, backend, None) if job is None else JobPage(self, backend, job, step, attempt)
+        first = (
+            ListPage(self, backend, selected) if job is None else JobPage(self, backend, job, step, attempt)
+        )
         self.canvas = Canvas(first)
 
     def compose(self) -> ComposeResult:

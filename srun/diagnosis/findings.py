@@ -38,6 +38,8 @@ class Findings(Struct, kw_only=True):
     groups: list[Group]
     notes: list[str]
     """What could not be found out."""
+    job_names: dict[int, str] = {}
+    """As squeue shows them: an array's tasks go by 7_3."""
 
 
 class _Examined(Struct):
@@ -67,7 +69,11 @@ def examine(backend: Backend, catalog: Catalog, keys: Sequence[StepKey], *, stac
     groups = _group([step for step in steps if step.state.info.key.step != BATCH], members)
     groups += _group([step for step in steps if step.state.info.key.step == BATCH], members)
     return Findings(
-        steps=[step.state for step in steps], members=members, groups=groups, notes=[*dict.fromkeys(notes)]
+        job_names={job: catalog.job(job).display_id for job in {each.state.info.key.job for each in steps}},
+        steps=[step.state for step in steps],
+        members=members,
+        groups=groups,
+        notes=[*dict.fromkeys(notes)],
     )
 
 

@@ -106,6 +106,14 @@ def _reasons(job: Job, findings: Findings) -> list[str]:
     return [printable(reason) for reason in dict.fromkeys(reasons) if reason]
 
 
+def _job_list(jobs: set[int], findings: Findings) -> str:
+    """Several jobs are the tasks of one array."""
+    names = [findings.job_names.get(job, str(job)).partition("_") for job in sorted(jobs)]
+    if len(names) == 1 or not all(index for _, _, index in names):
+        return ",".join("".join(name) for name in names)
+    return f"{names[0][0]}_[{format_ranks(int(index) for _, _, index in names)}]"
+
+
 def _headline(group: Group, findings: Findings) -> str:
     members = [findings.members[index] for index in group.tasks]
     steps = {member.step for member in members}
@@ -114,10 +122,10 @@ def _headline(group: Group, findings: Findings) -> str:
     jobs = {step.job for step in steps}
     if len(jobs) > 1:
         kind = "batch scripts" if example.step.step == BATCH else "tasks"
-        who = f"{len(members)} {kind} of jobs {clip(format_ranks(jobs), 24)}"
+        who = f"{len(members)} {kind} of jobs {clip(_job_list(jobs, findings), 24)}"
     elif example.step.step == BATCH:
         of_an_array = any(state.info.key.job not in jobs for state in findings.steps)
-        who = "batch script" + (f" of job {example.step.job}" if of_an_array else "")
+        who = "batch script" + (f" of job {_job_list(jobs, findings)}" if of_an_array else "")
     elif len(steps) > 1:
         who = f"{len(members)} tasks of steps {clip(format_ranks(key.step for key in steps), 24)}"
     else:

@@ -155,7 +155,7 @@ TABLE = (
             variables="SLURM_EXPORT_ENV SRUN_EXPORT_ENV SBATCH_EXPORT"),
     _option("set-env=NAME=VALUE", "set one variable to any text; may be repeated", values.parse_assignment,
             own=True, repeatable=True, keywords="environment"),
-    _option("time|t=TIME", "time limit: M, M:S, H:M:S or D-H[:M[:S]]", parse_time_limit,
+    _option("time|t=TIME", "limit, in whole minutes: M, M:S, H:M:S, D-H[:M[:S]]", parse_time_limit,
             variables="*_TIMELIMIT", keywords="time_limit"),
     _option("signal=[B:]SIGNAL[@SECONDS]", "signal to send before the time limit",
             values.parse_warning_signal, variables="*_SIGNAL"),

@@ -15,6 +15,7 @@ from stepwire.schemas.messages import AwaitJob, Done, JobReport, ReleaseJob, Sub
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.local import connect
 from stepwire.srun.options import Options, allocation_environment, job_spec, parse_command_line
+from stepwire.srun.shims import with_own_commands
 from stepwire.srun.slurm.common import answer_help, current_directory, say
 
 _HANGUP_GRACE_SECONDS = 5.0
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> int:
                 options,
                 job,
                 spec.work_dir,
-                encoded(allocation_environment(options, os.environ)) | report.environment,
+                encoded(allocation_environment(options, with_own_commands(os.environ))) | report.environment,
             )
         finally:
             tell(f"Relinquishing job allocation {job}")

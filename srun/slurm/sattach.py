@@ -52,7 +52,7 @@ def _recent(
 
 
 @click.command("sattach")
-@click.argument("step", metavar="JOB.STEP")
+@click.argument("step", metavar="JOB[.STEP]")
 @click.option("-l", "--label", is_flag=True, help="Put the task number before each line.")
 @click.option("--label-format", help="A label made of {task}, {node} and {time}.")
 @click.option("--layout", is_flag=True, help="Print which tasks run on which node, and exit.")
@@ -78,6 +78,7 @@ def command(
     if input_filter is not None:
         raise UsageError("--input-filter is not supported: start the step with `srun -i TASK`")
     target = resolve(step, backend)
+    target.require_one_job()
     catalog, key = target.catalog, target.single_step()
     state = catalog.state(key)
     if layout:
@@ -90,14 +91,19 @@ def command(
         Shown() if task is None else Shown("one", task) for task in (output_filter, error_filter)
     )
     text = parse_label_format(label_format) if label_format else SLURM_LABEL if label else ""
-    session = Session("sattach", Screen(die_of_broken_pipe), stdout, stderr, text)
+    screen = Screen(die_of_broken_pipe)
+    session = Session("sattach", screen, stdout, stderr, text)
     subscriber = _recent(catalog, key, (stdout, stderr), session, quiet)
     attachment = None
     if not state.outcome and not os.path.samestat(os.fstat(0), os.stat(os.devnull)):
         source = InputSource(0, ends_input=False)
         connect = partial(target.backend.client, key)
         attachment = Attachment(connect, key, len(state.sources), pinning=False, input=source)
-    with raw_terminal(pty), catalog.watch_step(key, follow=True, start=lambda reader: subscriber) as watch:
+    with (
+        raw_terminal(pty) as raw,
+        catalog.watch_step(key, follow=True, start=lambda reader: subscriber) as watch,
+    ):
+        screen.line_end = b"\r\n" if raw else b"\n"
         session.run(watch)
     if attachment:
         attachment.close()

@@ -1,5 +1,6 @@
 """Many nodes: real local ones, and then real publishers on TCP with CURVE, many to a process."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -53,6 +54,7 @@ def _publish(contact, step, nodes, start, lines):
     for node, uplink in uplinks.items():
         uplink.publisher.add(SourceJoined(f"node{node}", [node], time.time_ns()))
     text = b"".join(LINE % line for line in range(lines))
+    gc.freeze()
     while uplinks:
         now = time.monotonic()
         for node in [node for node in uplinks if wake[node] <= now]:

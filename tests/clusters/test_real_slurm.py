@@ -234,7 +234,7 @@ def test_python_api(cluster):
         step = stepwire.run(["sh", "-c", "echo ran; exit 2"], ntasks=2)
         print(step.wait().exit.code, [line.data for line in step.logs() if isinstance(line, stepwire.Line)])
         job = stepwire.submit(wrap="echo batch", output="api.out")
-    task = "trap 'echo bye; exit' TERM; echo try; while :; do sleep 0.1; done"
+        print(job.wait().state, [line.data for line in job.logs() if isinstance(line, stepwire.Line)])
         step = stepwire.run(["sleep", "99"])
         step.cancel()
         print(step.wait().state)

@@ -221,3 +221,42 @@ def test_status_lists_every_daemon(fabric):
     ]
     assert len({each["pid"] for each in daemons if alive(each["pid"])}) == 8
     assert "n[1-2]" in fabric.out("status")
+
+
+def test_inside_a_job_the_slurm_names_are_ours(fabric):
+    fabric.run("sbatch", "--wait", "-o", "out", "--wrap", "command -v scancel")
+    assert fabric.read("out").startswith(bytes(fabric.home))
+    assert fabric.out("salloc", "sh", "-c", "command -v srun").startswith(str(fabric.home))
+
+
+def test_commands_for_one_job_ask_which_task_of_an_array(fabric):
+    fabric.run(
+        "sbatch",
+        "--wait",
+        "-J",
+        "sweep",
+        "-a",
+        "1-3",
+        "--wrap",
+        "exit $((SLURM_ARRAY_TASK_ID / 3))",
+        check=False,
+    )
+    for command in (["sattach", "sweep"], ["forward", "1001", "-o", "out"]):
+        assert b"as in 1001_1" in fabric.run(*command, check=False).stderr
+    report = fabric.out("why", "sweep")
+    assert "job 1001_3" in report and "1001_[1-2]" in report
+
+
+def test_the_same_forward_twice_doubles_nothing(fabric):
+    step = fabric.out("srun", "--detach", "sh", "-c", f"echo 1; {WAIT}; echo 2").strip()
+    for _ in range(2):
+        fabric.run("forward", step, "-o", "out")
+    fabric.touch("go")
+    wait_until(lambda: not fabric.pids("logger"))
+    assert fabric.read("out") == b"1\n2\n"
+
+
+def test_a_task_script_from_windows_gets_its_cause_named(fabric):
+    (fabric.cwd / "task").write_bytes(b"#!/bin/sh\r\necho hi\r\n")
+    (fabric.cwd / "task").chmod(0o755)
+    assert b"Windows line ends" in fabric.run("srun", "./task", check=False).stderr
