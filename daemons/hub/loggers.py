@@ -58,6 +58,10 @@ class LoggerPool:
         dispatcher.on(AwaitFiles, self._await_files)
 
     def start(self, facts: JobFacts, step: StepKey | None, spec: LoggerSpec, identity: int = 0) -> int:
+        """If a logger does just this already, that one's id is returned: two would double the lines."""
+        for other in self.loggers.values():
+            if (other.task.facts, other.task.step, other.task.spec) == (facts, step, spec):
+                return other.task.id
         task = LoggerTask(
             id=identity or new_token(), facts=facts, step=step, spec=spec, contact=self._contact
         )

@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 if ! python3 -c 'import test.test_textwrap' 2>/dev/null; then
-    echo "This Python comes without its test suite. On Debian: apt-get install libpython3-testsuite" >&2
+    echo "This Python comes without its test suite. Debian has it in libpython3.N-testsuite." >&2
     exit 1
 fi
 cat >suites <<'END'
