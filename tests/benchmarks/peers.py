@@ -1,6 +1,7 @@
 """Four labelled tasks under each launcher in turn. Needs root, and the peers installed."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ def race(runs=3):
     """For each figure, the median of each launcher that did not fail."""
     launchers = OURS | {name: command for name, command in PEERS.items() if shutil.which(command.split()[0])}
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
+        os.chmod(folder, 0o755)  # munged insists
         peer = {"SLURM_PEER_DIR": folder, "SLURM_PEER_PORT": "16917", "SLURM_CONF": f"{folder}/slurm.conf"}
         with fabric(**peer) as made:
             made.run("up", program=REPO / "tests/peers/slurm-cluster")

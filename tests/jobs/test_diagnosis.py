@@ -148,8 +148,8 @@ def test_the_jobs_of_an_array_are_compared(cluster):
     job = int(done.stdout)
     lines = cluster.out("why", job).splitlines()
     assert lines[0] == f"array {job} (wrap): 5 jobs; tasks: 1 failed, 4 completed"
-    assert lines[1].startswith(f"* batch script of job {job + 2} on ")
-    assert lines[3].startswith("  4 batch scripts of jobs ")
+    assert lines[1].startswith(f"* batch script of job {job}_2 on ")
+    assert lines[3].startswith(f"  4 batch scripts of jobs {job}_[0-1,3-4]")
     assert cluster.out("why", f"{job}_3").startswith(f"step {job + 3}.batch (batch): COMPLETED")
 
 
