@@ -1,4 +1,4 @@
-"""Time and peak memory of each view of `stepwire logs`. Run: python -m tests.benchmarks.logs_views"""
+"""The time of each view of `stepwire logs`."""
 
 from statistics import median
 

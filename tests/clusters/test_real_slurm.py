@@ -255,3 +255,18 @@ def test_secrets_stay_out_of_the_process_list_and_the_tasks(cluster):
     assert b"SLURM_STEPWIRE" not in cluster.read("env")
     cluster.touch("go")
     assert srun.wait(60) == 0
+
+
+def test_a_time_limit_leaves_a_complete_journal(cluster):
+    cluster.write("task", "trap 'echo bye; exit' TERM; echo up; while :; do sleep 0.2; done")
+    job = cluster.out("sbatch", "--parsable", "-t1", "-N2", "-o", "out", "--wrap", "srun sh task").strip()
+    cluster.await_job_end(job)
+    assert b"DUE TO TIME LIMIT" in cluster.read("out") and cluster.read("out").count(b"bye\n") == 2
+    cluster.run("verify", job)
+
+
+def test_dask_worker_logs(cluster):
+    shutil.copy(REPO / "examples/dask_workers/worker_logs.py", cluster.cwd)
+    env = {"TMPDIR": str(cluster.cwd)}
+    out = cluster.out("worker_logs.py", program=sys.executable, env=env, timeout=170)
+    assert "result: 49" in out and "squaring 7" in out and "/no/such/python" in out
