@@ -22,6 +22,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
 
 _PIN_STRIDE_BYTES = 256 * limits.KIB
+_RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
 
 
@@ -158,7 +159,8 @@ class Attachment:
                     heard = now
                     client.reconnect()
         if self._pinning:
-            client.send(Hold(self._step, None))
+            # Unanswered, it could be lost as we exit, and steps would reach retention out of order.
+            client.call(Hold(self._step, None), Done, patience_seconds=_RELEASE_SECONDS)
 
     def _send_orders(self, client: Client) -> None:
         while self._orders:
