@@ -126,6 +126,7 @@ class Fabric:
             wait_until(lambda: not self.processes(), 20, "the last process to end")
         finally:
             for process in self.processes():
+                print("left behind:", process.as_dict(["name", "ppid", "cmdline"]))
                 process.send_signal(signal.SIGKILL)
         log = self.home / "daemons.log"
         assert not log.exists() or b"Traceback" not in log.read_bytes(), log.read_text()

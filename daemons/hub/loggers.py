@@ -146,13 +146,16 @@ class LoggerPool:
         """The lock makes it the only writer of its files, also across a restart of the hub."""
         if (lock := processes.try_lock(self._lock_path(logger))) is not None:
             try:
-                logger.pid = processes.fork(
-                    "logger", partial(run_logger, self._home, logger.task), keep=[lock]
-                )
+                logger.pid = processes.fork("logger", partial(self._be_logger, logger.task), keep=[lock])
                 self._children.add(logger.pid)
                 os.write(lock, b"%10d" % logger.pid)
             finally:
                 os.close(lock)
+
+    def _be_logger(self, task: LoggerTask) -> None:
+        if not self._host.recoverable:  # no hub will come to take its report
+            processes.die_with_parent()
+        run_logger(self._home, task)
 
     def _take(self, report: LoggerReport) -> Done:
         logger = self.loggers.get(report.logger)

@@ -124,6 +124,8 @@ def _run(task: BatchTask, argv: list[bytes], environment: dict[bytes, bytes], sc
     _end_background_steps(Home(os.fsdecode(task.home)), hub)
     os.close(lifeline_in)
     _await({hub}, _HUB_SECONDS)
+    # Once we are gone, a Slurm that tracks processes by their parents would lose sight of these.
+    processes.signal_all(processes.family([os.getpid()]) - {os.getpid()}, signal.SIGKILL)
     remove_file(script_path)
     end_like(exit)
 
