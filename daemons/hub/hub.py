@@ -154,6 +154,7 @@ class Hub:
     def _tick(self, seconds: float, now: float) -> None:
         self._supervisor.tick(seconds, now)
         self.host.tick()
+        self.server.lanes.drop_idle()
         self.loggers.tick(seconds)
         self._probes.tick(seconds)
         self.dispatcher.tick(seconds)

@@ -34,6 +34,7 @@ class JournalReader:
         self._checked: Segment | None = None
         self._block = b""
         self._block_position = 0
+        self._among_large = False
 
     def segments(self) -> list[Segment]:
         self._segments = records.segments_among(self._files.names(self._folder))
@@ -122,7 +123,10 @@ class JournalReader:
     def _record_at(self, position: int, backwards: bool) -> Record | None:
         header = self._header_in_block(position)
         if header is None:
-            self._load(position, _BLOCK_BYTES, _BLOCK_BYTES * 7 // 8 if backwards else 0)
+            if self._among_large:
+                self._load(position, HEADER_BYTES)
+            else:
+                self._load(position, _BLOCK_BYTES, _BLOCK_BYTES * 7 // 8 if backwards else 0)
             header = self._header_in_block(position)
         record = None
         if header:
@@ -133,7 +137,8 @@ class JournalReader:
         if record is None or record.position != position:
             self._block = b""  # an unfinished end may be cut back and written anew
             return None
-        if len(self._block) > _BLOCK_BYTES:
+        self._among_large = len(self._block) > _BLOCK_BYTES
+        if self._among_large:
             self._block, self._block_position = self._block[record.end - self._block_position :], record.end
         return record
 

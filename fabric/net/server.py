@@ -7,6 +7,7 @@ from msgspec import Struct
 from zmq.utils import z85
 
 from stepwire.fabric.net import sockets
+from stepwire.fabric.net.lane import TICKET_PREFIX, Lanes
 from stepwire.fabric.net.sockets import NOBLOCK, POLLIN, Socket
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact, Identity, KeyPair
@@ -43,6 +44,7 @@ class Server:
         self.feed.set(zmq.XPUB_VERBOSER, 1)
         self._sockets = {"control": self.control, "ingest": self.ingest, "feed": self.feed}
         self.watched: list[tuple[Socket | int, int]] = [(each, POLLIN) for each in self._sockets.values()]
+        self.lanes = Lanes()
         self.authenticator: Socket | None = None
         self._identify: Callable[[str], Identity | None] = lambda _: None
         self._identities: dict[str, Identity] = {}
@@ -96,9 +98,18 @@ class Server:
             self.authenticator.send_multipart([version, request, *verdict, b""])
 
     def next_output(self) -> tuple[Buffer, Identity] | None:
+        """The message is valid until the next call."""
+        self.lanes.release()
         while sockets.readable(self.ingest):
             if frame := self._single_part(self.ingest, limits.BATCH_BYTES):
-                return frame.buffer, self._sender(frame)
+                message = frame.buffer
+                if message[: len(TICKET_PREFIX)] != TICKET_PREFIX:
+                    return message, self._sender(frame)
+                try:
+                    if carried := self.lanes.redeem(message):
+                        return carried, self._sender(frame)
+                except Malformed:
+                    self.dropped += 1
         return None
 
     def next_request(self) -> tuple[Peer, Request] | None:

@@ -4,13 +4,14 @@ import os
 
 import zmq
 
-from stepwire.fabric.net import sockets
+from stepwire.fabric.net import lane, sockets
 from stepwire.fabric.net.client import REPLY
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Ack, Attach, FromHub, Request, ToHub
+from stepwire.schemas.wire import Buffer
 
 _REATTACH_SECONDS = 0.45
 _LAST_RECONNECT_SECONDS = 30.0
@@ -20,12 +21,14 @@ class Uplink:
     def __init__(self, contact: Contact, step: StepKey, source: int, now: float) -> None:
         self.publisher = Publisher(step, source, now)
         self._contact = contact
+        self._lane: lane.Lane | None = None
         self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
         self._connect(now)
 
     def close(self) -> None:
         self._push.close()
         self.socket.close()
+        self._close_lane()
 
     def send(self, message: ToHub) -> None:
         sockets.send(self.socket, wire.encode(Request(0, message)))
@@ -41,9 +44,10 @@ class Uplink:
                 self.close()
                 self._connect(now)
             else:
+                self._close_lane()  # a hub that died has not freed its slots
                 self._attach(now)
         for message in publisher.outgoing(now):
-            sockets.send(self._push, message)
+            sockets.send(self._push, message if len(message) < lane.LEAST_BYTES else self._by_lane(message))
 
     def receive(self) -> list[FromHub]:
         """Takes acknowledgements itself, and returns all other messages."""
@@ -56,6 +60,20 @@ class Uplink:
             else:
                 messages.append(body)
         return messages
+
+    def _by_lane(self, message: Buffer) -> Buffer:
+        if self._lane is None:
+            try:
+                self._lane = lane.Lane()
+            except OSError:
+                return message
+            sockets.send(self._push, self._lane.offer)
+        return self._lane.carry(message)
+
+    def _close_lane(self) -> None:
+        if self._lane:
+            self._lane.close()
+            self._lane = None
 
     def _connect(self, now: float) -> None:
         self._push, _ = sockets.connect(zmq.PUSH, self._contact.ingest, self._contact)

@@ -22,6 +22,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
 
 _PIN_STRIDE_BYTES = 256 * limits.KIB
+_PIN_SECONDS = 0.02
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
 
@@ -76,6 +77,7 @@ class Attachment:
         self._input = input
         self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
         self._position = self._pinned = 0
+        self._awaits_stride = True
         self._orders: deque[Order] = deque(maxlen=256)
         self._stopping = False
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -87,7 +89,8 @@ class Attachment:
         self._position = position
         if self._pinning and position - self._pinned >= _PIN_STRIDE_BYTES:
             self._pinned = position
-            self._nudge()
+            if self._awaits_stride:
+                self._nudge()
 
     def order(self, order: Order) -> None:
         """Safe in a signal handler."""
@@ -124,10 +127,12 @@ class Attachment:
 
     def _serve(self, client: Client) -> None:
         held, heard = 0, time.monotonic()
-        beat_at = heard + limits.HEARTBEAT_SECONDS
+        beat_at, hold_at = heard + limits.HEARTBEAT_SECONDS, heard
         while not self._stopping:
             now = time.monotonic()
-            deadline = beat_at
+            # In a flood the pin moves by the clock, which spares both threads a wake-up for each frame.
+            self._awaits_stride = now >= hold_at
+            deadline = beat_at if self._awaits_stride and held == self._pinned else hold_at
             watched: list[tuple[object, int]] = [
                 (client.socket, sockets.POLLIN),
                 (self._woken, sockets.POLLIN),
@@ -151,7 +156,9 @@ class Attachment:
                     self._feeder.receive(message)
                 elif isinstance(message, Refusal):
                     self._feeder = None
-            if now >= beat_at or held != self._pinned:
+            if now >= beat_at or (held != self._pinned and now >= hold_at):
+                if held != self._pinned:
+                    hold_at = now + _PIN_SECONDS
                 held, beat_at = self._pinned, now + limits.HEARTBEAT_SECONDS
                 if self._pinning:
                     client.send(Hold(self._step, self._position))
