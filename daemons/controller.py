@@ -39,7 +39,7 @@ class Controller:
         cpus = dict.fromkeys([*local_node_names(config), *config.remote_nodes], config.cpus)
         self._scheduler = Scheduler(hub, home, table, cpus)
         self._requests = JobRequests(hub, home, self._scheduler)
-        self._retention = Retention(home.jobs, config.settings)
+        self._retention = Retention(home.jobs, config.settings, hub.host.disk.trash)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
         self._running = True

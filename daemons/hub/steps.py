@@ -12,8 +12,9 @@ from stepwire.daemons.home import Home
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
 from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
 from stepwire.daemons.hub.syncer import Syncer
+from stepwire.daemons.hub.trash import TrashingDisk
 from stepwire.fabric.collector import Collector, LiveStep
-from stepwire.fabric.disk import LocalDisk, list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.journal.reader import END
 from stepwire.fabric.net.server import Server
 from stepwire.schemas.errors import Malformed, NotFound
@@ -35,7 +36,7 @@ class StepHost:
     """Is the collector's outlet. Others hear of a step's progress through the three lists of callbacks."""
 
     def __init__(self, home: Home, settings: Settings, server: Server, dispatcher: Dispatcher) -> None:
-        self.disk = LocalDisk(home.jobs)
+        self.disk = TrashingDisk(home.jobs)
         self.collector = Collector(
             self.disk, self, min(settings.step_quota_bytes, settings.total_quota_bytes)
         )

@@ -1,8 +1,8 @@
 """Keeping the folder of all jobs within its quota, by removing the oldest of what has finished."""
 
 import os
-import shutil
 
+from stepwire.daemons.hub.trash import Trash
 from stepwire.fabric.disk import list_folder
 from stepwire.schemas.ids import StepKey, step_in_folder
 from stepwire.schemas.stored import Settings
@@ -31,8 +31,9 @@ def fair_share(sizes: list[int], total: int) -> int:
 class Retention:
     """Knows only steps and jobs that nothing needs any more."""
 
-    def __init__(self, root: str, settings: Settings) -> None:
+    def __init__(self, root: str, settings: Settings, trash: Trash) -> None:
         self._root = root
+        self._trash = trash
         self._settings = settings
         self._steps: dict[StepKey, int] = {}
         self._jobs: dict[int, None] = {}
@@ -61,22 +62,14 @@ class Retention:
         room = self._settings.total_quota_bytes - active_bytes
         while self._steps and (self.size_bytes > room or len(self._steps) > self._settings.kept_steps):
             key = next(iter(self._steps))
-            self.size_bytes -= self._steps.pop(key)
-            self._remove(key.folder)
+            self._trash.take(key.folder, self._forget(key))
         while len(self._jobs) > self._settings.kept_steps:
             job = next(job for job in self._jobs if job != newest_job)
             del self._jobs[job]
-            for name in list_folder(f"{self._root}/{job}"):
-                if step := step_in_folder(job, name):
-                    self.size_bytes -= self._steps.pop(step, 0)
-            self._remove(str(job))
+            steps = (step_in_folder(job, name) for name in list_folder(f"{self._root}/{job}"))
+            self._trash.take(str(job), sum(self._forget(step) for step in steps if step))
 
-    def _remove(self, folder: str) -> None:
-        # Renamed first, so that a reader finds all of a journal or none of it.
-        path, trash = f"{self._root}/{folder}", f"{self._root}/.removed"
-        shutil.rmtree(trash, ignore_errors=True)
-        try:
-            os.rename(path, trash)
-        except OSError:
-            trash = path
-        shutil.rmtree(trash, ignore_errors=True)
+    def _forget(self, key: StepKey) -> int:
+        size_bytes = self._steps.pop(key, 0)
+        self.size_bytes -= size_bytes
+        return size_bytes

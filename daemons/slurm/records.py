@@ -6,6 +6,7 @@ import time
 from msgspec import Struct
 
 from stepwire.daemons.home import Home
+from stepwire.daemons.hub.trash import Trash
 from stepwire.daemons.jobs.catalog import Catalog
 from stepwire.daemons.jobs.retention import Retention
 from stepwire.daemons.processes import is_alive
@@ -71,7 +72,7 @@ def set_aside(home: Home, folder: str) -> None:
         os.rename(f"{home.jobs}/{folder}", f"{home.root}/earlier/{folder.replace('/', '.')}-{time.time_ns()}")
 
 
-def sweep(home: Home, settings: Settings) -> None:
+def sweep(home: Home, settings: Settings, trash: Trash) -> None:
     """Applies the total quota. No daemon is there to do it, so a hub does as it ends, every few minutes."""
     stamp = f"{home.root}/swept"
     if os.path.exists(stamp) and abs(time.time() - os.stat(stamp).st_mtime) < _SWEEP_SECONDS:
@@ -86,6 +87,6 @@ def sweep(home: Home, settings: Settings) -> None:
             and time.time() - os.stat(os.path.dirname(path)).st_mtime < _ABANDONED_SECONDS
         ):
             busy.add(step)
-    retention = Retention(home.jobs, settings)
+    retention = Retention(home.jobs, settings, trash)
     retention.survey(jobs, {step.job for step in busy}, busy)
     retention.enforce(0, max(jobs, default=0))

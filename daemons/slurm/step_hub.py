@@ -124,10 +124,12 @@ class StepHub:
             remove_file(records.address_path(self._home, self.step.key))
         self.hub.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+        trash = self.hub.host.disk.trash
         try:
-            records.sweep(self._home, self._settings)
+            records.sweep(self._home, self._settings, trash)
         except (OSError, StepwireError):
             pass  # the next hub will
+        trash.close()
 
     def _wind_up(self, step: HostedStep, seconds: float) -> None:
         for index, source in enumerate(step.state.sources):
