@@ -1,14 +1,17 @@
 """Input runs the other way, with its own credit, and is never stored. Neither end has a socket or a clock."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sized
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from stepwire.schemas import limits
+from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Fed, Feed
 
+P = TypeVar("P", bound=Sized)
 _KEPT_CHUNKS = 256
 _FIRST_POLL_SECONDS = 0.002
 _LAST_POLL_SECONDS = 0.5
@@ -22,6 +25,7 @@ class Feeder:
         self._identity = identity
         self._consumed = dict.fromkeys(sources, 0)
         self._unheard = set(self._consumed)
+        self._without_parcels = set(self._consumed)
         self._kept: deque[Feed] = deque()
         self._outbox: list[Feed] = []
         self.size = 0
@@ -35,9 +39,17 @@ class Feeder:
         """No task reads any more."""
         return not self._consumed
 
+    @property
+    def parcels_open(self) -> bool:
+        """Every node that still reads can open the sender's parcels."""
+        return not self._without_parcels
+
+    @property
+    def kept_from(self) -> int:
+        return self._kept[0].offset if self._kept else self.size
+
     def room(self) -> int:
-        kept_bytes = self.size - self._kept[0].offset if self._kept else 0
-        full = kept_bytes + limits.INPUT_CHUNK_BYTES > limits.INPUT_WINDOW_BYTES
+        full = self.size - self.kept_from + limits.INPUT_CHUNK_BYTES > limits.INPUT_WINDOW_BYTES
         if full or self.closed or self._ended or len(self._kept) >= _KEPT_CHUNKS:
             return 0
         return limits.INPUT_CHUNK_BYTES
@@ -60,6 +72,10 @@ class Feeder:
             del self._consumed[fed.source]
         else:
             self._consumed[fed.source] = max(self._consumed[fed.source], fed.consumed)
+        if fed.closed or fed.opens_parcels:
+            self._without_parcels.discard(fed.source)
+        else:
+            self._without_parcels.add(fed.source)
         slowest = min(self._consumed.values(), default=self.size)
         while self._kept and self._kept[0].offset + len(self._kept[0].data) <= slowest:
             self._kept.popleft()
@@ -88,16 +104,21 @@ class _Progress(Struct):
     received: int = 0
     consumed: int = 0
     resend_round: int = -1
+    opens_parcels: bool | None = None
+    """None until one has been tried. After a failure, the feeder is asked for plain data for good."""
 
 
-class InputBuffer:
+class InputBuffer(Generic[P]):
     """A node's copy of the input. Each task reads at its own pace; one that has closed holds up nobody."""
 
-    def __init__(self, step: StepKey, source: int, tasks: Iterable[int]) -> None:
+    def __init__(
+        self, step: StepKey, source: int, tasks: Iterable[int], open_parcel: Callable[[SharedMemory], P | None]
+    ) -> None:
+        self._open_parcel = open_parcel
         self._step = step
         self._source = source
         self._read = dict.fromkeys(tasks, 0)
-        self._chunks: deque[Feed] = deque()
+        self._chunks: deque[tuple[int, memoryview | P]] = deque()
         self._start = 0
         self._end = 0
         self._ended = False
@@ -106,27 +127,26 @@ class InputBuffer:
 
     def receive(self, feed: Feed) -> None:
         progress = self._feeders.setdefault(feed.feeder, _Progress())
-        has_room = self._end - self._start < limits.INPUT_FEEDERS * limits.INPUT_WINDOW_BYTES
+        has_room = self._end - self._start < limits.INPUT_BUFFER_BYTES
         if feed.offset == progress.received and self._read and not self._ended and has_room:
             self._ended = feed.end
-            if len(feed.data):
-                self._chunks.append(feed)
-                self._end += len(feed.data)
-                progress.received += len(feed.data)
-                return
-        if not len(feed.data):
+            if feed.size:
+                self._take(feed, progress)
+        if not feed.size:
+            if feed.parcel and progress.opens_parcels is None:
+                progress.opens_parcels = self._open_parcel(feed.parcel) is not None
             if feed.offset > progress.received:
                 progress.resend_round = feed.round
             self._to_answer.add(feed.feeder)
 
-    def unread(self, task: int) -> list[memoryview]:
+    def unread(self, task: int) -> tuple[memoryview | P, int] | None:
+        """The task's next chunk, and how much of that it has had."""
         skip = self._read[task] - self._start
-        parts = []
-        for chunk in self._chunks:
-            if skip < len(chunk.data):
-                parts.append(chunk.data[skip:])
-            skip = max(0, skip - len(chunk.data))
-        return parts
+        for _, chunk in self._chunks:
+            if skip < len(chunk):
+                return chunk, skip
+            skip -= len(chunk)
+        return None
 
     def at_end(self, task: int) -> bool:
         return self._ended and self._read[task] == self._end
@@ -145,15 +165,33 @@ class InputBuffer:
         answers = []
         for feeder in self._to_answer:
             known = self._feeders[feeder]
-            closed = not self._read
-            answers.append(Fed(self._step, self._source, feeder, known.consumed, closed, known.resend_round))
+            answers.append(
+                Fed(
+                    self._step,
+                    self._source,
+                    feeder,
+                    known.consumed,
+                    closed=not self._read,
+                    resend_round=known.resend_round,
+                    opens_parcels=bool(known.opens_parcels),
+                )
+            )
         self._to_answer.clear()
         return answers
 
+    def _take(self, feed: Feed, progress: _Progress) -> None:
+        chunk = self._open_parcel(feed.parcel) if feed.parcel else feed.data
+        if chunk is None:
+            progress.opens_parcels = False  # the next poll shows the chunk as lost
+            return
+        self._chunks.append((feed.feeder, chunk))
+        self._end += len(chunk)
+        progress.received += len(chunk)
+
     def _release(self) -> None:
         slowest = min(self._read.values(), default=self._end)
-        while self._chunks and self._start + len(self._chunks[0].data) <= slowest:
-            chunk = self._chunks.popleft()
-            self._start += len(chunk.data)
-            self._feeders[chunk.feeder].consumed += len(chunk.data)
-            self._to_answer.add(chunk.feeder)
+        while self._chunks and self._start + len(self._chunks[0][1]) <= slowest:
+            feeder, chunk = self._chunks.popleft()
+            self._start += len(chunk)
+            self._feeders[feeder].consumed += len(chunk)
+            self._to_answer.add(feeder)

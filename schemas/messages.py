@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from stepwire.schemas import limits
+from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
@@ -255,6 +256,12 @@ class Feed(Message):
     data: memoryview = memoryview(b"")
     end: bool = False
     round: int = 0
+    parcel: SharedMemory | None = None
+    """Has the data instead, for nodes that have said that they can open it."""
+
+    @property
+    def size(self) -> int:
+        return self.parcel.size if self.parcel else len(self.data)
 
 
 # Nodes
@@ -291,6 +298,7 @@ class Fed(Message):
     consumed: int
     closed: bool = False
     resend_round: int = -1
+    opens_parcels: bool = False
 
 
 class ProbeAnswer(Message):

@@ -29,13 +29,14 @@ class _Pipe(Struct, gc=False):
     """After its task's exit: the most that can still be in the pipe from before."""
 
 
-def enlarge(fd: int) -> None:
-    """Readies a pipe, and this process, for a flood."""
+def enlarge(fd: int) -> bool:
+    """Readies a pipe, and this process, for a flood. Returns whether the pipe is large now."""
     keep_freed_buffers()
     try:
         fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
     except OSError:
-        pass  # not a pipe, or the user's share of pipe memory is used up
+        return False  # not a pipe, or the user's share of pipe memory is used up
+    return True
 
 
 class OutputPipes:

@@ -85,8 +85,10 @@ class Stepd:
                 self._killing_since = self._killing_since or now
                 self._signal(signal.SIGKILL)
                 self._kill_at = now + _KILL_REPEAT_SECONDS
+            if now >= self._input.deadline:
+                self._input.resume()
             if not source.done:
-                source.turn(self._kill_at if self._children_left else _NEVER)
+                source.turn(min(self._input.deadline, self._kill_at if self._children_left else _NEVER))
         remove_file(self._script_path)
 
     def _wind_up(self, now: float) -> None:

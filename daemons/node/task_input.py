@@ -1,25 +1,34 @@
 """Passing input on to the tasks' pipes."""
 
 import os
+import time
 from functools import partial
 
 from stepwire.daemons.node.pipes import enlarge
 from stepwire.daemons.node.source import Source
 from stepwire.fabric.feeder import InputBuffer
+from stepwire.fabric.net.parcels import Parcel
 from stepwire.schemas import limits
 from stepwire.schemas.messages import Feed
 
 _END_OF_FILE_KEY = b"\x04"
 _BUSY_BYTES = 32 * limits.KIB
+_ENLARGED_PIPES = 16
+# A full pipe has room again after its reader's first small read. This lets it empty further.
+_REST_SECONDS = 0.001
+_NEVER = float("inf")
 
 
 class TaskInput:
     def __init__(self, source: Source, fds: dict[int, int]) -> None:
         """`fds` has the writing end for each task that is fed."""
+        self.deadline = _NEVER
+        """When to call `resume`."""
         self._source = source
         self._fds = fds
-        self._buffer = InputBuffer(source.publisher.step, source.publisher.source, fds)
-        self._enlarged = False
+        self._buffer = InputBuffer(source.publisher.step, source.publisher.source, fds, Parcel.open)
+        self._large: set[int] | None = None
+        self._resting: set[int] = set()
         source.on_feed = self._feed
         for fd in fds.values():
             os.set_blocking(fd, False)
@@ -28,39 +37,47 @@ class TaskInput:
         """The task has ended or closed its input. The others go on without it."""
         if (fd := self._fds.pop(task, None)) is not None:
             self._source.writers.pop(fd, None)
+            self._resting.discard(task)
             os.close(fd)
             self._buffer.close(task)
         self._answer()
 
+    def resume(self) -> None:
+        resting, self._resting, self.deadline = self._resting, set(), _NEVER
+        for task in resting:
+            self._write(task)
+
     def _feed(self, feed: Feed) -> None:
         self._buffer.receive(feed)
-        if len(feed.data) >= _BUSY_BYTES and not self._enlarged:
-            self._enlarged = True
-            for fd in list(self._fds.values())[:16]:
-                enlarge(fd)
-        for task in list(self._fds):
+        if feed.size >= _BUSY_BYTES and self._large is None:
+            self._large = {task for task, fd in list(self._fds.items())[:_ENLARGED_PIPES] if enlarge(fd)}
+        for task in self._fds.keys() - self._resting:
             self._write(task)
         self._answer()
 
     def _write(self, task: int) -> None:
-        fd = self._fds[task]
+        fd, buffer, moved = self._fds[task], self._buffer, False
+        self._source.writers.pop(fd, None)
         try:
-            if parts := self._buffer.unread(task):
-                self._buffer.advance(task, os.writev(fd, parts[:64]))
-            if self._buffer.at_end(task):
+            while found := buffer.unread(task):
+                chunk, start = found
+                size = chunk.write_to(fd, start) if isinstance(chunk, Parcel) else os.write(fd, chunk[start:])
+                buffer.advance(task, size)
+                moved = True
+                if start + size < len(chunk):
+                    raise BlockingIOError
+            if buffer.at_end(task):
                 if os.isatty(fd):
                     os.write(fd, _END_OF_FILE_KEY)
                 self.close(task)
-                return
         except BlockingIOError:
-            pass
+            if moved and self._large and task in self._large:
+                self._resting.add(task)
+                self.deadline = min(self.deadline, time.monotonic() + _REST_SECONDS)
+            else:
+                self._source.writers[fd] = partial(self._write, task)
         except OSError:
             self.close(task)
-            return
-        if self._buffer.unread(task):
-            self._source.writers[fd] = partial(self._write, task)
-        else:
-            self._source.writers.pop(fd, None)
         self._answer()
 
     def _answer(self) -> None:

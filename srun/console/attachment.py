@@ -13,9 +13,11 @@ from collections import deque
 from collections.abc import Callable
 
 from stepwire.daemons import processes
+from stepwire.daemons.node.pipes import enlarge
 from stepwire.fabric.feeder import Feeder
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import Client, new_token
+from stepwire.fabric.net.parcels import Parcels
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.ids import StepKey
@@ -25,6 +27,7 @@ _PIN_STRIDE_BYTES = 256 * limits.KIB
 _PIN_SECONDS = 0.02
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
+_BUSY_INPUT_BYTES = 32 * limits.KIB
 
 
 class InputSource:
@@ -34,6 +37,7 @@ class InputSource:
         """Without `ends_input`, its end closes the tasks' input only if it has sent something."""
         self.fd = self._reading = fd
         self.ends_input = ends_input
+        self._enlarged = False
         self._terminal = os.isatty(fd)
         if self._terminal or stat.S_ISFIFO(os.fstat(fd).st_mode):
             try:  # a second opening, as others share the first one's flags
@@ -49,11 +53,15 @@ class InputSource:
 
     def read(self, size: int) -> bytes | None:
         try:
-            return os.read(self._reading, size)
+            data = os.read(self._reading, size)
         except BlockingIOError:
             return None
         except OSError as error:
             return None if error.errno == errno.EIO and self.in_background() else b""
+        if len(data) >= _BUSY_INPUT_BYTES and not self._enlarged:
+            self._enlarged = True
+            enlarge(self._reading)
+        return data
 
     def close(self) -> None:
         if self._reading != self.fd:
@@ -76,6 +84,7 @@ class Attachment:
         self._pinning = pinning
         self._input = input
         self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
+        self._parcels = Parcels() if input else None
         self._position = self._pinned = 0
         self._awaits_stride = True
         self._orders: deque[Order] = deque(maxlen=256)
@@ -124,6 +133,8 @@ class Attachment:
         finally:
             if self._input:
                 self._input.close()
+            if self._parcels:
+                self._parcels.close()
 
     def _serve(self, client: Client) -> None:
         held, heard = 0, time.monotonic()
@@ -138,8 +149,7 @@ class Attachment:
                 (self._woken, sockets.POLLIN),
             ]
             if self._feeder and self._input:
-                for feed in self._feeder.outgoing(now):
-                    client.send(feed)
+                self._send_input(client, self._feeder, now)
                 deadline = min(deadline, self._feeder.deadline())
                 if self._input.in_background():
                     deadline = min(deadline, now + _FOREGROUND_CHECK_SECONDS)
@@ -176,6 +186,15 @@ class Attachment:
                 client.call(request, Done, patience_seconds=limits.LINK_PATIENCE_SECONDS)
             except NotFound:
                 pass  # the step has ended
+
+    def _send_input(self, client: Client, feeder: Feeder, now: float) -> None:
+        assert self._parcels
+        self._parcels.release(feeder.kept_from)
+        for feed in feeder.outgoing(now):
+            if not feed.size:
+                client.send(self._parcels.offer(feed))
+            else:
+                client.send(self._parcels.wrap(feed) if feeder.parcels_open else feed)
 
     def _read_input(self, source: InputSource) -> None:
         feeder = self._feeder
