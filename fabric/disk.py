@@ -106,6 +106,13 @@ def remove_file(path: str) -> None:
         pass
 
 
+def remove_folder(path: str) -> None:
+    """With all that is in it, as far as that can be done."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def list_folder(path: str) -> list[str]:
     try:
         return os.listdir(path)

@@ -1,8 +1,9 @@
 """Versioned encodings of messages and stored files."""
 
 import re
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
@@ -69,6 +70,34 @@ class Codec(Generic[T]):
 
 
 _codecs: list[Codec[Any]] = []
+
+
+class _Sealed(msgspec.Struct, array_like=True):
+    id: int
+    body: msgspec.Raw
+
+
+class _Tagged(msgspec.Struct):
+    type: str
+
+
+_SEALED: Codec[_Sealed] = Codec(_Sealed)
+_TAGGED: Codec[_Tagged] = Codec(_Tagged)
+
+
+class EnvelopeCodec(Generic[T]):
+    """Decodes an id with a body. A decoder for the whole union would add 7 ms to the start of each process."""
+
+    def __init__(self, envelope: Callable[[int, Any], T], bodies: Any) -> None:
+        self._envelope = envelope
+        self._bodies: dict[str, Codec[Any]] = {kind.__name__: Codec(kind) for kind in get_args(bodies)}
+
+    def decode(self, message: Buffer) -> T:
+        sealed = _SEALED.decode(message)
+        body = memoryview(sealed.body)
+        if (codec := self._bodies.get(_TAGGED.unpack(body).type)) is None:
+            raise Malformed("malformed data: no such kind of message")
+        return self._envelope(sealed.id, codec.unpack(body))
 
 
 def prepare_codecs() -> list[object]:

@@ -2,10 +2,9 @@
 
 import os
 import queue
-import shutil
 import threading
 
-from stepwire.fabric.disk import LocalDisk, list_folder, remove_file
+from stepwire.fabric.disk import LocalDisk, list_folder, remove_file, remove_folder
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas import limits
 
@@ -15,7 +14,7 @@ _FINISH_SECONDS = 30.0
 
 def _remove(path: str) -> None:
     if os.path.isdir(path):
-        shutil.rmtree(path, ignore_errors=True)
+        remove_folder(path)
     else:
         remove_file(path)
 

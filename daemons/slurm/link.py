@@ -46,7 +46,8 @@ def bootstrap(module: str, *, run: bool = True) -> str:
     """Code for `python -E -c`. It finds our packages as this process does, and never the job's own files."""
     extra = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(":") if path]
     load = f"try: from {module} import main\nexcept ImportError: sys.exit(3)"
-    return f"import sys\nsys.path[:1] = {extra!a}\n{load}" + ("\nmain()" if run else "")
+    quicken = "try: from stepwire.daemons.startup import quicken; quicken()\nexcept ImportError: pass"
+    return f"import sys\nsys.path[:1] = {extra!a}\n{quicken}\n{load}" + ("\nmain()" if run else "")
 
 
 def job_number() -> int:

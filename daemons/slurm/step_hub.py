@@ -1,7 +1,6 @@
 """A hub for one step of a real Slurm. It lives as long as the step, so a cluster needs no standing daemon."""
 
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.jobs.building import user_name
 from stepwire.daemons.jobs.catalog import Catalog
 from stepwire.daemons.slurm import records
-from stepwire.fabric.disk import remove_file
+from stepwire.fabric.disk import remove_file, remove_folder
 from stepwire.fabric.net.keys import new_pair
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.contact import Identity
@@ -73,7 +72,7 @@ class StepHub:
                 holders.get,
             )
         except StepwireError:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_folder(self._folder)
             raise
         self.contact = replace(contact, keys=keys)
         self.node_contact = replace(contact, keys=node_keys)
@@ -123,7 +122,7 @@ class StepHub:
         if self.step:
             remove_file(records.address_path(self._home, self.step.key))
         self.hub.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_folder(self._folder)
         trash = self.hub.host.disk.trash
         try:
             records.sweep(self._home, self._settings, trash)

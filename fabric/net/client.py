@@ -25,12 +25,12 @@ from stepwire.schemas.messages import (
     ToHub,
     Waiting,
 )
-from stepwire.schemas.wire import Codec
+from stepwire.schemas.wire import EnvelopeCodec
 
 __all__ = ["Client", "RemoteFiles", "new_token"]
 
 T = TypeVar("T")
-REPLY: Codec[Reply] = Codec(Reply)
+REPLY = EnvelopeCodec(Reply, FromHub)
 REPEAT_SECONDS = 1.0
 
 

@@ -12,10 +12,10 @@ from stepwire.fabric.net.sockets import NOBLOCK, POLLIN, Socket
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact, Identity, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError, VersionError
-from stepwire.schemas.messages import FromHub, Reply, Request
-from stepwire.schemas.wire import Buffer, Codec
+from stepwire.schemas.messages import FromHub, Reply, Request, ToHub
+from stepwire.schemas.wire import Buffer, EnvelopeCodec
 
-_REQUEST: Codec[Request] = Codec(Request)
+_REQUEST = EnvelopeCodec(Request, ToHub)
 _OWNER = Identity("owner")
 _STRANGER = Identity("viewer")
 _ROLES = {"control": {"owner", "node", "viewer"}, "ingest": {"owner", "node"}, "feed": {"owner", "viewer"}}

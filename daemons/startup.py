@@ -1,0 +1,21 @@
+"""Shortens the start of a process of our own. A program that uses the Python API is left as it is."""
+
+import gc
+import sys
+
+_OBJECTS_PER_COLLECTION = 50_000
+_UNNEEDED = "typing_extensions"
+
+
+def quicken() -> None:
+    """To be called before any other import. It takes a sixth off the time of those."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # modules are many objects, and none of them garbage
+    if _UNNEEDED not in sys.modules:
+        # msgspec loads it where it is installed, and `inspect` with it, for types that no schema has.
+        sys.modules[_UNNEEDED] = None  # type: ignore[assignment]
+        try:
+            import msgspec  # noqa: F401
+        except ImportError:
+            pass  # the next import of it says what is wrong, if anything is
+        finally:
+            del sys.modules[_UNNEEDED]
