@@ -22,8 +22,11 @@ _LOG_BYTES = 4 << 20
 def stat_fields(pid: int) -> list[bytes] | None:
     """/proc/PID/stat from the state on: 0 state, 1 parent, 2 group, 3 session, 11-12 CPU ticks, 19 start."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read(1024).rpartition(b") ")[2].split() or None
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(fd, 1024).rpartition(b") ")[2].split() or None
+        finally:
+            os.close(fd)
     except OSError:
         return None
 
@@ -40,6 +43,7 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+@cache
 def machine() -> str:
     return f"{boot_id()}:{os.stat('/proc/self/ns/pid').st_ino}"
 

@@ -21,6 +21,8 @@ _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
 _SECONDS_PER_BUSY_SOURCE = 65e-6
 _CROWD_SOURCES = 256
+_ATTENTIVE_TICKS = 7  # viewers time an unfinished line by heartbeats
+_TICKS_PER_QUIET_BEAT = 4
 
 
 class Inflow(Struct, gc=False):
@@ -32,6 +34,7 @@ class Inflow(Struct, gc=False):
     resend_round: int = -1
     heard: bool = False
     """Set by every message; for whoever watches for silence to clear."""
+    vouched: bool = False
 
 
 class LiveStep:
@@ -43,6 +46,8 @@ class LiveStep:
         self.inflows = [Inflow() for _ in self.state.sources]
         self.pins: dict[int, int] = {}
         self.viewers = 0
+        self.quiet_ticks = 0
+        """Since the last record, new viewer or stall."""
         self.over_quota = False
         self.draining = False
         """Its tasks are being killed, so the little that they left is taken in beyond the quota."""
@@ -92,6 +97,7 @@ class Collector:
         self._disk = disk
         self._outlet = outlet
         self._segment_bytes = min(segment_bytes, quota_bytes // 8)
+        self._ticks = 0
         self._sources = 0
         self._busy_sources = 0
         self._last_busy_sources = 0
@@ -159,7 +165,8 @@ class Collector:
         inflow.unacknowledged_bytes = inflow.unacknowledged_batches = 0
         busy = max(self._busy_sources, self._last_busy_sources)
         interval = max(_LEAST_INTERVAL_SECONDS, busy * _SECONDS_PER_BUSY_SOURCE)
-        self._outlet.reply(step.key, source, Ack(known.batches, credit, interval, inflow.resend_round))
+        ack = Ack(known.batches, credit, interval, inflow.resend_round, inflow.vouched)
+        self._outlet.reply(step.key, source, ack)
 
     def note(self, step: LiveStep, event: Frame, time_ns: int) -> None:
         """Records an event of the collector's own: now, or as soon as the journal can be written."""
@@ -199,12 +206,15 @@ class Collector:
     def tick(self, time_ns: int) -> None:
         """To be called twice a second."""
         self._last_busy_sources, self._busy_sources = self._busy_sources, 0
+        self._ticks += 1
         for step in list(self.steps.values()):
             if step.unwritten:
                 self._write_notes(step, time_ns)
             if step.writer.size_bytes > self.quota_bytes or step.over_quota:
                 self._keep_quota(step)
-            self.beat(step, time_ns)
+            step.quiet_ticks = 0 if step.stalled else step.quiet_ticks + 1
+            if step.quiet_ticks <= _ATTENTIVE_TICKS or self._ticks % _TICKS_PER_QUIET_BEAT == 0:
+                self.beat(step, time_ns)
 
     def announce(self, time_ns: int) -> None:
         """Ends a hurry."""
@@ -247,6 +257,7 @@ class Collector:
             step.refused.add(batch.source)
             self._troubled(step, error)
             return False
+        step.quiet_ticks = 0
         if step.trouble:
             self._recheck_trouble(step, batch.source)
         if len(body) > limits.PUBLISHED_RECORD_BYTES:

@@ -26,6 +26,9 @@ class Publisher:
         self.last_order = 0
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
+        self.may_doze = False
+        """Set by a caller that sees a broken link by itself, and then calls `doubt`."""
+        self._vouched = False
         self._sizes: dict[int, int] = {}
         self._frames: list[Frame] = []
         self._frame_bytes = 0
@@ -98,11 +101,16 @@ class Publisher:
             self.unacknowledged_bytes -= len(self._kept.popleft())
         self.credit_bytes = ack.credit_bytes
         self._interval = ack.interval_seconds
+        self._vouched = ack.vouched
         self._asking_since = None
         # One resend per round, so a slow collector is not buried in copies.
         if ack.resend_round == self._round:
             self._round += 1
             self._outbox = list(self._kept)
+
+    def doubt(self) -> None:
+        """The collector may have gone: ask at once."""
+        self._polled = float("-inf")
 
     def deadline(self, now: float) -> float:
         """When `room` or `outgoing` may next change by time alone."""
@@ -119,10 +127,12 @@ class Publisher:
         return self._paced_until - self._interval * (_BURST_BATCHES - 1)
 
     def _poll_at(self) -> float:
-        quiet = self._asking_since is None and self.credit_bytes and not self._kept
+        if self._asking_since is None and self.credit_bytes and not self._kept:
+            dozing = self.may_doze and self._vouched
+            return self._polled + (limits.DOZE_SECONDS if dozing else limits.HEARTBEAT_SECONDS)
         # In a crowd, polls keep to a small share of the messages.
         busy = min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, self._interval * _BATCHES_PER_POLL))
-        return self._polled + (limits.HEARTBEAT_SECONDS if quiet else busy)
+        return self._polled + busy
 
     def _close_batch(self) -> None:
         self._sent += 1

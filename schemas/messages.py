@@ -283,6 +283,8 @@ class Ack(Message):
     interval_seconds: float
     """The pace of small batches."""
     resend_round: int = -1
+    vouched: bool = False
+    """An agent reports that the source lives, so an idle one need hardly poll."""
 
 
 class Abandon(Message):

@@ -143,7 +143,7 @@ class Hub:
             if count <= 0:
                 del viewers[topic]
             if live := self.host.collector.steps.get(key):
-                live.viewers = max(0, count)
+                live.viewers, live.quiet_ticks = max(0, count), 0
                 self.host.collector.beat(live, time.time_ns())
             else:
                 self._say_ended(topic)

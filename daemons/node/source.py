@@ -96,7 +96,8 @@ class Source:
             deadline = now if pipes.draining else deadline
         if forwarder:
             deadline = min(deadline, forwarder.deadline(room > 0))
-        ready = sockets.wait([(uplink.socket, POLLIN), *watched], deadline - now)
+        links = [(each, POLLIN) for each in (uplink.socket, uplink.events) if each is not None]
+        ready = sockets.wait([*links, *watched], deadline - now)
         if room > 0:
             pipes.pump([fd for fd in ready if fd.__class__ is int], room)
         now = time.monotonic()
@@ -105,7 +106,9 @@ class Source:
         if pipes.publishing:
             self._flush(now)  # first, as the frames point into the pipes' buffer and a viewer waits
         for each in ready:
-            if each.__class__ is not int:
+            if each is uplink.events:
+                uplink.check_link()
+            elif each.__class__ is not int:
                 for message in uplink.receive():
                     self._handle(message)
             elif callback := self.readers.get(each) or self.writers.get(each):

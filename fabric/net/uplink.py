@@ -15,6 +15,7 @@ from stepwire.schemas.wire import Buffer
 
 _REATTACH_SECONDS = 0.45
 _LAST_RECONNECT_SECONDS = 30.0
+_WATCH_AFTER_SECONDS = 1.0  # which spares short steps the cost
 
 
 class Uplink:
@@ -22,12 +23,14 @@ class Uplink:
         self.publisher = Publisher(step, source, now)
         self._contact = contact
         self._lane: lane.Lane | None = None
+        self.events: sockets.Socket | None = None
+        """When it is readable, call `check_link`."""
         self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
         self._connect(now)
 
     def close(self) -> None:
         self._push.close()
-        self.socket.close()
+        sockets.close(self.socket, self.events)
         self._close_lane()
 
     def send(self, message: ToHub) -> None:
@@ -46,6 +49,9 @@ class Uplink:
             else:
                 self._close_lane()  # a hub that died has not freed its slots
                 self._attach(now)
+        if not (publisher.may_doze or self._contact.remote) and now > self._connected + _WATCH_AFTER_SECONDS:
+            self.events, publisher.may_doze = sockets.monitor_of(self.socket), True
+            publisher.doubt()  # a break before this moment went unseen
         for message in publisher.outgoing(now):
             sockets.send(self._push, message if len(message) < lane.LEAST_BYTES else self._by_lane(message))
 
@@ -60,6 +66,10 @@ class Uplink:
             else:
                 messages.append(body)
         return messages
+
+    def check_link(self) -> None:
+        if self.events is not None and sockets.link_broke(self.events, self._contact.control):
+            self.publisher.doubt()
 
     def _by_lane(self, message: Buffer) -> Buffer:
         if self._lane is None:

@@ -95,6 +95,7 @@ class Watch:
         self._news: deque[Delivery | LinkChange] = deque()
         self._troubled: dict[StepKey, int] = {}
         self._checked = time.monotonic()
+        self._listened_seconds = 0.0
         self._find_steps()
 
     def __enter__(self) -> "Watch":
@@ -105,7 +106,7 @@ class Watch:
 
     def __iter__(self) -> Iterator[Delivery | LinkChange]:
         while not self.finished:
-            if event := self.next(1.0):
+            if event := self.next(_SILENCE_SECONDS):
                 yield event
 
     @property
@@ -135,13 +136,26 @@ class Watch:
                 if delivery := self._read_journal(now):
                     return delivery
             else:
-                self._listen(min(deadline, self._checked + _CHECK_SECONDS) - now)
+                seconds = min(deadline, self._next_check()) - now
+                self._listen(seconds)
+                self._listened_seconds += max(0, min(seconds, time.monotonic() - now))
                 if self._news:
                     continue
             now = time.monotonic()
             if now >= deadline and self.caught_up:
                 break
         return None
+
+    def _next_check(self) -> float:
+        """With nothing to look for, only a link's silence needs a wake-up."""
+        soon = self._checked + _CHECK_SECONDS
+        if self._discover:
+            return soon
+        for link in self._links.values():
+            if link.broken:
+                return soon
+        heard = min([link.heard for link in self._links.values()], default=0)
+        return max(soon, heard + _SILENCE_SECONDS)
 
     def _find_steps(self) -> None:
         if self._discover:
@@ -233,9 +247,10 @@ class Watch:
             self._behind[subscriber.key] = subscriber
 
     def _check(self, now: float) -> None:
-        away = now - self._checked - 2 * _CHECK_SECONDS
-        self._checked = now
-        self._listen(0)
+        away = now - self._checked - self._listened_seconds - _CHECK_SECONDS
+        self._checked, self._listened_seconds = now, 0
+        if self._behind or away > 0:
+            self._listen(0)
         try:
             self._find_steps()
         except Unreachable:

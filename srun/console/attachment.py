@@ -22,9 +22,8 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
+from stepwire.srun.console.pin import Pin
 
-_PIN_STRIDE_BYTES = 256 * limits.KIB
-_PIN_SECONDS = 0.02
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
 _BUSY_INPUT_BYTES = 32 * limits.KIB
@@ -85,8 +84,8 @@ class Attachment:
         self._input = input
         self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
         self._parcels = Parcels() if input else None
-        self._position = self._pinned = 0
-        self._awaits_stride = True
+        self._pin = Pin(time.monotonic())
+        self._wakes_at = 0.0
         self._orders: deque[Order] = deque(maxlen=256)
         self._stopping = False
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -95,11 +94,10 @@ class Attachment:
 
     def advance(self, position: int) -> None:
         """The caller has written everything before this position."""
-        self._position = position
-        if self._pinning and position - self._pinned >= _PIN_STRIDE_BYTES:
-            self._pinned = position
-            if self._awaits_stride:
-                self._nudge()
+        self._pin.position = position
+        if self._pin.deadline() < self._wakes_at:
+            self._wakes_at = 0
+            self._nudge()
 
     def order(self, order: Order) -> None:
         """Safe in a signal handler."""
@@ -137,13 +135,12 @@ class Attachment:
                 self._parcels.close()
 
     def _serve(self, client: Client) -> None:
-        held, heard = 0, time.monotonic()
-        beat_at, hold_at = heard + limits.HEARTBEAT_SECONDS, heard
+        heard = time.monotonic()
+        self._pin.may_doze = not client.contact.remote
         while not self._stopping:
             now = time.monotonic()
-            # In a flood the pin moves by the clock, which spares both threads a wake-up for each frame.
-            self._awaits_stride = now >= hold_at
-            deadline = beat_at if self._awaits_stride and held == self._pinned else hold_at
+            self._wakes_at = float("inf")  # first, or an advance in between would go unnoticed
+            self._wakes_at = deadline = self._pin.deadline()
             watched: list[tuple[object, int]] = [
                 (client.socket, sockets.POLLIN),
                 (self._woken, sockets.POLLIN),
@@ -156,7 +153,9 @@ class Attachment:
                 elif self._feeder.room():
                     watched.append((self._input.fd, sockets.POLLIN))
             ready = sockets.wait(watched, deadline - now)
-            processes.read_available(self._woken)
+            now = time.monotonic()
+            if self._woken in ready:
+                processes.read_available(self._woken)
             self._send_orders(client)
             if self._input and self._input.fd in ready:
                 self._read_input(self._input)
@@ -166,15 +165,12 @@ class Attachment:
                     self._feeder.receive(message)
                 elif isinstance(message, Refusal):
                     self._feeder = None
-            if now >= beat_at or (held != self._pinned and now >= hold_at):
-                if held != self._pinned:
-                    hold_at = now + _PIN_SECONDS
-                held, beat_at = self._pinned, now + limits.HEARTBEAT_SECONDS
-                if self._pinning:
-                    client.send(Hold(self._step, self._position))
+            if (position := self._pin.outgoing(now)) is not None:
                 if now - heard > 3 * limits.LINK_SILENCE_SECONDS:
                     heard = now
                     client.reconnect()
+                if self._pinning:
+                    client.send(Hold(self._step, position))
         if self._pinning:
             # Unanswered, it could be lost as we exit, and steps would reach retention out of order.
             client.call(Hold(self._step, None), Done, patience_seconds=_RELEASE_SECONDS)
