@@ -19,7 +19,7 @@ from stepwire.schemas.wire import Buffer, Codec
 _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
 _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
-_SECONDS_PER_BUSY_SOURCE = 65e-6
+_SECONDS_PER_BUSY_SOURCE = 70e-6
 _CROWD_SOURCES = 256
 _ATTENTIVE_TICKS = 7  # viewers time an unfinished line by heartbeats
 _TICKS_PER_QUIET_BEAT = 4
@@ -32,6 +32,8 @@ class Inflow(Struct, gc=False):
     unacknowledged_bytes: int = 0
     unacknowledged_batches: int = 0
     resend_round: int = -1
+    granted_interval_seconds: float = 0
+    last_tick: int = -1
     heard: bool = False
     """Set by every message; for whoever watches for silence to clear."""
     vouched: bool = False
@@ -163,8 +165,7 @@ class Collector:
         credit = 0 if step.stalled else min(limits.MOST_CREDIT_BYTES, max(limits.LEAST_CREDIT_BYTES, share))
         inflow.granted_bytes = credit
         inflow.unacknowledged_bytes = inflow.unacknowledged_batches = 0
-        busy = max(self._busy_sources, self._last_busy_sources)
-        interval = max(_LEAST_INTERVAL_SECONDS, busy * _SECONDS_PER_BUSY_SOURCE)
+        interval = inflow.granted_interval_seconds = self._interval_seconds()
         ack = Ack(known.batches, credit, interval, inflow.resend_round, inflow.vouched)
         self._outlet.reply(step.key, source, ack)
 
@@ -227,6 +228,10 @@ class Collector:
             beat = Heartbeat(step.writer.end, time_ns, True, step.stalled, step.trouble, step.viewers)
             self._outlet.publish(step.topic, bytes(wire.encode(beat)))
 
+    def _interval_seconds(self) -> float:
+        busy = max(self._busy_sources, self._last_busy_sources)
+        return max(_LEAST_INTERVAL_SECONDS, busy * _SECONDS_PER_BUSY_SOURCE)
+
     def _add(self, writer: JournalWriter) -> LiveStep:
         step = self.steps[writer.state.info.key] = LiveStep(writer)
         self._sources += len(step.inflows)
@@ -238,12 +243,16 @@ class Collector:
         inflow = step.inflows[batch.source]
         inflow.unacknowledged_bytes += len(body)
         inflow.unacknowledged_batches += 1
-        if inflow.unacknowledged_batches == 2:
-            self._busy_sources = min(self._sources, self._busy_sources + 1)
+        off_pace = False
+        if inflow.last_tick != self._ticks:
+            inflow.last_tick = self._ticks
+            self._busy_sources += 1
+            off_pace = not 0.9 < inflow.granted_interval_seconds / self._interval_seconds() < 1.1
         if step.writer.size_bytes > self.quota_bytes:
             self._keep_quota(step)
         if (
-            inflow.unacknowledged_bytes * 4 >= inflow.granted_bytes
+            off_pace
+            or inflow.unacknowledged_bytes * 4 >= inflow.granted_bytes
             or inflow.unacknowledged_batches * 4 >= limits.UNACKNOWLEDGED_BATCHES
             or step.state.sources[batch.source].done
         ):

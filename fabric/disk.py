@@ -40,6 +40,8 @@ def write_all(fd: int, parts: Sequence[Buffer]) -> None:
     while rest:
         try:
             written = os.writev(fd, rest[:_PARTS_PER_WRITE])
+            if written == sum(map(len, rest)):
+                return
         except BlockingIOError:
             import select
 

@@ -98,10 +98,10 @@ class Hub:
 
     def take_output(self) -> None:
         collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
-        taken = 0
+        unhurried = 0 if collector.crowded else _UNHURRIED_MESSAGES
         while found := self.server.next_output():
-            taken += 1
-            collector.hurried = taken > _UNHURRIED_MESSAGES or collector.crowded
+            collector.hurried = unhurried <= 0
+            unhurried -= 1
             message, sender = found
             try:
                 live = collector.receive(

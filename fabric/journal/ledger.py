@@ -1,6 +1,6 @@
 """How records change a step's state. The collector, recovery and every viewer share these rules."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stepwire.schemas import limits
 from stepwire.schemas.frames import (
@@ -15,7 +15,7 @@ from stepwire.schemas.frames import (
     StreamEnded,
     TaskExited,
 )
-from stepwire.schemas.ids import COLLECTOR, STDERR, index_of_file, is_file, task_stream
+from stepwire.schemas.ids import COLLECTOR, STDERR, index_of_file, is_file, source_of_file, task_stream
 from stepwire.schemas.steps import Placement, SourceState, StepInfo, StepState, StreamState, TaskState
 
 _KEPT_NOTICES = 16
@@ -29,34 +29,38 @@ def first_state(info: StepInfo, placements: Sequence[Placement]) -> StepState:
     )
 
 
+def _owns(state: StepState, source: int, stream: int, joining: Collection[int]) -> bool:
+    if (task := state.tasks.get(stream >> 1)) is not None:
+        return task.source == source
+    if stream > 0 and is_file(stream):
+        return source_of_file(stream) == source and index_of_file(stream) < limits.FILES_PER_NODE
+    return stream >> 1 in joining
+
+
 def may_send(state: StepState, batch: Batch) -> bool:
     """Whether a source speaks only of its own node, tasks and files, and never repeats a byte."""
     source = batch.source
-    joining: set[int] = set()
+    joining: Collection[int] = ()
     sizes: dict[int, int] = {}
-
-    def owns(stream: int) -> bool:
-        if stream < 0 or (is_file(stream) and index_of_file(stream) >= limits.FILES_PER_NODE):
-            return False
-        return state.source_of(stream) == source or stream >> 1 in joining
-
     for frame in batch.frames:
         if isinstance(frame, Output):
-            known = state.streams.get(frame.stream)
-            size = sizes.get(frame.stream, known.size if known else 0)
-            allowed = owns(frame.stream) and size <= frame.offset < 2**62
-            sizes[frame.stream] = frame.offset + len(frame.data)
+            stream, known = frame.stream, state.streams.get(frame.stream)
+            size = sizes.get(stream, known.size if known else 0)
+            allowed = size <= frame.offset < 2**62 and _owns(state, source, stream, joining)
+            sizes[stream] = frame.offset + len(frame.data)
         elif isinstance(frame, StreamEnded):
             known = state.streams.get(frame.stream)
             size = sizes.get(frame.stream, known.size if known else 0)
-            allowed = owns(frame.stream) and size <= frame.size < 2**62
+            allowed = size <= frame.size < 2**62 and _owns(state, source, frame.stream, joining)
         elif isinstance(frame, FileNamed):
-            allowed = owns(frame.stream) and len(frame.path) + len(frame.label) <= limits.FILE_NAME_BYTES
+            size = len(frame.path) + len(frame.label)
+            allowed = size <= limits.FILE_NAME_BYTES and _owns(state, source, frame.stream, joining)
         elif isinstance(frame, Notice):  # every checkpoint repeats these two
             size = len(frame.kind) + len(frame.text)
             allowed = size <= limits.NOTICE_CHARACTERS and len(frame.tasks) <= state.info.task_count
         elif isinstance(frame, TaskExited):
-            allowed = 0 <= frame.task < state.info.task_count and owns(task_stream(frame.task, STDERR))
+            stream = task_stream(frame.task, STDERR)
+            allowed = 0 <= frame.task < state.info.task_count and _owns(state, source, stream, joining)
         elif isinstance(frame, SourceJoined):
             joining = set(frame.tasks)
             allowed = state.sources[source].node in ("", frame.node) and all(

@@ -134,9 +134,8 @@ class Client:
     def _receive(self) -> Reply | None:
         if self._events is not None:
             sockets.link_broke(self._events, self.contact.control)
-        if not sockets.readable(self.socket):
-            return None
-        return REPLY.decode(self.socket.recv(copy=False).buffer)
+        frame = sockets.receive(self.socket)
+        return None if frame is None else REPLY.decode(frame.buffer)
 
 
 class RemoteFiles:

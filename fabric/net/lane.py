@@ -16,6 +16,7 @@ from stepwire.schemas.frames import Ticket
 from stepwire.schemas.wire import Buffer, Codec
 
 LEAST_BYTES = 48 * limits.KIB
+TICKET_BYTES = 64
 TICKET_PREFIX = wire.encode(Ticket(SharedMemory(0, 0, 0, 0)))[: len(wire.PREFIX) + 2]
 _TICKET: Codec[Ticket] = Codec(Ticket)
 _SLOTS = 5

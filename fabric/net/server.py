@@ -7,7 +7,7 @@ from msgspec import Struct
 from zmq.utils import z85
 
 from stepwire.fabric.net import sockets
-from stepwire.fabric.net.lane import TICKET_PREFIX, Lanes
+from stepwire.fabric.net.lane import TICKET_BYTES, TICKET_PREFIX, Lanes
 from stepwire.fabric.net.sockets import NOBLOCK, POLLIN, Socket
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact, Identity, KeyPair
@@ -100,11 +100,13 @@ class Server:
     def next_output(self) -> tuple[Buffer, Identity] | None:
         """The message is valid until the next call."""
         self.lanes.release()
-        while sockets.readable(self.ingest):
-            if frame := self._single_part(self.ingest, limits.BATCH_BYTES):
-                message = frame.buffer
-                if message[: len(TICKET_PREFIX)] != TICKET_PREFIX:
-                    return message, self._sender(frame)
+        while (frame := sockets.receive(self.ingest)) is not None:
+            message = frame.buffer
+            if frame.more or not 0 < len(message) <= limits.BATCH_BYTES:
+                self._drop(self.ingest, frame)
+            elif len(message) > TICKET_BYTES or message[: len(TICKET_PREFIX)] != TICKET_PREFIX:
+                return message, self._sender(frame)
+            else:
                 try:
                     if carried := self.lanes.redeem(message):
                         return carried, self._sender(frame)
@@ -113,16 +115,16 @@ class Server:
         return None
 
     def next_request(self) -> tuple[Peer, Request] | None:
-        while sockets.readable(self.control):
-            route = self.control.recv()
-            if frame := self._single_part(self.control, limits.REQUEST_BYTES):
+        while (first := sockets.receive(self.control)) is not None:
+            route, frame = first.bytes, self.control.recv(copy=False)
+            if not frame.more and len(frame) <= limits.REQUEST_BYTES:
                 try:
                     return Peer(route, self._sender(frame)), _REQUEST.decode(frame.buffer)
                 except VersionError as error:
                     self.send(route, wire.REFUSAL_PREFIX + str(error).encode())
                 except Malformed:
                     pass
-                self.dropped += 1
+            self._drop(self.control, frame)
         return None
 
     def next_subscription(self) -> tuple[bytes, int] | None:
@@ -151,23 +153,19 @@ class Server:
         socket.set(zmq.BACKLOG, _BACKLOG)
         return socket
 
-    def _single_part(self, socket: Socket, max_bytes: int) -> zmq.Frame | None:
-        frame = socket.recv(copy=False)
-        if not frame.more and 0 < len(frame) <= max_bytes:
-            return frame
+    def _drop(self, socket: Socket, frame: zmq.Frame) -> None:
         while frame.more:
             frame = socket.recv(copy=False)
         self.dropped += 1
-        return None
 
     def _sender(self, frame: zmq.Frame) -> Identity:
         if self.authenticator is None:
             return _OWNER
         try:
-            user = str(frame.get("User-Id"))
+            user = frame.get(b"User-Id")
         except zmq.ZMQError:
             return _OWNER  # only the private local sockets skip the authenticator
-        return self._identities.get(user, _STRANGER)
+        return self._identities.get(str(user), _STRANGER)
 
 
 def _bind_free_port(socket: Socket, address: str, candidates: Iterator[int]) -> int:

@@ -88,6 +88,14 @@ def readable(socket: Socket) -> bool:
     return bool(int(socket.get(_EVENTS)) & POLLIN)
 
 
+def receive(socket: Socket) -> zmq.Frame | None:
+    """The next part, if one waits. Asking `readable` first would cost more than the receiving."""
+    try:
+        return socket.recv(NOBLOCK, False)
+    except zmq.Again:
+        return None
+
+
 def send(socket: Socket, message: Buffer) -> None:
     """Drops the message at the high-water mark. Every protocol here repairs losses."""
     try:

@@ -58,8 +58,8 @@ class Uplink:
     def receive(self) -> list[FromHub]:
         """Takes acknowledgements itself, and returns all other messages."""
         messages: list[FromHub] = []
-        while sockets.readable(self.socket):
-            body = REPLY.decode(self.socket.recv(copy=False).buffer).body
+        while (frame := sockets.receive(self.socket)) is not None:
+            body = REPLY.decode(frame.buffer).body
             if isinstance(body, Ack):
                 self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
                 self.publisher.acknowledge(body)

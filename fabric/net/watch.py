@@ -207,9 +207,9 @@ class Watch:
             self._news.append(LinkChange("up", "the link to the collector is back"))
         link.broken = link.announced = False
         for _ in range(_PUBLICATIONS_PER_ROUND):
-            if link.socket is None or not sockets.readable(link.socket):
+            if link.socket is None or (frame := sockets.receive(link.socket)) is None:
                 return
-            message = link.socket.recv()
+            message = frame.bytes
             cut = message.find(b"|") + 1
             if subscriber := link.subscribers.get(message[:cut]):
                 self._offer(subscriber, memoryview(message)[cut:])

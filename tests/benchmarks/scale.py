@@ -48,6 +48,8 @@ def _due(start, node, nodes, line):
 def _publish(contact, step, nodes, start, lines):
     """Like a stepd, each node takes whatever its task has written whenever it has room."""
     processes.raise_file_limit()
+    # Or ZeroMQ's thread would take the core at each send, which no real node's does to another node.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     zmq.Context.instance().set(zmq.MAX_SOCKETS, 4 * nodes + 16)
     uplinks = {node: Uplink(contact, step, node, time.monotonic()) for node in range(nodes)}
     written, wake = [0] * nodes, [0.0] * nodes
