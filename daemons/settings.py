@@ -77,7 +77,9 @@ def listen_addresses(listen: str) -> tuple[str, str]:
     else:
         try:
             name = listen.encode() if listen.isascii() else listen  # text would load the IDNA tables
-            found = [str(each[4][0]) for each in sorted(socket.getaddrinfo(name, None), key=lambda each: each[0])]
+            found = [
+                str(each[4][0]) for each in sorted(socket.getaddrinfo(name, None), key=lambda each: each[0])
+            ]
         except (OSError, UnicodeError):
             found = []
     if not found:

@@ -112,7 +112,11 @@ class InputBuffer(Generic[P]):
     """A node's copy of the input. Each task reads at its own pace; one that has closed holds up nobody."""
 
     def __init__(
-        self, step: StepKey, source: int, tasks: Iterable[int], open_parcel: Callable[[SharedMemory], P | None]
+        self,
+        step: StepKey,
+        source: int,
+        tasks: Iterable[int],
+        open_parcel: Callable[[SharedMemory], P | None],
     ) -> None:
         self._open_parcel = open_parcel
         self._step = step

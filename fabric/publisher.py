@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from stepwire.fabric.pace import Pace
 from stepwire.schemas import limits, wire
 from stepwire.schemas.frames import Batch, Frame, Output, Poll, SourceDone, StreamEnded
 from stepwire.schemas.ids import StepKey
@@ -11,10 +12,6 @@ from stepwire.schemas.wire import Buffer
 _BUSY_POLL_SECONDS = 0.5
 _FRAMES_PER_BATCH = 256
 _BATCHES_PER_POLL = 30
-_CHATTY_BYTES = 4 * limits.KIB
-_CHATTY_SECONDS = 0.016
-_BURST_BATCHES = 6
-_UNPACED_BYTES = 48 * limits.KIB
 
 
 class Publisher:
@@ -37,8 +34,8 @@ class Publisher:
         self._sent = 0
         self._round = 0
         self._done = False
-        self._interval = 0.001
-        self._paced_until = now
+        self._pace = Pace(now)
+        self._fill = 0.0
         self._polled = now
         self._asking_since: float | None = now
 
@@ -55,12 +52,16 @@ class Publisher:
 
     def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
-        if self.blocked or (paced and now < self._ready_at()):
+        if self.blocked or (paced and now < self._pace.ready_at):
             return 0
         return min(limits.FRAME_BYTES, self.credit_bytes - self.unacknowledged_bytes) - self._frame_bytes
 
-    def write(self, stream: int, data: Buffer, time_ns: int) -> None:
-        """`data` must stay unchanged until the next call of `outgoing`."""
+    def write(self, stream: int, data: Buffer, time_ns: int, buffer_bytes: int = limits.FRAME_BYTES) -> None:
+        """`data` must stay unchanged until the next call of `outgoing`.
+
+        `buffer_bytes` is how much of the stream can wait unread before its writer has to.
+        """
+        self._fill = max(self._fill, len(data) / buffer_bytes)
         offset = self._sizes.get(stream, 0)
         self._sizes[stream] = offset + len(data)
         self._frame_bytes += len(data)
@@ -81,10 +82,9 @@ class Publisher:
     def outgoing(self, now: float) -> list[Buffer]:
         """The messages to push, in order."""
         if self._frames:
-            if self._frame_bytes < _UNPACED_BYTES:
-                # Each reading takes a core from a task that writes in a tight loop.
-                cost = max(self._interval, _CHATTY_SECONDS if self._frame_bytes >= _CHATTY_BYTES else 0)
-                self._paced_until = max(self._paced_until, now) + cost
+            fill = self._frame_bytes / max(1, min(limits.FRAME_BYTES, self.credit_bytes))
+            self._pace.sent(self._frame_bytes, max(fill, self._fill), now)
+            self._fill = 0
             self._close_batch()
         if now >= self._poll_at():
             self._polled = now
@@ -100,7 +100,7 @@ class Publisher:
         while self._kept and self._sent - len(self._kept) < ack.number:
             self.unacknowledged_bytes -= len(self._kept.popleft())
         self.credit_bytes = ack.credit_bytes
-        self._interval = ack.interval_seconds
+        self._pace.interval_seconds = ack.interval_seconds
         self._vouched = ack.vouched
         self._asking_since = None
         # One resend per round, so a slow collector is not buried in copies.
@@ -114,7 +114,7 @@ class Publisher:
 
     def deadline(self, now: float) -> float:
         """When `room` or `outgoing` may next change by time alone."""
-        ready_at = self._ready_at()
+        ready_at = self._pace.ready_at
         return min(ready_at, self._poll_at()) if ready_at > now else self._poll_at()
 
     def unanswered_seconds(self, now: float) -> float:
@@ -123,16 +123,13 @@ class Publisher:
     def unacknowledged(self) -> list[bytearray]:
         return list(self._kept)
 
-    def _ready_at(self) -> float:
-        return self._paced_until - self._interval * (_BURST_BATCHES - 1)
-
     def _poll_at(self) -> float:
         if self._asking_since is None and self.credit_bytes and not self._kept:
             dozing = self.may_doze and self._vouched
             return self._polled + (limits.DOZE_SECONDS if dozing else limits.HEARTBEAT_SECONDS)
         # In a crowd, polls keep to a small share of the messages.
-        busy = min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, self._interval * _BATCHES_PER_POLL))
-        return self._polled + busy
+        seconds = self._pace.interval_seconds * _BATCHES_PER_POLL
+        return self._polled + min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, seconds))
 
     def _close_batch(self) -> None:
         self._sent += 1

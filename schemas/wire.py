@@ -86,7 +86,7 @@ _TAGGED: Codec[_Tagged] = Codec(_Tagged)
 
 
 class EnvelopeCodec(Generic[T]):
-    """Decodes an id with a body. A decoder for the whole union would add 7 ms to the start of each process."""
+    """Decodes an id with a body. One decoder for all bodies would add 7 ms to each process's start."""
 
     def __init__(self, envelope: Callable[[int, Any], T], bodies: Any) -> None:
         self._envelope = envelope

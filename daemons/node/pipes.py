@@ -15,14 +15,15 @@ from stepwire.schemas import limits
 from stepwire.schemas.frames import Frame
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 
-_DEFAULT_PIPE_BYTES = 64 * limits.KIB
 _LARGE_PIPE_BYTES = limits.MIB
+_TERMINAL_BYTES = 4096
 _LEAST_READ_BYTES = 4096
 
 
 class _Pipe(Struct, gc=False):
     stream: int
     fd: int
+    capacity_bytes: int
     used: bool = False
     enlarged: bool = False
     draining_bytes: int = 0
@@ -37,6 +38,13 @@ def enlarge(fd: int) -> bool:
     except OSError:
         return False  # not a pipe, or the user's share of pipe memory is used up
     return True
+
+
+def _capacity(fd: int) -> int:
+    try:
+        return fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+    except OSError:
+        return _TERMINAL_BYTES
 
 
 class OutputPipes:
@@ -67,7 +75,7 @@ class OutputPipes:
 
     def add(self, stream: int, fd: int) -> None:
         os.set_blocking(fd, False)
-        self._by_fd[fd] = self._by_stream[stream] = _Pipe(stream, fd)
+        self._by_fd[fd] = self._by_stream[stream] = _Pipe(stream, fd, _capacity(fd))
 
     def task_exited(self, task: int, event: Frame) -> None:
         """Publishes the event once all that the task wrote has been read."""
@@ -120,7 +128,7 @@ class OutputPipes:
         except OSError:
             size = 0  # how a terminal says that its other end has closed
         if size and self.publishing:
-            self._publisher.write(pipe.stream, space[:size], time_ns)
+            self._publisher.write(pipe.stream, space[:size], time_ns, pipe.capacity_bytes)
         pipe.used = True
         unwanted = pipe.stream & 1 in self._closed_channels
         if not size or unwanted or (self.mirror and not self.mirror(pipe.stream, space[:size])):
@@ -129,9 +137,10 @@ class OutputPipes:
             pipe.draining_bytes -= size
             if pipe.draining_bytes <= 0:
                 self._drained(pipe)
-        elif not pipe.enlarged and size * 4 >= _DEFAULT_PIPE_BYTES:
+        elif not pipe.enlarged and size * 4 >= pipe.capacity_bytes:
             pipe.enlarged = True  # only busy pipes: a user's pipe memory is limited
-            enlarge(pipe.fd)
+            if enlarge(pipe.fd):
+                pipe.capacity_bytes = _LARGE_PIPE_BYTES
         return size
 
     def _pipes_of(self, task: int) -> list[_Pipe]:

@@ -24,7 +24,7 @@ def borrow(memory: SharedMemory) -> int | None:
     """A descriptor of our own for it. None if it is gone, on another host, or closed to us."""
     path, expected = f"/proc/{memory.pid}/fd/{memory.fd}", f"/memfd:{_name(memory.token)} (deleted)"
     try:
-        if os.readlink(path) != expected:
+        if os.readlink(path) != expected or _network(memory.pid) != _network(os.getpid()):
             return None
         fd = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
@@ -34,6 +34,11 @@ def borrow(memory: SharedMemory) -> int | None:
         return fd
     os.close(fd)
     return None
+
+
+def _network(pid: int) -> str:
+    """A network of its own makes a host of its own."""
+    return os.readlink(f"/proc/{pid}/ns/net")
 
 
 def _name(token: int) -> str:

@@ -1,0 +1,45 @@
+"""When a source may read its pipes next. Has no clock.
+
+Output that waits in a pipe forms a batch at no cost, but a full pipe stops its task. So an idle source
+sends at once, a busy one keeps to an interval, and that shrinks as its pipes fill faster.
+"""
+
+from math import exp
+
+from stepwire.schemas import limits
+
+_BURST_BATCHES = 6
+_MEMORY_SECONDS = 0.02
+# Each reading takes a core from a task that writes in a tight loop.
+_CHATTY_BYTES = 4 * limits.KIB
+_CHATTY_SECONDS = 0.02
+_AIMED_FILL = 0.4
+_FULL = 0.75
+
+
+class Pace:
+    def __init__(self, now: float) -> None:
+        self.interval_seconds = 0.001
+        """What the collector asks for."""
+        self._owed_until = self._sent_at = now
+        self._recent_bytes = self._recent_fill = 0.0
+
+    @property
+    def ready_at(self) -> float:
+        return self._owed_until - self.interval_seconds * (_BURST_BATCHES - 1)
+
+    def sent(self, size_bytes: int, fill: float, now: float) -> None:
+        """`fill` is the share of its buffer that the batch's fullest stream had used."""
+        fading = exp(min(0, self._sent_at - now) / _MEMORY_SECONDS)
+        self._sent_at = now
+        self._recent_bytes = self._recent_bytes * fading + size_bytes
+        self._recent_fill = self._recent_fill * fading + fill
+        if fill >= _FULL:
+            self._owed_until -= max(0, self.ready_at - now)
+            return
+        seconds = self.interval_seconds
+        if self._recent_bytes >= _CHATTY_BYTES:
+            seconds = max(seconds, _CHATTY_SECONDS)
+        if self._recent_fill * seconds > _AIMED_FILL * _MEMORY_SECONDS:
+            seconds = _AIMED_FILL * _MEMORY_SECONDS / self._recent_fill
+        self._owed_until = max(self._owed_until, now) + seconds
