@@ -269,12 +269,12 @@ class Collector:
         step.quiet_ticks = 0
         if step.trouble:
             self._recheck_trouble(step, batch.source)
-        if len(body) > limits.PUBLISHED_RECORD_BYTES:
+        if self.hurried:
+            self._unannounced.add(step)
+        elif len(body) > limits.PUBLISHED_RECORD_BYTES:
             # Viewers fetch large records from the journal: the feed's queues stay small in bytes,
             # and one more viewer costs the collector no copy.
             self.beat(step, time_ns)
-        elif self.hurried:
-            self._unannounced.add(step)
         elif step.viewers:
             self._outlet.publish(step.topic, head + body)
         return True

@@ -2,12 +2,14 @@
 
 import os
 import stat
+import time
 
 from stepwire.daemons.file_identity import file_identity
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 
 _PAGE_BYTES = 4096
+_RESTART_SECONDS = 3.0
 
 
 class WriteFailed(StepwireError):
@@ -21,6 +23,8 @@ class OutputFile:
         """What the next `flush` writes."""
         self._keep_open = keep_open
         self._fd: int | None = None
+        self._own_end = 0
+        """A size at which the file ends in our own bytes, or in bytes that we have waited for in vain."""
         try:
             status = os.fstat(self._open(os.O_TRUNC if truncate else 0))
         except OSError as error:
@@ -48,9 +52,12 @@ class OutputFile:
 
     def flush(self) -> None:
         """After a failure, `pending` holds exactly what is still to be written."""
+        self._await_whole_write()
         try:
             while self.pending:
                 del self.pending[: os.write(self._open(), self.pending)]
+                if self.regular:
+                    self._own_end = os.lseek(self._open(), 0, os.SEEK_CUR)
             self._rest()
         except OSError as error:
             raise WriteFailed(f"cannot write {printable(self.path)}: {error.strerror}") from None
@@ -71,9 +78,42 @@ class OutputFile:
         found = self._read(size_before, len(data))
         if found == data or self._contains(data, size_before):
             return b""
+        if done := self._written_at_end(data, size_before):
+            self._own_end = self.size()
+            return data[done:]
         done = len(os.path.commonprefix([data, found]))
         # A write cut short ends at the file's end or at a page's. Any other match is another writer's.
+        if done == len(found):
+            self._own_end = size_before + done
         return data[done:] if done == len(found) or (size_before + done) % _PAGE_BYTES == 0 else data
+
+    def _await_whole_write(self) -> None:
+        """SIGKILL cuts a write at a page's end. Its logger comes back for the rest, and must go first."""
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while self.regular and (size := self.size()) != self._own_end and size % _PAGE_BYTES == 0:
+            if size == 0 or self._read(size - 1, 1) in (b"", b"\n") or not self._lately_written(deadline):
+                self._own_end = size
+            else:
+                time.sleep(0.002)
+
+    def _lately_written(self, deadline: float) -> bool:
+        try:
+            age_seconds = time.time() - os.fstat(self._open()).st_mtime
+        except OSError:
+            return False
+        return age_seconds < _RESTART_SECONDS and time.monotonic() < deadline
+
+    def _written_at_end(self, data: bytes, size_before: int) -> int:
+        """How much of `data` the file ends in, where another writer got in before that write began."""
+        size = self.size()
+        if size % _PAGE_BYTES:
+            return 0
+        start = max(size_before, size - len(data))
+        end = self._read(start, size - start)
+        at = 0
+        while not data.startswith(memoryview(end)[at:]):
+            at = end.find(b"\n", at) + 1 or len(end)
+        return len(end) - at
 
     def _contains(self, data: bytes, start: int) -> bool:
         stride = max(len(data), 1 << 20)

@@ -37,13 +37,18 @@ def connect(address: str) -> None:
             time.sleep(0.5)
 
 
+def await_word(word: str) -> None:
+    while not os.path.exists(f"slurm_out/{word}_{os.environ['SLURM_JOB_ID']}"):
+        time.sleep(0.1)
+
+
 connect(sys.argv[1])
 learner, simulator = Learner.remote(), Simulator.remote()
 for number in range(3):
     ray.get([learner.step.remote(number), simulator.step.remote(number)])
+await_word("crash")
 try:
     ray.get(simulator.crash.remote())
 except ray.exceptions.RayActorError:
     print("the simulator died, and the driver waits")
-while not os.path.exists(f"slurm_out/finish_{os.environ['SLURM_JOB_ID']}"):
-    time.sleep(0.1)
+await_word("finish")

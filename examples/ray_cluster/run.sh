@@ -38,6 +38,7 @@ until grep -qs 'the driver waits' "$log" && grep -q 'Fatal Python error' "$log";
         cat "$log" >&2
         exit 1
     fi
+    if grep -qs 'simulator step 2' "$log"; then touch "slurm_out/crash_$job"; fi
     sleep 0.2
 done
 echo "The job is $(squeue -h -j "$job" -o %T), and $log has:"

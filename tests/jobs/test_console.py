@@ -18,10 +18,24 @@ MIB = 1 << 20
 
 
 def test_input_flows_on_when_a_task_or_a_whole_node_is_done_with_it(cluster):
-    data = os.urandom(8 * MIB)
+    data = os.urandom(24 * MIB)
     script = "case $SLURM_PROCID in 0) head -c 9 >/dev/null;; 1) ;; 2) exec <&-; sleep 0.3;; *) md5sum;; esac"
     shown = cluster.out("srun", "-N2", "-n5", "sh", "-c", script, input=data)
     assert shown.split() == [hashlib.md5(data).hexdigest(), "-"] * 2
+
+
+@pytest.mark.parametrize("limit", ["", "ulimit -f 1;"], ids=["shared memory", "sockets only"])
+def test_a_file_reaches_every_task_from_where_the_caller_stopped(cluster, limit):
+    data = os.urandom(24 * MIB + 1)
+    (cluster.cwd / "data").write_bytes(b"header\n" + data)
+    shown = cluster.bash(f"{limit} {{ read header; srun -N2 -n3 md5sum; wc -c; }} <data").stdout.decode()
+    assert shown.split() == [hashlib.md5(data).hexdigest(), "-"] * 3 + ["0"]
+
+
+def test_a_terminal_takes_large_input_too(cluster):
+    (cluster.cwd / "data").write_bytes(b"line\n" * 60_000)
+    cluster.bash("srun --pty sh -c 'head -n 60000 >copy' <data >/dev/null")
+    assert cluster.read("copy") == cluster.read("data")
 
 
 def test_input_for_one_task_and_for_none(cluster):
