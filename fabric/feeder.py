@@ -13,6 +13,7 @@ from stepwire.schemas.messages import Fed, Feed
 
 P = TypeVar("P", bound=Sized)
 _KEPT_CHUNKS = 256
+_FULL_CHUNKS = 4
 _FIRST_POLL_SECONDS = 0.002
 _LAST_POLL_SECONDS = 0.5
 
@@ -49,10 +50,13 @@ class Feeder:
         return self._kept[0].offset if self._kept else self.size
 
     def room(self) -> int:
-        full = self.size - self.kept_from + limits.INPUT_CHUNK_BYTES > limits.INPUT_WINDOW_BYTES
+        # On a socket, acknowledgements and orders wait behind the input.
+        window_bytes = limits.PARCEL_WINDOW_BYTES if self.parcels_open else limits.INPUT_WINDOW_BYTES
+        chunk_bytes = window_bytes // _FULL_CHUNKS
+        full = self.size - self.kept_from + chunk_bytes > window_bytes
         if full or self.closed or self._ended or len(self._kept) >= _KEPT_CHUNKS:
             return 0
-        return limits.INPUT_CHUNK_BYTES
+        return chunk_bytes
 
     def write(self, data: bytes) -> None:
         chunk = Feed(self._step, self._identity, self.size, memoryview(data))

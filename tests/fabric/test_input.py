@@ -55,7 +55,7 @@ class Pipeline:
                 link.send(feeder.receive, fed)
 
     def read(self, task, buffer):
-        assert self.feeder.size - len(self.got[task]) <= limits.INPUT_WINDOW_BYTES, "beyond the window"
+        assert self.feeder.size - len(self.got[task]) <= limits.PARCEL_WINDOW_BYTES, "beyond the window"
         size = min(self.rng.randrange(150), self.wanted[task] - len(self.got[task]))
         chunk, start = buffer.unread(task) or (b"", 0)
         piece = bytes(chunk[start : start + size])
@@ -67,7 +67,7 @@ class Pipeline:
 
 
 def test_each_task_reads_the_input_once_and_in_order_over_a_lossy_link(monkeypatch):
-    monkeypatch.setattr(limits, "INPUT_CHUNK_BYTES", 200)
+    monkeypatch.setattr(limits, "PARCEL_WINDOW_BYTES", 1200)
     monkeypatch.setattr(limits, "INPUT_WINDOW_BYTES", 800)
     in_parcels = 0
     for seed in range(400):
