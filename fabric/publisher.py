@@ -50,6 +50,10 @@ class Publisher:
         free = self.credit_bytes - self.unacknowledged_bytes - self._frame_bytes
         return free * 4 <= self.credit_bytes or len(self._kept) >= limits.UNACKNOWLEDGED_BATCHES
 
+    @property
+    def dozing(self) -> bool:
+        return self.may_doze and self._vouched and not self._kept
+
     def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
         if self.blocked or (paced and now < self._pace.ready_at):
@@ -125,8 +129,7 @@ class Publisher:
 
     def _poll_at(self) -> float:
         if self._asking_since is None and self.credit_bytes and not self._kept:
-            dozing = self.may_doze and self._vouched
-            return self._polled + (limits.DOZE_SECONDS if dozing else limits.HEARTBEAT_SECONDS)
+            return self._polled + (limits.DOZE_SECONDS if self.dozing else limits.HEARTBEAT_SECONDS)
         # In a crowd, polls keep to a small share of the messages.
         seconds = self._pace.interval_seconds * _BATCHES_PER_POLL
         return self._polled + min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, seconds))

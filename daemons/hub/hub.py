@@ -79,9 +79,10 @@ class Hub:
         """Waits for work, at most until the next tick, and does a bounded share of each kind."""
         server = self.server
         watched = server.watched + [(fd, sockets.POLLIN) for fd in self.readers]
-        for ready in sockets.wait(watched, self._ticked + TICK_SECONDS - time.monotonic()):
+        began = time.monotonic()
+        for ready in sockets.wait(watched, self._ticked + TICK_SECONDS - began):
             if ready is server.ingest:
-                self.take_output()
+                self.take_output(only_one=time.monotonic() - began > sockets.AWAITED_SECONDS)
             elif ready is server.control:
                 self._take_requests()
             elif ready is server.feed:
@@ -96,7 +97,7 @@ class Hub:
             self._tick(seconds, now)
         self.dispatcher.retry()
 
-    def take_output(self) -> None:
+    def take_output(self, *, only_one: bool = False) -> None:
         collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
         unhurried = 0 if collector.crowded else _UNHURRIED_MESSAGES
         while found := self.server.next_output():
@@ -113,7 +114,7 @@ class Hub:
                 if live and live.writer.unsynced:
                     processes.keep_freed_buffers()
                     self.host.sync_full_segments(live)
-            if time.monotonic() > deadline:
+            if only_one or time.monotonic() > deadline:
                 break
         collector.announce(time.time_ns())
         if collector.crowded and not found:

@@ -103,15 +103,16 @@ class OutputPipes:
             waiter.register(pipe.fd, select.POLLIN)
         return any(events & select.POLLIN for _, events in waiter.poll(0))
 
-    def pump(self, ready: Collection[int], room: int) -> None:
+    def pump(self, ready: Collection[object], room: int) -> None:
         """Shares the room among the pipes, so that a flooding task cannot starve its neighbours."""
-        fds = self._draining.union(ready) if self._draining else ready
-        pipes = [self._by_fd[fd] for fd in fds if fd in self._by_fd]
-        if len(pipes) > 1:
-            pipes.sort(key=lambda pipe: pipe.stream)
-            if len(pipes) * _LEAST_READ_BYTES > room:
-                self._turn = (self._turn + room // _LEAST_READ_BYTES) % len(pipes)
-                pipes = pipes[self._turn :] + pipes[: self._turn]
+        fds = self._by_fd.keys() & ready | self._draining
+        if len(fds) == 1:
+            self._read(self._by_fd[fds.pop()], self._buffer[:room], time.time_ns())
+            return
+        pipes = sorted((self._by_fd[fd] for fd in fds), key=lambda pipe: pipe.stream)
+        if len(pipes) * _LEAST_READ_BYTES > room:
+            self._turn = (self._turn + room // _LEAST_READ_BYTES) % len(pipes)
+            pipes = pipes[self._turn :] + pipes[: self._turn]
         used, time_ns = 0, time.time_ns()
         for index, pipe in enumerate(pipes):
             if used >= room:

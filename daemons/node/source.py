@@ -85,7 +85,9 @@ class Source:
         """Waits for something to happen, at most until the deadline, and deals with it."""
         uplink, pipes, forwarder = self.uplink, self.pipes, self._forwarder
         now = time.monotonic()
-        watched = [(fd, POLLIN) for fd in self.readers] + [(fd, POLLOUT) for fd in self.writers]
+        watched: list[tuple[object, int]] = [(fd, POLLIN) for fd in self.readers]
+        if self.writers:
+            watched += [(fd, POLLOUT) for fd in self.writers]
         room = limits.FRAME_BYTES
         if pipes.publishing:
             self._flush(now)
@@ -96,10 +98,12 @@ class Source:
             deadline = now if pipes.draining else deadline
         if forwarder:
             deadline = min(deadline, forwarder.deadline(room > 0))
-        links = [(each, POLLIN) for each in (uplink.socket, uplink.events) if each is not None]
-        ready = sockets.wait([*links, *watched], deadline - now)
+        watched.append((uplink.socket, POLLIN))
+        if uplink.events is not None and self.publisher.dozing:
+            watched.append((uplink.events, POLLIN))
+        ready = sockets.wait(watched, deadline - now)
         if room > 0:
-            pipes.pump([fd for fd in ready if fd.__class__ is int], room)
+            pipes.pump(ready, room)
         now = time.monotonic()
         if forwarder:
             forwarder.pump(self.publisher, uplink.send, now)

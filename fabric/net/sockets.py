@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import zmq
@@ -16,7 +15,10 @@ Socket = zmq.Socket[bytes]
 NOBLOCK = int(zmq.NOBLOCK)
 POLLIN = int(zmq.POLLIN)
 POLLOUT = int(zmq.POLLOUT)
+AWAITED_SECONDS = 0.0005
+"""A message that was waited for this long is most likely alone, so looking for another only delays it."""
 _EVENTS = int(zmq.EVENTS)
+_COPIED_BYTES = 1 << 16
 _KERNEL_BUFFER_BYTES = 1 << 20
 _DOWN_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _connected_ahead: dict[tuple[int, str], Socket] = {}
@@ -99,15 +101,14 @@ def receive(socket: Socket) -> zmq.Frame | None:
 def send(socket: Socket, message: Buffer) -> None:
     """Drops the message at the high-water mark. Every protocol here repairs losses."""
     try:
-        socket.send(message, NOBLOCK, copy=False)
+        socket.send(message, NOBLOCK, len(message) < _COPIED_BYTES)
     except zmq.Again:
         pass
 
 
-def wait(watched: Sequence[tuple[Any, int]], seconds: float) -> list[Any]:
+def wait(watched: list[tuple[Any, int]], seconds: float) -> dict[Any, int]:
     """The sockets and descriptors that are ready, after at most `seconds`."""
-    milliseconds = math.ceil(min(max(seconds, 0), 3600) * 1000)
-    return [ready for ready, _ in zmq.zmq_poll(list(watched), milliseconds)]
+    return dict(zmq.zmq_poll(watched, math.ceil(min(max(seconds, 0), 3600) * 1000)))
 
 
 def new_token() -> int:

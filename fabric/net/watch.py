@@ -190,17 +190,19 @@ class Watch:
         if not self._watched:
             time.sleep(max(0, seconds))
             return
+        began = time.monotonic()
         ready = sockets.wait(self._watched, seconds)
         for link in list(self._links.values()):
             if link.socket in ready:
-                self._receive(link)
+                self._receive(link, began)
             elif link.contact and link.events is not None and link.events in ready:
                 if sockets.link_broke(link.events, link.contact.feed):
                     link.broken = True
                     self._doubt(link)
 
-    def _receive(self, link: _Link) -> None:
+    def _receive(self, link: _Link, waiting_since: float) -> None:
         link.heard = time.monotonic()
+        awaited = link.heard - waiting_since > sockets.AWAITED_SECONDS
         if link.broken and not link.announced:
             self._news.append(_DOWN)
         if link.broken or link.announced:
@@ -213,6 +215,8 @@ class Watch:
             cut = message.find(b"|") + 1
             if subscriber := link.subscribers.get(message[:cut]):
                 self._offer(subscriber, memoryview(message)[cut:])
+            if awaited:
+                return
         self._doubt(link)  # this far behind, the hub may have dropped some
 
     def _offer(self, subscriber: Subscriber, payload: memoryview) -> None:
