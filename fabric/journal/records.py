@@ -17,6 +17,7 @@ MAGIC = b"\xf5SWR"
 
 _FIELDS = struct.Struct("<4sQqII")  # magic, position, time, number of links, size of the body
 _HEADER = struct.Struct("<4sQqIIQ")  # the same, and the checksum
+_LINK = struct.Struct("<q")
 HEADER_BYTES = _HEADER.size
 _BODY: Codec[Batch | StepState] = Codec(Batch | StepState)
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{16})\.(seg|gap)")
@@ -60,7 +61,7 @@ def segments_among(names: Sequence[str]) -> list[Segment]:
 def record_head(position: int, time_ns: int, links: Sequence[int], body: Buffer) -> bytes:
     """All of a record that comes before its body."""
     fields = _FIELDS.pack(MAGIC, position, time_ns, len(links), len(body))
-    raw_links = struct.pack(f"<{len(links)}q", *links)
+    raw_links = b"".join(map(_LINK.pack, links))
     checksum = xxh3_64_intdigest(body, xxh3_64_intdigest(fields + raw_links))
     return fields + checksum.to_bytes(8, "little") + raw_links
 

@@ -38,22 +38,14 @@ class Uplink:
 
     def flush(self, now: float) -> None:
         """Sends what the publisher has, and mends the link if the hub has gone quiet."""
-        publisher = self.publisher
-        if publisher.unanswered_seconds(now) > _REATTACH_SECONDS and now - self._attached > _REATTACH_SECONDS:
-            silent = min(publisher.unanswered_seconds(now), now - self._connected)
-            if self._contact.remote and silent > self._reconnect_seconds:
-                # A dead TCP link says nothing. Backing off lets a crowd finish its handshakes.
-                self._reconnect_seconds = min(_LAST_RECONNECT_SECONDS, self._reconnect_seconds * 1.5)
-                self.close()
-                self._connect(now)
-            else:
-                self._close_lane()  # a hub that died has not freed its slots
-                self._attach(now)
-        if not (publisher.may_doze or self._contact.remote) and now > self._connected + _WATCH_AFTER_SECONDS:
-            self.events, publisher.may_doze = sockets.monitor_of(self.socket), True
-            publisher.doubt()  # a break before this moment went unseen
-        for message in publisher.outgoing(now):
+        for message in self.publisher.outgoing(now):
             sockets.send(self._push, message if len(message) < lane.LEAST_BYTES else self._by_lane(message))
+        silent_seconds = self.publisher.unanswered_seconds(now)
+        if silent_seconds > _REATTACH_SECONDS and now - self._attached > _REATTACH_SECONDS:
+            self._mend(min(silent_seconds, now - self._connected), now)
+        if self.events is None and now > self._connected + _WATCH_AFTER_SECONDS and not self._contact.remote:
+            self.events, self.publisher.may_doze = sockets.monitor_of(self.socket), True
+            self.publisher.doubt()  # a break before this moment went unseen
 
     def receive(self) -> list[FromHub]:
         """Takes acknowledgements itself, and returns all other messages."""
@@ -70,6 +62,17 @@ class Uplink:
     def check_link(self) -> None:
         if self.events is not None and sockets.link_broke(self.events, self._contact.control):
             self.publisher.doubt()
+
+    def _mend(self, silent_seconds: float, now: float) -> None:
+        if self._contact.remote and silent_seconds > self._reconnect_seconds:
+            # A dead TCP link says nothing. Backing off lets a crowd finish its handshakes.
+            self._reconnect_seconds = min(_LAST_RECONNECT_SECONDS, self._reconnect_seconds * 1.5)
+            self.close()
+            self._connect(now)
+            self.publisher.doubt()
+        else:
+            self._close_lane()  # a hub that died has not freed its slots
+            self._attach(now)
 
     def _by_lane(self, message: Buffer) -> Buffer:
         if self._lane is None:

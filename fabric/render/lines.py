@@ -76,7 +76,8 @@ class LineSink:
         text = bytes(data)
         cut = text.rfind(b"\n") + 1
         if cut:
-            self._take(writer)
+            if held:
+                self._take(writer)
             lines = text.replace(b"\n", b"\n" + label) if label else text
             body = memoryview(lines)[: len(lines) - (len(text) - cut) - len(label)]
             self._emit(writer, held.label if held else label, [held.data, body] if held else [body], True)

@@ -50,6 +50,7 @@ class Session:
         self._command = command
         self._screen = screen
         self._shown = stdout, stderr
+        self._sinks: dict[int, Sink | None] = {}
         self._printer = Printer(self._route, Labels(label_format), self._remark, lone=self._lone)
 
     def say(self, text: str) -> None:
@@ -87,10 +88,11 @@ class Session:
                 self.say(message)
 
     def _route(self, state: StepState, stream: int) -> Sink | None:
-        error = is_stderr(stream)
-        if not self._shown[error].covers(task_of(stream)):
-            return None
-        return self._screen.stderr if error else self._screen.stdout
+        if stream not in self._sinks:
+            error = is_stderr(stream)
+            sink = self._screen.stderr if error else self._screen.stdout
+            self._sinks[stream] = sink if self._shown[error].covers(task_of(stream)) else None
+        return self._sinks[stream]
 
     def _lone(self, state: StepState, stream: int) -> bool:
         return not is_file(stream) and (

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from tests.benchmarks import peers
 
-PARTS = ["peers", "viewers", "logs_views", "dashboard", "scale"]
+PARTS = ["peers", "floors", "viewers", "logs_views", "dashboard", "scale"]
 
 
 def show(figures):

@@ -1,5 +1,6 @@
 """Four labelled tasks under each launcher in turn. Needs root, and the peers installed."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -19,24 +20,32 @@ PEERS = {
 OURS = {"Stepwire": "stepwire srun -l -N4", "Stepwire on Slurm": "stepwire srun --backend slurm -l -N4"}
 
 
-def race(runs=3):
-    """For each figure, the median of each launcher that did not fail."""
-    launchers = OURS | {name: command for name, command in PEERS.items() if shutil.which(command.split()[0])}
+@contextlib.contextmanager
+def beside_slurm():
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
         os.chmod(folder, 0o755)  # munged insists
         peer = {"SLURM_PEER_DIR": folder, "SLURM_PEER_PORT": "16917", "SLURM_CONF": f"{folder}/slurm.conf"}
         with fabric(**peer) as made:
             made.run("up", program=REPO / "tests/peers/slurm-cluster")
             try:
-                words = [f"{name}={command}" for name, command in launchers.items()]
-                command = [REPO / "tests/peers/race", "--json", "--runs", runs, *words]
-                loopback = {"STEPWIRE_LISTEN": "127.0.0.1"}
-                process = made.start(
-                    *command, program=sys.executable, env=loopback, stderr=subprocess.DEVNULL
-                )
-                return json.loads(process.communicate()[0])
+                yield made
             finally:
                 made.run("down", program=REPO / "tests/peers/slurm-cluster")
+
+
+def run_race(made, launchers, *flags):
+    """For each figure, the median of each launcher that did not fail."""
+    words = [f"{name}={command}" for name, command in launchers.items()]
+    command = [REPO / "tests/peers/race", "--json", *flags, *words]
+    loopback = {"STEPWIRE_LISTEN": "127.0.0.1"}
+    process = made.start(*command, program=sys.executable, env=loopback, stderr=subprocess.DEVNULL)
+    return json.loads(process.communicate()[0])
+
+
+def race():
+    installed = {name: command for name, command in PEERS.items() if shutil.which(command.split()[0])}
+    with beside_slurm() as made:
+        return run_race(made, OURS | installed)
 
 
 def table(medians):

@@ -68,12 +68,25 @@ def quiet_beside_flood():
     return {"quiet step beside a flood: p99 ms (goal under 20)": percentile(delays, 99)}
 
 
+def lone_writer():
+    """`seq` writes 4 KiB at a time, so it shows whether the pace ever leaves a pipe full."""
+    with fabric() as made:
+        runs = [
+            (
+                seconds(made, "srun", "seq", 30_000_000),
+                seconds(made, "-c", "seq 30000000 | cat", program="sh"),
+            )
+            for _ in range(5)
+        ]
+    return {"seq, 247 MiB: time under srun over that into cat": statistics.median(a / b for a, b in runs)}
+
+
 def idle():
     with fabric() as made:
         for _ in range(16):
-            made.start("srun", "sleep", "60", **QUIET)
+            made.start("srun", "sleep", "90", **QUIET)
         wait_until(lambda: len(made.pids("stepd")) == 16)
-        time.sleep(2)
+        time.sleep(15)  # until they doze
         daemons = [each["pid"] for each in made.status()["daemons"]]
         everything = [each.pid for each in made.processes()]
         before = cpu_seconds(daemons), cpu_seconds(everything)
@@ -116,4 +129,4 @@ def long_flood():
 
 
 def measure():
-    return viewer_costs() | quiet_beside_flood() | idle() | long_flood()
+    return viewer_costs() | quiet_beside_flood() | lone_writer() | idle() | long_flood()
