@@ -32,19 +32,23 @@ def pipes(task):
 
 
 def disk(task):
-    """Also writes the output to files of 16 MiB, which a thread syncs as each fills. No labels, no sockets."""
-    running, syncs = [start(task) for _ in range(TASKS)], []
+    """A thread for each task copies its output to stdout, and to files of 16 MiB, each synced when full."""
     folder = tempfile.mkdtemp(dir=".")
-    while running:
-        fd, size = os.open(f"{folder}/{len(syncs)}", os.O_WRONLY | os.O_CREAT), 0
-        while running and size < 16 * MIB:
-            for process in list(running):
-                data = os.read(process.stdout.fileno(), MIB // 2)
+
+    def copy(process):
+        data = True
+        while data:
+            fd, size = tempfile.mkstemp(dir=folder)[0], 0
+            while size < 16 * MIB and (data := os.read(process.stdout.fileno(), MIB // 2)):
                 size += os.write(fd, data)
-                if not os.write(1, data):
-                    running.remove(process)
-        syncs.append(threading.Thread(target=os.fsync, args=[fd]))
-        syncs[-1].start()
+                os.write(1, data)
+            threading.Thread(target=os.fsync, args=[fd]).start()
+
+    threads = [threading.Thread(target=copy, args=[start(task)]) for _ in range(TASKS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 def relay(task):
