@@ -90,6 +90,12 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def first_environment(pid: int) -> dict[bytes, bytes]:
+    """What the process was started with, whatever it has changed since."""
+    entries = (entry.partition(b"=") for entry in read_proc(pid, "environ").split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
 def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         try:

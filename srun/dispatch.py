@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
+from stepwire.daemons.processes import first_environment
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 
@@ -62,9 +63,7 @@ def _run(name: str | None, argv: list[str]) -> int:
 def _undo_locale_coercion() -> None:
     """In the C locale Python sets LC_CTYPE for itself, and tasks would inherit that."""
     if "LC_CTYPE" in os.environ:
-        with open("/proc/self/environ", "rb") as file:
-            given = [entry[9:] for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
-        if given:
-            os.environb[b"LC_CTYPE"] = given[0]
+        if (given := first_environment(os.getpid()).get(b"LC_CTYPE")) is not None:
+            os.environb[b"LC_CTYPE"] = given
         else:
             del os.environ["LC_CTYPE"]

@@ -29,9 +29,10 @@ def main(name: str | None = None) -> None:
         code = hand_over(argv)
     if code is None:
         from stepwire.daemons.startup import quicken
-        from stepwire.srun.dispatch import dispatch
 
         quicken()
+        from stepwire.srun.dispatch import dispatch
+
         code = dispatch(name, argv)
     os._exit(code)  # tearing down the interpreter would only cost time
 

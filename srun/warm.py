@@ -100,9 +100,8 @@ def _become(caller: int, fds: list[int]) -> None:
     ):
         raise OSError("the caller sees other files or processes")
     os.fchdir(fds[3])
-    entries = (entry.partition(b"=") for entry in processes.read_proc(caller, "environ").split(b"\0"))
     os.environ.clear()
-    os.environb.update((name, value) for name, equals, value in entries if name and equals)
+    os.environb.update(processes.first_environment(caller))
     time.tzset()
     os.umask(int(processes.read_proc(caller, "status").partition(b"Umask:")[2].split()[0], 8))
     for limit in _LIMITS:

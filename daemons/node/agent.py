@@ -185,7 +185,7 @@ class Agent:
 
     def _sweep(self, child: _Child) -> None:
         """Ends what a dead stepd left: its session, processes with its mark, and orphans that fell to us."""
-        mark = b"%b=%b" % (STEPD_VARIABLE, stepd_mark(child.pid, child.started))
+        mark = stepd_mark(child.pid, child.started)
         session_is_its = processes.start_time(child.pid) is None  # or the id has gone to a stranger
         for _ in range(_SWEEPS):
             tree = processes.process_tree()
@@ -194,7 +194,7 @@ class Agent:
                 fields = processes.stat_fields(pid)
                 if fields and session_is_its and int(fields[3]) == child.pid:
                     roots.add(pid)
-                elif mark in processes.read_proc(pid, "environ").split(b"\0"):
+                elif processes.first_environment(pid).get(STEPD_VARIABLE) == mark:
                     roots.add(pid)
             if not (leftovers := processes.family(roots, tree)):
                 break

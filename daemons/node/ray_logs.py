@@ -28,7 +28,7 @@ class RaySessions:
     """Jobs may share a node and /tmp/ray, so a session is ours if Ray's daemons run in our job."""
 
     def __init__(self, job: int, environment: Mapping[bytes, bytes]) -> None:
-        self._job_entry = b"SLURM_JOB_ID=%d" % job
+        self._job = b"%d" % job
         roots = (environment.get(b"RAY_TMPDIR"), environment.get(b"TMPDIR"), b"/tmp")
         self._roots = {os.path.join(root, b"ray") for root in roots if root}
         self._ours: dict[bytes, bool] = {}
@@ -58,7 +58,7 @@ class RaySessions:
             command = processes.read_proc(pid, "cmdline")
             program = os.path.basename(command.partition(b"\0")[0])
             if program in (b"raylet", b"gcs_server"):
-                ours = self._job_entry in processes.read_proc(pid, "environ").split(b"\0")
+                ours = processes.first_environment(pid).get(b"SLURM_JOB_ID") == self._job
                 for folder in map(os.path.realpath, set(_SESSION.findall(command))):
                     self._ours[folder] = self._ours.get(folder, False) or ours
 
@@ -72,8 +72,7 @@ def _is_anothers(path: bytes) -> bool:
     """Nodes on one host share Ray's folder. The stepd that runs a worker knows which node that is."""
     match = _WORKER.fullmatch(os.path.basename(path))
     raylet = (processes.stat_fields(int(match[1])) or [])[1:2] if match else []
-    environment = processes.read_proc(int(raylet[0]), "environ").split(b"\0") if raylet else []
-    variables = dict(entry.partition(b"=")[::2] for entry in environment)
+    variables = processes.first_environment(int(raylet[0])) if raylet else {}
     stepd = variables.get(b"STEPWIRE_STEPD", b"").partition(b"-")[0]
     return variables.get(b"STEPWIRE_FORWARD_RAY") == b"1" and stepd not in (b"", b"%d" % os.getpid())
 

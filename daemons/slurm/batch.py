@@ -142,8 +142,7 @@ def main() -> None:
         path = os.path.join(tempfile.gettempdir(), f"stepwire-script-{os.urandom(8).hex()}")
         replace_file(path, script, mode=0o700)
     argv = [*script_command(script, os.fsencode(path)), *map(os.fsencode, sys.argv[2:])]
-    entries = (entry.partition(b"=") for entry in processes.read_proc(os.getpid(), "environ").split(b"\0"))
-    environment = {name: value for name, _, value in entries if name} | task.variables  # as Slurm gave it
+    environment = processes.first_environment(os.getpid()) | task.variables  # as Slurm gave it
     environment[b"PATH"] = task.commands + b":" + environment.get(b"PATH", os.fsencode(os.defpath))
     _run(task, argv, environment, path)
     become(argv, environment)
