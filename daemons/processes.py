@@ -20,7 +20,9 @@ _LOG_BYTES = 4 << 20
 
 
 def stat_fields(pid: int) -> list[bytes] | None:
-    """/proc/PID/stat from the state on: 0 state, 1 parent, 2 group, 3 session, 11-12 CPU ticks, 19 start."""
+    """/proc/PID/stat from the state on: 0 state, 1 parent, 2 group, 3 session, 5 the terminal's foreground
+    group, 11-12 CPU ticks, 19 start.
+    """
     try:
         fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:

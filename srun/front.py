@@ -29,8 +29,7 @@ def socket_path(home: Home) -> str:
 
 def hand_over(argv: list[str]) -> int | None:
     """srun's exit code, or None if this process has to run it."""
-    # Job control, and names for the caller's own descriptors, work only in the caller's process.
-    if os.isatty(0) or any("/dev/fd/" in word or "/proc/self/" in word for word in argv):
+    if _needs_this_process(argv):
         return None
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
@@ -42,6 +41,8 @@ def hand_over(argv: list[str]) -> int | None:
         return None
     for name in _PASSED_ON:
         _signal.signal(getattr(_signal, name), lambda number, frame: link.send(bytes([number])))
+    if _signal.getsignal(_signal.SIGTSTP) == _signal.SIG_DFL:
+        _signal.signal(_signal.SIGTSTP, lambda number, frame: _stop_together(link))
     try:
         link.settimeout(None)
         link.send(b"\0")
@@ -53,6 +54,26 @@ def hand_over(argv: list[str]) -> int | None:
         2, b"srun: error: its worker process was killed: `stepwire status` lists the steps that run on\n"
     )
     return 1
+
+
+def _needs_this_process(argv: list[str]) -> bool:
+    """Names for its own descriptors work only here, and only it may change its terminal's mode."""
+    if any("/dev/fd/" in word or "/proc/self/" in word or "/dev/tty" in word for word in argv):
+        return True
+    if not os.isatty(0):
+        return False
+    try:
+        os.tcgetpgrp(0)
+    except OSError:
+        return True  # not the terminal whose job control the worker would follow
+    return any(word.startswith("--pt") for word in argv)
+
+
+def _stop_together(link: _socket.socket) -> None:
+    link.send(bytes([_signal.SIGTSTP]))
+    handler = _signal.signal(_signal.SIGTSTP, _signal.SIG_DFL)
+    os.kill(os.getpid(), _signal.SIGTSTP)
+    _signal.signal(_signal.SIGTSTP, handler)
 
 
 def _offer(link: _socket.socket, argv: list[str]) -> bool:

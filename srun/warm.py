@@ -86,8 +86,10 @@ def _work(home: Home, listener: socket.socket, parent: socket.socket) -> None:
         return
     link.settimeout(None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    stop_with = _StopWith(caller)
+    signal.signal(signal.SIGTSTP, lambda number, frame: stop_with.expect_stop())
     threading.Thread(target=_mirror_signals, args=[link], daemon=True).start()
-    code = guarded("srun", lambda: srun.main(argv, _StopWith(caller)))
+    code = guarded("srun", lambda: srun.main(argv, stop_with, caller))
     os.closerange(0, 3)
     link.send(bytes([code & 255]))
 
@@ -128,6 +130,12 @@ class _StopWith:
     def __init__(self, caller: int) -> None:
         self._caller = caller
         self._check_at = time.monotonic() + _STOP_CHECK_SECONDS
+
+    def expect_stop(self) -> None:
+        """The caller says so just before it stops itself."""
+        time.sleep(_STOP_CHECK_SECONDS)
+        self._check_at = 0
+        self()
 
     def __call__(self) -> None:
         if time.monotonic() >= self._check_at:

@@ -63,7 +63,9 @@ def _say_now(text: str) -> None:
 class Owner:
     """Takes over the signals from before the launch, so that none falls between the two."""
 
-    def __init__(self, backend: Backend, plan: Plan, quiet: bool, pause: Callable[[], None]) -> None:
+    def __init__(
+        self, backend: Backend, plan: Plan, quiet: bool, pause: Callable[[], None], caller: int | None = None
+    ) -> None:
         self.screen = Screen(self._write_failed)
         self.session = Session("srun", self.screen, plan.stdout, plan.stderr, plan.label_format)
         self.cancelled = False
@@ -71,6 +73,7 @@ class Owner:
         self._plan = plan
         self._quiet = quiet
         self._pause = pause
+        self._caller = caller
         self._key: StepKey | None = None
         self._attachment: Attachment | None = None
         self._client: Client | None = None
@@ -97,7 +100,7 @@ class Owner:
             session.say(f"step {key} has started")
         with raw_terminal(plan.wiring.pty is not None) as raw, catalog.watch_step(key, follow=True) as watch:
             self.screen.line_end = b"\r\n" if raw else b"\n"
-            source = InputSource(plan.input_fd) if plan.input_fd is not None else None
+            source = InputSource(plan.input_fd, caller=self._caller) if plan.input_fd is not None else None
             sources = len(catalog.state(key).sources) if source else 0
             self._attachment = Attachment(
                 partial(self._backend.client, key), key, sources, pinning=True, input=source

@@ -14,8 +14,8 @@ from stepwire.srun.options import Options, backend_flag, parse_command_line
 from stepwire.srun.slurm.common import answer_help, current_directory, say
 
 
-def main(argv: list[str], pause: Callable[[], None] = lambda: None) -> int:
-    """`pause` is called between writes, and may hold the caller up."""
+def main(argv: list[str], pause: Callable[[], None] = lambda: None, caller: int | None = None) -> int:
+    """`pause` is called between writes, and may hold us up. `caller` is a process that we stand in for."""
     backend = choose_backend(backend_flag("srun", argv))
     if backend.name == "slurm":
         from stepwire.srun.backends.slurm.srun import main as on_slurm
@@ -31,7 +31,7 @@ def main(argv: list[str], pause: Callable[[], None] = lambda: None) -> int:
     if options.detach:
         key = backend.launch(options, plan.wiring, os.environ, cwd, lambda reason: None)
         return announce_detached(key, options)
-    owner = Owner(backend, plan, options.quiet, pause)
+    owner = Owner(backend, plan, options.quiet, pause, caller)
     try:
         await_script_output(backend, plan)
         code = owner.follow(backend.launch(options, plan.wiring, os.environ, cwd, owner.waiting))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import termios
 
+import psutil
 import pytest
 
 from tests.jobs.batch import final_state
@@ -121,6 +122,39 @@ def test_a_backgrounded_srun_leaves_the_terminal_alone_until_fg(cluster, termina
     terminal.expect("Running")
     terminal.type("fg\nline\n")
     terminal.expect("got-line")
+
+
+def test_ctrl_z_stops_the_printing_and_gives_the_keys_back_until_fg(cluster, terminal):
+    script = (
+        "echo task-$((1+1)); until [ -e go ]; do sleep 0.02; done; echo late-$((1+1)); read x; echo got-$x"
+    )
+    terminal.type(f"{STEPWIRE} srun sh -c '{script}'\n")
+    terminal.expect("task-2")
+    (srun,) = psutil.Process(terminal.shell.pid).children()
+    assert not any("zmq" in each.path for each in srun.memory_maps()), "not the quick path"
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    cluster.touch("go")
+    wait_until(lambda: "late-2" in cluster.out("logs"))
+    terminal.type("echo shell-$((2+2))\n")
+    terminal.expect("shell-4")
+    terminal.type("fg\n")
+    terminal.expect("late-2")
+    terminal.type("line\n")
+    terminal.expect("got-line")
+
+
+def test_two_ctrl_c_end_the_step(cluster, terminal):
+    terminal.type(f"{STEPWIRE} srun sh -c 'echo task-$((1+1)); exec sleep 300'; echo code-$?\n")
+    terminal.expect("task-2")
+
+    def aborted():
+        terminal.type("\x03")
+        return not psutil.Process(terminal.shell.pid).children()
+
+    wait_until(aborted)
+    terminal.expect("one more within 1 sec")
+    wait_until(lambda: not cluster.out("squeue", "-h"))
 
 
 def test_pty_has_the_size_the_keys_and_the_exit_code(cluster, terminal):
