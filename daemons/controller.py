@@ -62,6 +62,7 @@ class Controller:
             self._scheduler.schedule()
             hub.dispatcher.retry()
         hub.close()
+        hub.host.disk.trash.close()
 
     def _listen(self) -> list[str]:
         """Takes the same ports as last time, since remote nodes and viewers know those."""

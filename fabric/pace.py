@@ -34,8 +34,8 @@ class Pace:
         self._sent_at = now
         self._recent_bytes = self._recent_bytes * fading + size_bytes
         self._recent_fill = self._recent_fill * fading + fill
+        self._owed_until -= max(0, self.ready_at - now)  # events go out of turn, and must not run up a debt
         if fill >= _FULL:
-            self._owed_until -= max(0, self.ready_at - now)
             return
         seconds = self.interval_seconds
         if self._recent_bytes >= _CHATTY_BYTES:

@@ -4,19 +4,20 @@ import os
 import queue
 import threading
 
-from stepwire.fabric.disk import LocalDisk, list_folder, remove_file, remove_folder
+from stepwire.fabric.disk import LocalDisk, list_folder, remove_folder
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas import limits
 
 _SLOW_BYTES = limits.MIB
-_FINISH_SECONDS = 30.0
+_FINISH_SECONDS = 3.0
 
 
 def _remove(path: str) -> None:
-    if os.path.isdir(path):
+    """As far as that can be done. What stays in the trash is the next hub's."""
+    try:
+        os.unlink(path)
+    except OSError:
         remove_folder(path)
-    else:
-        remove_file(path)
 
 
 class Trash:
@@ -52,10 +53,7 @@ class Trash:
 
     def _work(self) -> None:
         while found := self._waiting.get():
-            try:
-                _remove(found[0])
-            except OSError:
-                pass  # the next hub tries again
+            _remove(found[0])
             self._freed_bytes += found[1]
 
 
@@ -69,4 +67,5 @@ class TrashingDisk(LocalDisk):
         try:
             self.trash.take(path, self.size(path))
         except FileNotFoundError:
-            pass
+            return
+        super().remove(path)  # if it is still there, this raises why

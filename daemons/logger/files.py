@@ -21,6 +21,8 @@ class OutputFile:
         self.path = path
         self.pending = bytearray()
         """What the next `flush` writes."""
+        self.in_lines = True
+        """False for the bytes of a lone task, which may end anywhere."""
         self._keep_open = keep_open
         self._fd: int | None = None
         self._own_end = 0
@@ -52,7 +54,8 @@ class OutputFile:
 
     def flush(self) -> None:
         """After a failure, `pending` holds exactly what is still to be written."""
-        self._await_whole_write()
+        if self.regular and self.in_lines:
+            self._await_whole_write()
         try:
             while self.pending:
                 del self.pending[: os.write(self._open(), self.pending)]
@@ -90,11 +93,14 @@ class OutputFile:
     def _await_whole_write(self) -> None:
         """SIGKILL cuts a write at a page's end. Its logger comes back for the rest, and must go first."""
         deadline = time.monotonic() + _RESTART_SECONDS
-        while self.regular and (size := self.size()) != self._own_end and size % _PAGE_BYTES == 0:
-            if size == 0 or self._read(size - 1, 1) in (b"", b"\n") or not self._lately_written(deadline):
-                self._own_end = size
-            else:
+        while (size := self.size()) != self._own_end and self._ends_cut(size):
+            if self._lately_written(deadline):
                 time.sleep(0.002)
+            else:
+                self._own_end = size
+
+    def _ends_cut(self, size: int) -> bool:
+        return size > 0 and size % _PAGE_BYTES == 0 and self._read(size - 1, 1) not in (b"", b"\n")
 
     def _lately_written(self, deadline: float) -> bool:
         try:
@@ -106,7 +112,7 @@ class OutputFile:
     def _written_at_end(self, data: bytes, size_before: int) -> int:
         """How much of `data` the file ends in, where another writer got in before that write began."""
         size = self.size()
-        if size % _PAGE_BYTES:
+        if not self._ends_cut(size):  # whole lines at the end may be another writer's, however alike
             return 0
         start = max(size_before, size - len(data))
         end = self._read(start, size - start)

@@ -42,6 +42,7 @@ class _FileSink(LineSink):
         if is_file(writer[1]) and not (self.state.open_writer or self.file.pending) and 10 in data:
             if self.file.left_mid_line():
                 self._collect([b"\n"])
+        self.file.in_lines = not eager
         super().feed(writer, data, label, eager)
 
     def remark(self, line: bytes) -> None:

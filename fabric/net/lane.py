@@ -65,6 +65,7 @@ class Lanes:
         self._maps: dict[SharedMemory, mmap.mmap] = {}
         self._used: set[SharedMemory] = set()
         self._lent: tuple[mmap.mmap, int] | None = None
+        os.register_at_fork(after_in_child=self._forget)  # or each logger would keep the memory
 
     def redeem(self, message: Buffer) -> memoryview | None:
         """The ticket's message, valid until `release`. None for an offer, or if the lane is gone."""
@@ -93,6 +94,9 @@ class Lanes:
         self.release()
         self._maps = {memory: lane for memory, lane in self._maps.items() if memory in self._used}
         self._used.clear()
+
+    def _forget(self) -> None:
+        self._maps, self._lent = {}, None
 
     def _open(self, memory: SharedMemory) -> mmap.mmap | None:
         if (fd := shared_memory.borrow(memory)) is None:

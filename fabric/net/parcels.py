@@ -14,6 +14,8 @@ from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.messages import Feed
 
 _LEAST_BYTES = 48 * limits.KIB
+_OPEN_PARCELS = 16
+_COPIED_BYTES = 256 * limits.KIB
 
 
 class Parcels:
@@ -28,9 +30,10 @@ class Parcels:
         return replace(feed, parcel=self._sample)
 
     def wrap(self, feed: Feed) -> Feed:
-        if len(feed.data) < _LEAST_BYTES:
-            return feed
-        if (parcel := self._by_offset.get(feed.offset) or _pack(feed.data)) is None:
+        parcel = self._by_offset.get(feed.offset)
+        if parcel is None and len(feed.data) >= _LEAST_BYTES and len(self._by_offset) < _OPEN_PARCELS:
+            parcel = _pack(feed.data)
+        if parcel is None:
             return feed
         self._by_offset[feed.offset] = parcel
         return replace(feed, data=memoryview(b""), parcel=parcel)
@@ -69,8 +72,8 @@ class Parcel:
             return os.splice(self._fd, fd, size, start, flags=os.SPLICE_F_NONBLOCK)
         except (BlockingIOError, BrokenPipeError):
             raise
-        except (OSError, AttributeError):  # a terminal, or a system without splice
-            return os.write(fd, os.pread(self._fd, size, start))
+        except (OSError, AttributeError):  # a terminal, or a Python without splice
+            return os.write(fd, os.pread(self._fd, min(size, _COPIED_BYTES), start))
 
 
 def _pack(data: memoryview) -> SharedMemory | None:

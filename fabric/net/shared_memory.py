@@ -6,14 +6,19 @@ import os
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.contact import SharedMemory
 
+# Pythons that are built for old C libraries, such as conda's, lack these names and memfd_create.
+_CLOEXEC_AND_SEALABLE = 1 | 2
+_ADD_SEALS = 1033
+_NO_SHRINK_OR_GROW = 2 | 4
+
 
 def create(size: int) -> SharedMemory:
     """The caller closes its `fd`. The size is sealed, so that a mapping can never lose its end."""
     token = new_token()
-    fd = os.memfd_create(_name(token), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = _memory_file(_name(token))
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, _ADD_SEALS, _NO_SHRINK_OR_GROW)
     except OSError:
         os.close(fd)
         raise
@@ -34,6 +39,17 @@ def borrow(memory: SharedMemory) -> int | None:
         return fd
     os.close(fd)
     return None
+
+
+def _memory_file(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, _CLOEXEC_AND_SEALABLE)
+    import ctypes
+
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (fd := int(create(name.encode(), _CLOEXEC_AND_SEALABLE))) < 0:
+        raise OSError("no memory file can be made")
+    return fd
 
 
 def _network(pid: int) -> str:

@@ -19,7 +19,7 @@ from stepwire.schemas.frames import Heartbeat
 from stepwire.schemas.ids import StepKey
 
 _CHECK_SECONDS = 0.25
-_SILENCE_SECONDS = 3.0
+_SILENCE_SECONDS = limits.HEARTBEAT_SECONDS + 2.5
 _PUBLICATIONS_PER_ROUND = 128
 
 

@@ -60,3 +60,9 @@ def test_a_logger_never_waits_for_its_own_open_line(tmp_path, monkeypatch):
         file.pending += b"x" * 4096
         file.flush()
     assert file.size() == 3 * 4096
+
+
+def test_another_loggers_equal_line_is_not_taken_for_our_own(tmp_path):
+    path = tmp_path / "out"
+    path.write_bytes(b"b" * 4090 + b"\ndone\n")
+    assert appending(path).missing_part(b"done\nmine\n", 0) == b"done\nmine\n"

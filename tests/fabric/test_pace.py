@@ -54,3 +54,13 @@ def test_an_idle_source_sends_at_once():
         assert publisher.room(line * 0.01)
         publisher.write(0, b"tick\n", 0)
         assert publisher.outgoing(line * 0.01)
+
+
+def test_batches_that_go_out_of_turn_run_up_no_debt():
+    publisher = Publisher(StepKey(1, 0), 0, 0)
+    for number in range(1000):
+        now = number * 0.002
+        publisher.acknowledge(Ack(number, MOST_CREDIT_BYTES, 0.006))
+        publisher.write(0, BLOCK[:2000], 0)
+        publisher.outgoing(now)
+    assert publisher.room(now + 0.025)

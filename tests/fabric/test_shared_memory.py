@@ -78,7 +78,20 @@ def test_only_the_named_memory_can_be_borrowed(tmp_path):
             assert shared_memory.borrow(replace(memory, **wrong)) is None
 
 
-def test_input_in_a_pipe_outlives_its_parcel():
+def test_a_sender_holds_only_so_many_parcels():
+    with contextlib.closing(Parcels()) as parcels:
+        feeds = [Feed(StepKey(1, 0), 1, number << 20, memoryview(MESSAGES[0])) for number in range(40)]
+        wrapped = [parcels.wrap(feed) for feed in feeds]
+        assert [feed.size for feed in wrapped] == [len(MESSAGES[0])] * 40
+        assert sum(feed.parcel is not None for feed in wrapped) == 16
+
+
+@pytest.mark.parametrize(
+    "missing", [[], ["memfd_create", "MFD_CLOEXEC", "splice"]], ids=["full", "as conda's"]
+)
+def test_input_in_a_pipe_outlives_its_parcel(monkeypatch, missing):
+    for name in missing:
+        monkeypatch.delattr(os, name, raising=False)
     with contextlib.closing(Parcels()) as parcels:
         data = MESSAGES[0][:60_000]
         feed = parcels.wrap(Feed(StepKey(1, 0), 1, 0, memoryview(data)))
