@@ -28,13 +28,17 @@ class Pace:
     def ready_at(self) -> float:
         return self._owed_until - self.interval_seconds * (_BURST_BATCHES - 1)
 
+    def hasten(self, now: float) -> None:
+        """The next batch may go at once."""
+        self._owed_until -= max(0, self.ready_at - now)
+
     def sent(self, size_bytes: int, fill: float, now: float) -> None:
         """`fill` is the share of its buffer that the batch's fullest stream had used."""
         fading = exp(min(0, self._sent_at - now) / _MEMORY_SECONDS)
         self._sent_at = now
         self._recent_bytes = self._recent_bytes * fading + size_bytes
         self._recent_fill = self._recent_fill * fading + fill
-        self._owed_until -= max(0, self.ready_at - now)  # events go out of turn, and must not run up a debt
+        self.hasten(now)  # events go out of turn, and must not run up a debt
         if fill >= _FULL:
             return
         seconds = self.interval_seconds

@@ -34,7 +34,7 @@ class Publisher:
         self._sent = 0
         self._round = 0
         self._done = False
-        self._pace = Pace(now)
+        self.pace = Pace(now)
         self._fill = 0.0
         self._polled = now
         self._asking_since: float | None = now
@@ -56,7 +56,7 @@ class Publisher:
 
     def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
-        if self.blocked or (paced and now < self._pace.ready_at):
+        if self.blocked or (paced and now < self.pace.ready_at):
             return 0
         return min(limits.FRAME_BYTES, self.credit_bytes - self.unacknowledged_bytes) - self._frame_bytes
 
@@ -87,7 +87,7 @@ class Publisher:
         """The messages to push, in order."""
         if self._frames:
             fill = self._frame_bytes / max(1, min(limits.FRAME_BYTES, self.credit_bytes))
-            self._pace.sent(self._frame_bytes, max(fill, self._fill), now)
+            self.pace.sent(self._frame_bytes, max(fill, self._fill), now)
             self._fill = 0
             self._close_batch()
         if now >= self._poll_at():
@@ -104,7 +104,7 @@ class Publisher:
         while self._kept and self._sent - len(self._kept) < ack.number:
             self.unacknowledged_bytes -= len(self._kept.popleft())
         self.credit_bytes = ack.credit_bytes
-        self._pace.interval_seconds = ack.interval_seconds
+        self.pace.interval_seconds = ack.interval_seconds
         self._vouched = ack.vouched
         self._asking_since = None
         # One resend per round, so a slow collector is not buried in copies.
@@ -118,7 +118,7 @@ class Publisher:
 
     def deadline(self, now: float) -> float:
         """When `room` or `outgoing` may next change by time alone."""
-        ready_at = self._pace.ready_at
+        ready_at = self.pace.ready_at
         return min(ready_at, self._poll_at()) if ready_at > now else self._poll_at()
 
     def unanswered_seconds(self, now: float) -> float:
@@ -131,7 +131,7 @@ class Publisher:
         if self._asking_since is None and self.credit_bytes and not self._kept:
             return self._polled + (limits.DOZE_SECONDS if self.dozing else limits.HEARTBEAT_SECONDS)
         # In a crowd, polls keep to a small share of the messages.
-        seconds = self._pace.interval_seconds * _BATCHES_PER_POLL
+        seconds = self.pace.interval_seconds * _BATCHES_PER_POLL
         return self._polled + min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, seconds))
 
     def _close_batch(self) -> None:

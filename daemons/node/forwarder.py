@@ -245,7 +245,7 @@ class Forwarder:
             file.stream, file.stream_label = file_stream(publisher.source, self._streams), label
             self._streams += 1
             publisher.add(FileNamed(file.stream, file.path, label))
-        publisher.write(file.stream, data, time.time_ns())
+        publisher.write(file.stream, data, time.time_ns(), _READ_BYTES)
         file.mid_line = not data.endswith(b"\n")
 
     def _end_stream(self, file: FollowedFile, publisher: Publisher) -> None:

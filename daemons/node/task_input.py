@@ -49,6 +49,8 @@ class TaskInput:
 
     def _feed(self, feed: Feed) -> None:
         self._buffer.receive(feed)
+        if feed.size:
+            self._source.publisher.pace.hasten(time.monotonic())  # the sender may wait for an answer
         if feed.size >= _BUSY_BYTES and self._large is None:
             self._large = {task for task, fd in list(self._fds.items())[:_ENLARGED_PIPES] if enlarge(fd)}
         for task in self._fds.keys() - self._resting:

@@ -18,6 +18,7 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import AwaitFiles, Done, Order
 from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.text import size_text
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.console.attachment import Attachment, InputSource
 from stepwire.srun.console.screen import Screen
@@ -27,6 +28,8 @@ from stepwire.srun.console.wiring import Plan, terminal_size
 _DOUBLE_INTERRUPT_SECONDS = 1.0
 _INTERRUPT_GRACE_SECONDS = 2.0
 _STUCK_SECONDS = 8
+_BACKLOG_BYTES = 2 * limits.MIB
+_BACKLOG_CHECK_SECONDS = 0.5
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
@@ -34,6 +37,10 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
+
+
+class _BacklogLeft(Exception):
+    pass
 
 
 @contextmanager
@@ -82,6 +89,7 @@ class Owner:
         self._reason = ""
         self._failure = ""
         self._moved = False
+        self._cancelled_at = self._backlog_check_at = float("inf")
         for number in (*_ENDING, *_PASSED_ON, signal.SIGWINCH, signal.SIGALRM):
             signal.signal(number, self._signalled)
 
@@ -110,7 +118,11 @@ class Owner:
                 self._signalled(number, None)
             session.after_delivery = self._delivered
             session.before_news = self._await_files
-            session.run(watch)
+            try:
+                session.run(watch)
+            except _BacklogLeft as left:
+                self.screen.close()
+                session.say(str(left))
             self._await_files()
             self._attachment.close()
         self.screen.line_end = b"\n"
@@ -129,6 +141,20 @@ class Owner:
             self.session.say(f"error: input and signals no longer reach the step: {failure}")
         self._moved = self._moved or bool(delivery.items)
         self._pause()
+        if time.monotonic() >= self._backlog_check_at:
+            self._leave_backlog(delivery.end)
+
+    def _leave_backlog(self, position: int) -> None:
+        """A terminal can take minutes to show what a cancelled flood has left in the journal."""
+        assert self._key
+        self._backlog_check_at = time.monotonic() + _BACKLOG_CHECK_SECONDS
+        state, end = self._backend.catalog().reader(self._key).state_at()
+        if state.outcome and end - position > _BACKLOG_BYTES:
+            self.session.state = state
+            raise _BacklogLeft(
+                f"step {self._key} has ended, and about {size_text(end - position)} of its output is not "
+                f"shown: `stepwire logs {self._key}` has it"
+            )
 
     def _await_files(self) -> None:
         if self._plan.wiring.logger and self._key:
@@ -179,6 +205,11 @@ class Owner:
                 else Order("terminate", signal.SIGKILL)
             )
             self.cancelled, self.session.cancelled, self._moved = True, True, False
+            now = time.monotonic()
+            self._cancelled_at = min(self._cancelled_at, now)
+            # A pipe or a file gets everything, unless the caller insists.
+            if os.isatty(1) or now - self._cancelled_at > _DOUBLE_INTERRUPT_SECONDS:
+                self._backlog_check_at = min(self._backlog_check_at, now + _BACKLOG_CHECK_SECONDS)
             signal.alarm(_STUCK_SECONDS)
 
     def _check_stuck(self) -> None:

@@ -3,7 +3,7 @@
 from stepwire.schemas import limits
 
 _STRIDE_BYTES = 256 * limits.KIB
-_FLOOD_SECONDS = 0.02
+_FLOOD_SECONDS = 0.005
 _ATTENTIVE_SECONDS = 10.0
 
 

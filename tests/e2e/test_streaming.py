@@ -125,6 +125,14 @@ def test_cancelling_a_step_that_never_exits_while_nobody_reads(fabric):
     assert srun.wait(60) == 137
 
 
+def test_a_cancelled_srun_still_writes_its_backlog_into_a_pipe(fabric):
+    srun = fabric.start("srun", "sh", "-c", "head -c 30M /dev/zero; exec sleep 300")
+    wait_until(lambda: any(step["journal_bytes"] > 30 << 20 for step in fabric.status()["steps"]))
+    srun.terminate()
+    wait_until(lambda: not fabric.status()["steps"])
+    assert len(srun.stdout.read()) == 30 << 20 and srun.wait(60) == 137
+
+
 def test_200_steps_in_a_row_lose_no_line_and_stay_apart(fabric):
     out = fabric.bash(
         "salloc -Q bash -c 'for i in $(seq 0 199); do srun echo line $i; done'", timeout=170

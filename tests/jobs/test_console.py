@@ -84,14 +84,15 @@ class Terminal:
 
     def expect(self, text):
         def arrived():
-            while select.select([self.fd], [], [], 0)[0]:
-                self.text += os.read(self.fd, 65536)
+            for _ in range(32):  # as slow as a real terminal
+                if select.select([self.fd], [], [], 0.002)[0]:
+                    self.text += os.read(self.fd, 65536)
             return text.encode() in self.text
 
         try:
             wait_until(arrived, what=text)
         finally:
-            print(self.text)
+            print(self.text[-4000:])
         self.text = self.text.partition(text.encode())[2]
 
 
@@ -155,6 +156,14 @@ def test_two_ctrl_c_end_the_step(cluster, terminal):
     wait_until(aborted)
     terminal.expect("one more within 1 sec")
     wait_until(lambda: not cluster.out("squeue", "-h"))
+
+
+def test_a_cancelled_flood_gives_the_terminal_back_and_names_what_is_not_shown(cluster, terminal):
+    terminal.type(f"{STEPWIRE} srun sh -c 'yes | head -c 300M; exec sleep 300'; echo code-$?\n")
+    wait_until(lambda: any(step["unread_bytes"] > 250 * MIB for step in cluster.status()["steps"]))
+    psutil.Process(terminal.shell.pid).children()[0].terminate()
+    terminal.expect("of its output is not shown: `stepwire logs ")
+    terminal.expect("code-137")
 
 
 def test_pty_has_the_size_the_keys_and_the_exit_code(cluster, terminal):
