@@ -111,7 +111,8 @@ class Hub:
             except (Malformed, VersionError):
                 self.server.dropped += 1
             else:
-                if live and live.writer.unsynced:
+                # Past its quota, a flood's segments are mostly removed before they need the disk at all.
+                if live and live.writer.unsynced and not live.writer.trimmed:
                     processes.keep_freed_buffers()
                     self.host.sync_full_segments(live)
             if only_one or time.monotonic() > deadline:

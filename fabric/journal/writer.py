@@ -55,6 +55,10 @@ class JournalWriter:
         writer._records = limits.SEGMENT_RECORDS // 2
         return writer
 
+    @property
+    def trimmed(self) -> bool:
+        return self._trimmed_from is not None
+
     def begin(self, time_ns: int) -> None:
         self.time_ns = time_ns
         self._start_segment()
@@ -95,6 +99,8 @@ class JournalWriter:
                 size = self._starts[2] - self._starts[1]
             else:
                 self._drop(self._starts[1], path)
+            if path in self.unsynced:
+                self.unsynced.remove(path)
             self.size_bytes -= size
             del self._starts[1]
         return True

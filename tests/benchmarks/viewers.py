@@ -4,6 +4,7 @@ import fcntl
 import signal
 import statistics
 import subprocess
+import sys
 import time
 
 from tests.benchmarks.harness import (
@@ -19,6 +20,11 @@ from tests.benchmarks.harness import (
 from tests.support import peak_mib, wait_until
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# Nothing on the machine can keep a real-time process waiting, but a virtual machine's host can.
+FREEZES = """import os, time
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+times = [time.sleep(0.002) or time.monotonic() for _ in range(5000)]
+print(sum(after - before > 0.012 for before, after in zip(times, times[1:])))"""
 
 
 def _flood(made, path, viewers, stopped):
@@ -58,14 +64,24 @@ def viewer_costs(runs=5):
     }
 
 
-def quiet_beside_flood():
+def _quiet_beside_flood():
     with fabric() as made:
         flood = made.start("srun", "-N4", "-l", "yes", LINE, **QUIET)
         wait_until(lambda: any(step["journal_bytes"] > 1 << 20 for step in made.status()["steps"]))
+        sleeper = made.start("-S", "-c", FREEZES, program=sys.executable)
         delays = tick_delays_ms(made, 1000)
         flood.terminate()
         flood.wait()
-    return {"quiet step beside a flood: p99 ms (goal under 20)": percentile(delays, 99)}
+        return percentile(delays, 50), percentile(delays, 99), int(sleeper.communicate()[0])
+
+
+def quiet_beside_flood():
+    p50, p99, freezes = map(statistics.median, zip(*(_quiet_beside_flood() for _ in range(5)), strict=True))
+    return {
+        "quiet step beside a flood: p50 ms": p50,
+        "quiet step beside a flood: p99 ms (goal under 20)": p99,
+        "meanwhile: times that the whole machine stood still for over 10 ms": freezes,
+    }
 
 
 def lone_writer():
