@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import statistics
 import time
 from array import array
 
@@ -144,4 +145,6 @@ def publishers(nodes):
 
 
 def measure():
-    return local_nodes(6) | local_nodes(64) | publishers(100) | publishers(1000)
+    crowds = [publishers(1000) for _ in range(3)]
+    medians = {name: statistics.median(each[name] for each in crowds) for name in crowds[0]}
+    return local_nodes(6) | local_nodes(64) | publishers(100) | medians
