@@ -19,7 +19,7 @@ from stepwire.schemas.wire import Buffer, Codec
 _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
 _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
-_SECONDS_PER_BUSY_SOURCE = 70e-6
+_SECONDS_PER_BUSY_SOURCE = 78e-6
 _CROWD_SOURCES = 256
 _ATTENTIVE_TICKS = 7  # viewers time an unfinished line by heartbeats
 _TICKS_PER_QUIET_BEAT = 4
