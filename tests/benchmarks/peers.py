@@ -98,6 +98,9 @@ def plot(medians, path):
             padding=2,
         )
         axes.set_title(f"{title} ({'lower' if title.endswith('ms') else 'higher'} is better)", fontsize=9)
+        if title.startswith("latency"):
+            axes.set_xscale("log")
+            axes.set_xlim(0.05, 4 * max(row.values()))
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
     grid[0][0].invert_yaxis()
