@@ -1,13 +1,17 @@
 """What each failure looks like to the user."""
 
 import contextlib
+import random
 import re
 import signal
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import zmq
+from xxhash import xxh3_64_hexdigest as digest
 
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import REPLY
@@ -69,6 +73,22 @@ def test_a_killed_daemon_returns_by_itself_and_the_task_never_notices(fabric, ro
     assert fabric.run("sattach", step.strip()).returncode == 0
     assert fabric.run("logs", step.strip()).stdout == numbers(99999)
     fabric.run("verify", step.strip())
+
+
+def test_a_flood_in_shared_memory_survives_killed_controllers_in_both_directions(fabric):
+    fabric.run("up", "--nodes", 1)
+    piece = 12 * limits.MIB
+    data = random.Random(0).randbytes(8 * piece)
+    srun = fabric.start("srun", "cat", stdin=subprocess.PIPE)
+    with ThreadPoolExecutor(1) as pool:
+        for start in range(0, len(data), piece):
+            written = pool.submit(srun.stdin.write, data[start : start + piece])
+            shown = srun.stdout.read(piece // 8)
+            wait_until(lambda: daemons(fabric, "controller"))[0].kill()
+            shown += srun.stdout.read(piece - len(shown))
+            assert written.result(60) and digest(shown) == digest(data[start : start + piece])
+    srun.stdin.close()
+    assert srun.wait(60) == 0 and not srun.stdout.read()
 
 
 def check_named_and_cut(fabric, srun, step):
