@@ -71,6 +71,7 @@ class Subscriber:
         self._since_ns = since_ns
         self._known_end = END
         self._abandoned = False
+        self._overshot = False
         self._cause = "damage"
         self._tail = start if isinstance(start, Tail) else None
         if isinstance(start, Tail):
@@ -78,8 +79,9 @@ class Subscriber:
             self._backlog = deque(start.positions)
             self._shown = dict(start.starts)
         else:
-            self.state, self.position = reader.state_at(start)[0], start
-        self.finished = self._tail is None and self.state.outcome is not None
+            (self.state, reached), self.position = reader.state_at(start), start
+            self._overshot = self.state.outcome is not None and reached < start < END
+        self.finished = self._tail is None and self.state.outcome is not None and not self._overshot
 
     @property
     def behind(self) -> bool:
@@ -123,6 +125,9 @@ class Subscriber:
             return self._take_tail(self._tail)
         if not self.behind:
             return None
+        if self._overshot:
+            notice = Notice("damage", "the journal was damaged, and now ends before this cursor", 0)
+            return Delivery(self.state, self.position, END, 0, [notice, *self._losses_and_end(None)])
         found = self.reader.read(self.position)
         if isinstance(found, Record):
             return self._deliver(found)

@@ -1,10 +1,14 @@
+import random
+
 import msgspec
 import pytest
 
 from stepwire.fabric.collector import Collector
 from stepwire.fabric.journal import ledger, records
+from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.publisher import Publisher
 from stepwire.fabric.subscriber import Subscriber
+from tests.fabric.journals import KEY, RandomJournal, items
 from tests.simulation.world import FAULTS, simulate
 
 
@@ -18,6 +22,15 @@ def test_every_byte_arrives_once_or_is_announced():
         "resumed viewers",
     }
     assert seen.keys() >= {*FAULTS, *effects, "gaps by retention", "gaps by damage", "gaps by cut"}
+
+
+def test_a_cursor_beyond_a_journal_that_was_cut_back_is_told_so():
+    journal = RandomJournal(random.Random(0), 5)
+    reader = JournalReader(journal.disk, KEY)
+    end = reader.state_at()[1]
+    assert items(reader, end) == []
+    notice, outcome = items(reader, end + 100)
+    assert notice.kind == "damage" and outcome.state == "COMPLETED"
 
 
 def test_a_seed_always_plays_out_the_same():
