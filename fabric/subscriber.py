@@ -80,7 +80,10 @@ class Subscriber:
             self._shown = dict(start.starts)
         else:
             (self.state, reached), self.position = reader.state_at(start), start
-            self._overshot = self.state.outcome is not None and reached < start < END
+            if reached < start < END:
+                self._overshot = self.state.outcome is not None
+                if isinstance(hole := reader.read(reached), Hole):
+                    self._cause = hole.cause  # a late publication may show the gap before a read does
         self.finished = self._tail is None and self.state.outcome is not None and not self._overshot
 
     @property

@@ -33,6 +33,10 @@ def test_a_cursor_beyond_a_journal_that_was_cut_back_is_told_so():
     assert notice.kind == "damage" and outcome.state == "COMPLETED"
 
 
+def test_a_late_publication_at_a_cursor_in_removed_records_blames_retention():
+    assert simulate([38113])["gaps by retention"]
+
+
 def test_a_seed_always_plays_out_the_same():
     assert simulate(range(40)) == simulate(range(40))
 
