@@ -6,7 +6,6 @@ import sys
 
 def _run(root: str) -> None:
     import gc
-    import shutil
     from collections.abc import Callable
     from functools import partial
 
@@ -15,7 +14,7 @@ def _run(root: str) -> None:
     from stepwire.daemons.home import Home
     from stepwire.daemons.node.agent import Agent
     from stepwire.daemons.settings import local_contact
-    from stepwire.fabric.disk import remove_file, replace_file
+    from stepwire.fabric.disk import remove_file, remove_folder, replace_file
     from stepwire.schemas import wire
     from stepwire.schemas.errors import StepwireError
 
@@ -63,7 +62,7 @@ def _run(root: str) -> None:
     if not wanted() and not os.path.exists(lifecycle.failure_path(home)):
         try:
             os.rename(home.runtime, trash := f"{home.runtime}.{os.getpid()}")
-            shutil.rmtree(trash, ignore_errors=True)
+            remove_folder(trash)
         except OSError:
             pass
 

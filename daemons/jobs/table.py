@@ -1,6 +1,5 @@
 """The jobs that the controller has in memory, and their files."""
 
-import shutil
 import time
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ from stepwire.daemons import processes
 from stepwire.daemons.home import Home
 from stepwire.daemons.hub.claims import claims_folder
 from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.fabric.disk import LocalDisk, list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.disk import LocalDisk, list_folder, read_file, remove_file, remove_folder, replace_file
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import JobSpec
@@ -65,7 +64,7 @@ class JobTable:
             replace_file(f"{self._home.specs}/{first}", SPEC_FORMAT.dumps(spec))
         except OSError:
             for stored in members:
-                shutil.rmtree(f"{self._home.jobs}/{stored.job.id}", ignore_errors=True)
+                remove_folder(f"{self._home.jobs}/{stored.job.id}")
             raise
         self._remember(first, spec, members)
 
@@ -78,7 +77,7 @@ class JobTable:
             self._ended.pop(submission, None)
         elif not job.active and job.id in self.active:
             del self.active[job.id]
-            shutil.rmtree(claims_folder(self._home.jobs, job.id), ignore_errors=True)
+            remove_folder(claims_folder(self._home.jobs, job.id))
             self._unfinished[submission] -= 1
             if not self._unfinished[submission]:
                 del self._unfinished[submission]

@@ -12,7 +12,6 @@ from stepwire.schemas import limits
 from stepwire.schemas.messages import Feed
 
 _END_OF_FILE_KEY = b"\x04"
-_BUSY_BYTES = 32 * limits.KIB
 _ENLARGED_PIPES = 16
 # A full pipe has room again after its reader's first small read. This lets it empty further.
 _REST_SECONDS = 0.001
@@ -51,7 +50,7 @@ class TaskInput:
         self._buffer.receive(feed)
         if feed.size:
             self._source.publisher.pace.hasten(time.monotonic())  # the sender may wait for an answer
-        if feed.size >= _BUSY_BYTES and self._large is None:
+        if feed.size >= limits.BUSY_INPUT_BYTES and self._large is None:
             self._large = {task for task, fd in list(self._fds.items())[:_ENLARGED_PIPES] if enlarge(fd)}
         for task in self._fds.keys() - self._resting:
             self._write(task)

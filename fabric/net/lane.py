@@ -15,7 +15,6 @@ from stepwire.schemas.errors import Malformed
 from stepwire.schemas.frames import Ticket
 from stepwire.schemas.wire import Buffer, Codec
 
-LEAST_BYTES = 48 * limits.KIB
 TICKET_BYTES = 64
 TICKET_PREFIX = wire.encode(Ticket(SharedMemory(0, 0, 0, 0)))[: len(wire.PREFIX) + 2]
 _TICKET: Codec[Ticket] = Codec(Ticket)
@@ -27,17 +26,13 @@ _SLOT_BYTES = limits.FRAME_BYTES + 16 * limits.KIB
 _LANE_BYTES = _FLAG_BYTES + _SLOTS * _SLOT_BYTES
 
 
-def _mapped(fd: int) -> mmap.mmap:
-    return mmap.mmap(fd, _LANE_BYTES)
-
-
 class Lane:
     """The sender's end. It carries nothing until the hub has accepted its `offer`."""
 
     def __init__(self) -> None:
         self._memory = shared_memory.create(_LANE_BYTES)
         try:
-            self._map = _mapped(self._memory.fd)
+            self._map = mmap.mmap(self._memory.fd, _LANE_BYTES)
         except OSError:
             os.close(self._memory.fd)
             raise
@@ -104,7 +99,7 @@ class Lanes:
         if len(self._maps) >= limits.LANES:
             del self._maps[next(iter(self._maps))]
         try:
-            self._maps[memory] = _mapped(fd)
+            self._maps[memory] = mmap.mmap(fd, _LANE_BYTES)
         except OSError:
             return None
         finally:

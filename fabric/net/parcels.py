@@ -13,7 +13,6 @@ from stepwire.schemas import limits
 from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.messages import Feed
 
-_LEAST_BYTES = 48 * limits.KIB
 _OPEN_PARCELS = 16
 _COPIED_BYTES = 256 * limits.KIB
 
@@ -31,7 +30,8 @@ class Parcels:
 
     def wrap(self, feed: Feed) -> Feed:
         parcel = self._by_offset.get(feed.offset)
-        if parcel is None and len(feed.data) >= _LEAST_BYTES and len(self._by_offset) < _OPEN_PARCELS:
+        large = len(feed.data) >= limits.LEAST_SHARED_BYTES
+        if parcel is None and large and len(self._by_offset) < _OPEN_PARCELS:
             parcel = _pack(feed.data)
         if parcel is None:
             return feed

@@ -18,7 +18,6 @@ POLLOUT = int(zmq.POLLOUT)
 AWAITED_SECONDS = 0.0005
 """A message that was waited for this long is most likely alone, so looking for another only delays it."""
 _EVENTS = int(zmq.EVENTS)
-_COPIED_BYTES = 1 << 16
 _KERNEL_BUFFER_BYTES = 1 << 20
 _DOWN_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _connected_ahead: dict[tuple[int, str], Socket] = {}
@@ -101,7 +100,7 @@ def receive(socket: Socket) -> zmq.Frame | None:
 def send(socket: Socket, message: Buffer) -> None:
     """Drops the message at the high-water mark. Every protocol here repairs losses."""
     try:
-        socket.send(message, NOBLOCK, len(message) < _COPIED_BYTES)
+        socket.send(message, NOBLOCK, len(message) < zmq.COPY_THRESHOLD)
     except zmq.Again:
         pass
 

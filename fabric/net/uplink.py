@@ -39,7 +39,8 @@ class Uplink:
     def flush(self, now: float) -> None:
         """Sends what the publisher has, and mends the link if the hub has gone quiet."""
         for message in self.publisher.outgoing(now):
-            sockets.send(self._push, message if len(message) < lane.LEAST_BYTES else self._by_lane(message))
+            small = len(message) < limits.LEAST_SHARED_BYTES
+            sockets.send(self._push, message if small else self._by_lane(message))
         silent_seconds = self.publisher.unanswered_seconds(now)
         if silent_seconds > _REATTACH_SECONDS and now - self._attached > _REATTACH_SECONDS:
             self._mend(min(silent_seconds, now - self._connected), now)

@@ -149,11 +149,8 @@ class Watch:
     def _next_check(self) -> float:
         """With nothing to look for, only a link's silence needs a wake-up."""
         soon = self._checked + _CHECK_SECONDS
-        if self._discover:
+        if self._discover or any(link.broken for link in self._links.values()):
             return soon
-        for link in self._links.values():
-            if link.broken:
-                return soon
         heard = min([link.heard for link in self._links.values()], default=0)
         return max(soon, heard + _SILENCE_SECONDS)
 

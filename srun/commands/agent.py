@@ -11,7 +11,7 @@ from stepwire.daemons import keeper, processes
 from stepwire.daemons.home import Home, host_name, make_runtime_folder, runtime_root
 from stepwire.daemons.node.agent import Agent
 from stepwire.daemons.reaching import first_reachable
-from stepwire.fabric.disk import read_file, remove_file, replace_file
+from stepwire.fabric.disk import read_file, remove_file, remove_folder, replace_file
 from stepwire.fabric.net.keys import load_key_file, parse_key_text
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
@@ -50,9 +50,7 @@ class _Service:
         keeper.keep(self.folder, {"agent": self._serve}, self._is_wanted)
         failure = read_file(self._failure)
         if not (failure or os.path.exists(self._wanted)):
-            import shutil
-
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove_folder(self.folder)
         if failure:
             raise StepwireError(failure.decode(errors="replace"))
 

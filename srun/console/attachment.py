@@ -26,7 +26,6 @@ from stepwire.srun.console.pin import Pin
 
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
-_BUSY_INPUT_BYTES = 32 * limits.KIB
 
 
 class InputSource:
@@ -64,7 +63,7 @@ class InputSource:
             return None
         except OSError as error:
             return None if error.errno == errno.EIO and self.in_background() else b""
-        if len(data) >= _BUSY_INPUT_BYTES and not self._enlarged:
+        if len(data) >= limits.BUSY_INPUT_BYTES and not self._enlarged:
             self._enlarged = True
             enlarge(self._reading)
         return data

@@ -1,13 +1,12 @@
 """A logger on this host for a real Slurm's job, or for a step whose hub is elsewhere or gone."""
 
 import os
-import shutil
 import time
 
 from stepwire.daemons import keeper, processes
 from stepwire.daemons.home import Home, make_runtime_folder, runtime_root
 from stepwire.daemons.logger.main import Reporter, forget_logger, log_and_report
-from stepwire.fabric.disk import read_file, replace_file
+from stepwire.fabric.disk import read_file, remove_folder, replace_file
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
@@ -52,7 +51,7 @@ def forward_from_here(facts: JobFacts, step: StepKey | None, spec: LoggerSpec, *
         deadline = time.monotonic() + _PICK_UP_SECONDS
         while not os.path.exists(f"{folder}/seen") and time.monotonic() < deadline:
             time.sleep(0.02)
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(folder)
 
     pid = processes.fork("keeper", keep)
     try:
