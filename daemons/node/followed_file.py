@@ -13,8 +13,13 @@ _SEAM_BYTES = 256
 
 
 def open_regular(path: bytes) -> int | None:
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            # If our read set the access time, a rewrite in the same clock tick would look like `touch`.
+            fd = os.open(path, flags | os.O_NOATIME)
+        except PermissionError:
+            fd = os.open(path, flags)  # only its owner may ask for that
     except OSError:
         return None
     if stat.S_ISREG(os.fstat(fd).st_mode):

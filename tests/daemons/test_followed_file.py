@@ -1,0 +1,17 @@
+import os
+
+from stepwire.daemons.node.followed_file import FollowedFile, open_regular
+
+
+def test_a_rewrite_in_the_clock_tick_of_our_own_first_read_is_no_touch(tmp_path):
+    path = tmp_path / "log"
+    path.write_bytes(b"same\n")
+    os.utime(path, ns=(1, 2))
+    file = FollowedFile(bytes(path), "log", open_regular(bytes(path)), None)
+    file.leave_out(path.stat())
+    read_ns = path.stat().st_atime_ns
+    path.write_bytes(b"same\n")
+    os.utime(path, ns=(read_ns, max(read_ns, 3)))
+    file.look(0, last=True)
+    assert file.read(100)[0] == b"same\n"
+    file.close()
