@@ -19,6 +19,8 @@ class Home:
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
         self.jobs = f"{self.root}/jobs"
+        self.earlier = f"{self.root}/earlier"
+        """What jobs left whose ids a real Slurm has given out again."""
         self.specs = f"{self.root}/specs"
         self.steps = f"{self.root}/steps"
         self.loggers = f"{self.root}/loggers"

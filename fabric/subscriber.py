@@ -5,6 +5,7 @@ beyond our position, so we read from the journal.
 """
 
 from collections import deque
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -22,7 +23,7 @@ from stepwire.schemas.frames import (
     StreamEnded,
     TaskExited,
 )
-from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+from stepwire.schemas.ids import COLLECTOR, STDERR, STDOUT, task_of, task_stream
 from stepwire.schemas.steps import Outcome, StepState
 from stepwire.schemas.wire import Buffer, Codec
 
@@ -37,7 +38,7 @@ class Gap(Struct, frozen=True):
     size: int | None
     """None if the stream was cut, so that nobody knows how much more there was."""
     cause: str
-    """retention, damage or cut."""
+    """retention, outage, damage or cut."""
     detail: str = ""
 
 
@@ -58,6 +59,12 @@ class Delivery(Struct, gc=False):
     """The position to resume from."""
     time_ns: int
     items: list[Item]
+    source: int = COLLECTOR
+    """Who sent the record's batch."""
+
+
+def _streams_of(tasks: Iterable[int]) -> set[int]:
+    return {task_stream(task, channel) for task in tasks for channel in (STDOUT, STDERR)}
 
 
 class Subscriber:
@@ -72,7 +79,10 @@ class Subscriber:
         self._known_end = END
         self._abandoned = False
         self._overshot = False
-        self._cause = "damage"
+        self._hole: Hole | None = None
+        """Passed since the last checkpoint."""
+        self._outages: dict[int | None, str] = {}
+        """The newest announced outage of each task. None stands for all."""
         self._tail = start if isinstance(start, Tail) else None
         if isinstance(start, Tail):
             self.state, self.position = start.state, start.end
@@ -83,7 +93,9 @@ class Subscriber:
             if reached < start < END:
                 self._overshot = self.state.outcome is not None
                 if isinstance(hole := reader.read(reached), Hole):
-                    self._cause = hole.cause  # a late publication may show the gap before a read does
+                    self._hole = hole  # a late publication may show the gap before a read does
+        for notice in self.state.notices:
+            self._note_outage(notice)
         self.finished = self._tail is None and self.state.outcome is not None and not self._overshot
 
     @property
@@ -149,7 +161,7 @@ class Subscriber:
 
     def _skip(self, hole: Hole) -> Delivery:
         """The sizes follow, stream by stream, from the offsets after the hole."""
-        self._cause = hole.cause
+        self._hole = hole
         start, self.position = self.position, hole.end
         items: list[Item] = []
         if hole.cause == "damage":
@@ -163,7 +175,8 @@ class Subscriber:
         if self._since_ns and not self.finished:
             items = [item for item in items if self._is_recent(item, record)]
         self.position = record.end
-        return Delivery(self.state, record.position, record.end, record.time_ns, items)
+        source = content.source if isinstance(content, Batch) else COLLECTOR
+        return Delivery(self.state, record.position, record.end, record.time_ns, items, source)
 
     def _is_recent(self, item: Item, record: Record) -> bool:
         return (item.time_ns if isinstance(item, Output) else record.time_ns) >= self._since_ns
@@ -183,6 +196,38 @@ class Subscriber:
             ledger.apply_frame(self.state, batch.source, frame, record.position, record.time_ns)
             if isinstance(frame, SourceLost):
                 items += self._cuts(frame.source, frame.reason)
+            elif isinstance(frame, Notice) and frame.kind == "cut":
+                items += self._cut_streams(_streams_of(frame.tasks), frame.text)
+            elif isinstance(frame, Notice) and frame.kind == "outage":
+                self._hole = None
+                self._note_outage(frame)
+        return items
+
+    def _note_outage(self, notice: Notice) -> None:
+        if notice.kind == "outage" and notice.tasks:
+            self._outages.update(dict.fromkeys(notice.tasks, notice.text))
+        elif notice.kind == "outage":
+            self._outages = {None: notice.text}
+
+    def _gap(self, stream: int, start: int, end: int, hole: Hole | None) -> Gap:
+        if hole:
+            return Gap(stream, start, end - start, hole.cause, hole.detail)
+        outage = self._outages.get(task_of(stream), self._outages.get(None))
+        return Gap(stream, start, end - start, "damage" if outage is None else "outage", outage or "")
+
+    def _recall(self, notices: Iterable[Notice]) -> list[Item]:
+        """Notices whose own records were not read. A cut's offset is known only if no output followed."""
+        items: list[Item] = []
+        for notice in notices:
+            items.append(notice)
+            self._note_outage(notice)
+            if notice.kind == "cut":
+                silent = (
+                    stream
+                    for stream in _streams_of(notice.tasks)
+                    if ledger.stream_state(self.state, stream).last_output_ns <= notice.time_ns
+                )
+                items += self._cut_streams(silent, notice.text)
         return items
 
     def _expect(self, stream: int, offset: int, items: list[Item]) -> int:
@@ -190,7 +235,7 @@ class Subscriber:
         known = self.state.streams.get(stream)
         size = known.size if known else 0
         if offset > size:
-            items.append(Gap(stream, size, offset - size, self._cause))
+            items.append(self._gap(stream, size, offset, self._hole))
         return size
 
     def _catch_up(self, checkpoint: StepState) -> list[Item]:
@@ -204,11 +249,11 @@ class Subscriber:
         for task, state in checkpoint.tasks.items():
             if state.exit and not (task in before.tasks and before.tasks[task].exit):
                 items.append(TaskExited(task, state.exit, state.exited_ns))
-        items += [notice for notice in checkpoint.notices if notice not in before.notices]
         for stream in before.streams.keys() - checkpoint.streams.keys():
             checkpoint.streams[stream] = before.streams[stream]
         self.state = checkpoint
-        self._cause = "damage"
+        self._hole = None
+        items += self._recall(notice for notice in checkpoint.notices if notice not in before.notices)
         return items + self._losses_and_end(before)
 
     def _losses_and_end(self, before: StepState | None) -> list[Item]:
@@ -226,9 +271,11 @@ class Subscriber:
     def _cuts(self, source: int, reason: str) -> list[Item]:
         state = self.state
         streams = {stream for stream in state.streams if state.source_of(stream) == source}
-        for task, known in state.tasks.items():
-            if known.source == source:
-                streams |= {task_stream(task, STDOUT), task_stream(task, STDERR)}
+        tasks = (task for task, known in state.tasks.items() if known.source == source)
+        return self._cut_streams(streams | _streams_of(tasks), reason)
+
+    def _cut_streams(self, streams: Iterable[int], reason: str) -> list[Item]:
+        state = self.state
         return [
             Gap(stream, ledger.stream_state(state, stream).size, None, "cut", reason)
             for stream in sorted(streams)
@@ -240,7 +287,8 @@ class Subscriber:
 
         def reach(stream: int, offset: int) -> None:
             if offset > (shown := self._shown[stream]):
-                items.append(Gap(stream, shown, offset - shown, tail.gap_causes.get(stream, "retention")))
+                hole = tail.holes.get(stream) or (None if self._outages else Hole(0, "retention"))
+                items.append(self._gap(stream, shown, offset, hole))
 
         if not self._backlog:
             self._tail = None
@@ -249,7 +297,7 @@ class Subscriber:
                 reach(stream, known.size)
                 if known.ended:
                     items.append(StreamEnded(stream, known.size))
-            items += [*self.state.notices, *self._losses_and_end(None)]
+            items += [*self._recall(self.state.notices), *self._losses_and_end(None)]
             return Delivery(self.state, tail.end, tail.end, 0, items)
         position = self._backlog.popleft()
         found = self.reader.read(position)
@@ -265,4 +313,4 @@ class Subscriber:
                         items.append(
                             Output(frame.stream, frame.offset + skip, frame.time_ns, frame.data[skip:])
                         )
-        return Delivery(self.state, position, found.end, found.time_ns, items)
+        return Delivery(self.state, position, found.end, found.time_ns, items, batch.source)

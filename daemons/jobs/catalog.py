@@ -1,9 +1,10 @@
 """Stored jobs and steps, and the way to watch them. Needs no daemon for what has ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stepwire.fabric.disk import Files
 from stepwire.fabric.journal.reader import JournalReader
+from stepwire.fabric.net.sockets import Socket
 from stepwire.fabric.net.watch import Watch
 from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas import limits
@@ -79,10 +80,16 @@ class Catalog:
         """Whether the job can still get steps."""
         return self.job(job).active and self._revive()
 
-    def watch_step(self, key: StepKey, *, follow: bool, start: Start = Subscriber) -> Watch:
+    def watch_step(
+        self, key: StepKey, *, follow: bool, start: Start = Subscriber, also: Sequence[int | Socket] = ()
+    ) -> Watch:
         subscribers = [start(self.reader(key))]
         return Watch(
-            self, lambda: (subscribers, False), follow=follow, patience_seconds=self.patience_seconds
+            self,
+            lambda: (subscribers, False),
+            follow=follow,
+            patience_seconds=self.patience_seconds,
+            also=also,
         )
 
     def watch_job(

@@ -1,18 +1,28 @@
-"""What the hubs of a real Slurm's steps leave in the shared state folder."""
+"""What the collectors of a real Slurm's jobs leave in the shared state folder."""
 
+import errno
 import os
 import time
+from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.home import Home
 from stepwire.daemons.hub.trash import Trash
 from stepwire.daemons.jobs.catalog import Catalog
 from stepwire.daemons.jobs.retention import Retention
 from stepwire.daemons.processes import is_alive
-from stepwire.fabric.disk import LocalDisk, read_file, replace_file
+from stepwire.fabric.disk import (
+    LocalDisk,
+    list_folder,
+    make_private_folder,
+    read_file,
+    remove_folder,
+    replace_file,
+)
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.errors import Malformed
+from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import Owner
@@ -24,7 +34,7 @@ _ABANDONED_SECONDS = 30 * 86400
 
 
 class HubAddress(Struct, frozen=True):
-    """In a step's folder for as long as its hub runs. It holds a key."""
+    """In the folder of a step, or of a job, for as long as its collector serves it. It holds a key."""
 
     process: Owner
     local: Contact
@@ -34,16 +44,17 @@ class HubAddress(Struct, frozen=True):
 _ADDRESS: FileFormat[HubAddress] = FileFormat("address", 1, HubAddress)
 
 
-def address_path(home: Home, step: StepKey) -> str:
-    return f"{home.jobs}/{step.folder}/address"
+def address_path(home: Home, owner: StepKey | int) -> str:
+    """Of a step or a job."""
+    return f"{home.jobs}/{owner.folder if isinstance(owner, StepKey) else owner}/address"
 
 
-def write_address(home: Home, step: StepKey, address: HubAddress) -> None:
-    replace_file(address_path(home, step), _ADDRESS.dumps(address))
+def write_address(home: Home, owner: StepKey | int, address: HubAddress) -> None:
+    replace_file(address_path(home, owner), _ADDRESS.dumps(address))
 
 
-def read_address(home: Home, step: StepKey) -> HubAddress | None:
-    path = address_path(home, step)
+def read_address(home: Home, owner: StepKey | int) -> HubAddress | None:
+    path = address_path(home, owner)
     try:
         # Listing a folder makes an NFS client forget that it found no such file a moment ago.
         return (
@@ -65,11 +76,81 @@ def write_job(home: Home, job: Job) -> None:
     replace_file(f"{home.jobs}/{job.id}/job", JOB_FORMAT.dumps(StoredJob(job=job)))
 
 
-def set_aside(home: Home, folder: str) -> None:
-    """Slurm's ids come round again. What an earlier job left under this one is kept out of its way."""
-    if os.path.exists(f"{home.jobs}/{folder}"):
-        os.makedirs(f"{home.root}/earlier", 0o700, exist_ok=True)
-        os.rename(f"{home.jobs}/{folder}", f"{home.root}/earlier/{folder.replace('/', '.')}-{time.time_ns()}")
+def read_job(home: Home, job: int) -> StoredJob | None:
+    path = f"{home.jobs}/{job}/job"
+    try:
+        return (
+            JOB_FORMAT.loads(read_file(path) or b"", path)
+            if "job" in list_folder(f"{home.jobs}/{job}")
+            else None
+        )
+    except Malformed:
+        return None
+
+
+def merged(kept: StoredJob, new: StoredJob) -> StoredJob:
+    """Two accounts of one job. The later attempt counts, and then that of a collector that sees the end."""
+
+    def weight(stored: StoredJob) -> tuple[int, bool]:
+        return stored.job.attempt, stored.job.kind != "salloc"
+
+    guests = kept.job.kind == new.job.kind == "salloc"
+    lesser, greater = (
+        (new, kept) if weight(new) < weight(kept) or (guests and weight(new) == weight(kept)) else (kept, new)
+    )
+    job = replace(
+        greater.job,
+        kind=lesser.job.kind if greater.job.kind == "salloc" else greater.job.kind,
+        submitted_ns=kept.job.submitted_ns or new.job.submitted_ns,
+        array=greater.job.array or lesser.job.array,
+    )
+    same_attempt = lesser.job.attempt == job.attempt
+    next_step = max(greater.next_step, lesser.next_step if same_attempt else 0)
+    return replace(greater, job=job, token=kept.token or new.token, next_step=next_step)
+
+
+def update_job(home: Home, stored: StoredJob) -> None:
+    """Adds to what other collectors of the job have recorded."""
+    kept = read_job(home, stored.job.id)
+    if (new := merged(kept, stored) if kept else stored) != kept:
+        replace_file(f"{home.jobs}/{stored.job.id}/job", JOB_FORMAT.dumps(new))
+
+
+def record_submission(home: Home, stored: StoredJob) -> None:
+    """So that the job can be named, and followed, while it is queued. If it has begun, that stands.
+
+    `submitted_ns` is from before the real sbatch ran. A state folder in trouble is no error here.
+    """
+    job = stored.job
+    with suppress(OSError, StepwireError):
+        if kept := read_job(home, job.id):
+            if kept.token == stored.token if kept.token else kept.job.submitted_ns >= job.submitted_ns:
+                return
+            set_job_aside(home, kept)
+        draft = f"{home.jobs}/.{job.id}.{stored.token:x}"
+        try:
+            replace_file(f"{draft}/job", JOB_FORMAT.dumps(stored))
+            os.rename(draft, f"{home.jobs}/{job.id}")  # fails if the job's collector was faster
+        except OSError:
+            remove_folder(draft)
+
+
+def set_job_aside(home: Home, earlier: StoredJob) -> None:
+    set_aside(home, str(earlier.job.id), earlier.job.submitted_ns)
+
+
+def set_aside(home: Home, folder: str, mark: int = 0) -> None:
+    """Slurm's ids come round again. What an earlier job left under this one is kept out of its way.
+
+    Of several processes that give the same `mark`, only the first moves anything.
+    """
+    make_private_folder(home.earlier)
+    target = f"{home.earlier}/{folder.replace('/', '.')}-{mark or time.time_ns()}"
+    try:
+        os.rename(f"{home.jobs}/{folder}", target)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+            raise
 
 
 def sweep(home: Home, settings: Settings, trash: Trash) -> None:

@@ -1,12 +1,20 @@
 """Reading a step's journal, while it is written or long after, whole or damaged."""
 
 from bisect import bisect_left, bisect_right
+from contextlib import suppress
 
 from msgspec import Struct
 
 from stepwire.fabric.disk import Files
 from stepwire.fabric.journal import ledger, records
-from stepwire.fabric.journal.records import HEADER_BYTES, MAGIC, SEGMENT_FORMAT, Record, Segment
+from stepwire.fabric.journal.records import (
+    HEADER_BYTES,
+    MAGIC,
+    OUTAGE_FORMAT,
+    SEGMENT_FORMAT,
+    Record,
+    Segment,
+)
 from stepwire.schemas import limits
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.frames import Batch
@@ -22,7 +30,8 @@ class Hole(Struct, frozen=True):
 
     end: int
     cause: str
-    """retention or damage."""
+    """retention, outage or damage."""
+    detail: str = ""
 
 
 class JournalReader:
@@ -61,7 +70,14 @@ class JournalReader:
         # The writer may have finished this record, or trimmed the segment, since the first look.
         if self.segments() != before:
             return self.read(position)
-        return self._record_at(position, False) or Hole(end, "damage")
+        return self._record_at(position, False) or self._hole_before(end)
+
+    def _hole_before(self, end: int) -> Hole:
+        path = f"{self._folder}/{Segment(end).outage_name}"
+        if marker := self._files.read(path, 0, _BLOCK_BYTES):
+            with suppress(Malformed):
+                return Hole(end, "outage", OUTAGE_FORMAT.loads(marker, path))
+        return Hole(end, "damage")
 
     def time_at(self, position: int) -> int:
         """When the record at this position was written; 0 if there is none."""
@@ -92,7 +108,7 @@ class JournalReader:
                     ledger.apply_batch(state, content, found.position, found.time_ns)
                 else:
                     state = content
-            elif position == stop and found.cause == "retention" and (record := self._record_at(stop, False)):
+            elif position == stop and found.cause != "damage" and (record := self._record_at(stop, False)):
                 if isinstance(content := record.content(), StepState):
                     return content, stop  # trimmed while we read, but nothing from `stop` on is gone
         return state, reached

@@ -13,6 +13,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.wire import Buffer, Codec, FileFormat
 
 SEGMENT_FORMAT: FileFormat[None] = FileFormat("journal", 1, None)
+OUTAGE_FORMAT: FileFormat[str] = FileFormat("outage", 1, str)
 MAGIC = b"\xf5SWR"
 
 _FIELDS = struct.Struct("<4sQqII")  # magic, position, time, number of links, size of the body
@@ -48,6 +49,11 @@ class Segment(Struct, frozen=True, order=True, gc=False):
     @property
     def name(self) -> str:
         return f"{self.start:016x}.{'gap' if self.trimmed else 'seg'}"
+
+    @property
+    def outage_name(self) -> str:
+        """A file that says why the records just before this segment were never stored."""
+        return f"{self.start:016x}.outage"
 
     def offset(self, position: int) -> int:
         return position - self.start + len(SEGMENT_FORMAT.header)

@@ -20,7 +20,8 @@ class Tail(Struct):
     """The records to read, oldest first."""
     starts: dict[int, int]
     """For each stream, the offset of its first byte to show."""
-    gap_causes: dict[int, str]
+    holes: dict[int, Hole]
+    """For each stream, a hole that interrupts what is shown of it."""
 
     @property
     def partial(self) -> bool:
@@ -100,7 +101,7 @@ def find_tail(
             visit(known.last_record if lines else -1, stream)
 
     positions: list[int] = []
-    gap_causes: dict[int, str] = {}
+    holes: dict[int, Hole] = {}
     while heap:
         position = -heapq.heappop(heap)
         streams = {each for each in waiting.pop(position) if walks[each].in_line or walks[each].budget.lines}
@@ -108,7 +109,7 @@ def find_tail(
         if isinstance(found, Hole):
             earlier = reader.state_at(position)[0].streams
             for stream in streams:
-                gap_causes[stream] = found.cause
+                holes[stream] = found
                 walks[stream].in_line = False
                 walks[stream].start = earlier[stream].size if stream in earlier else 0
                 if stream in earlier and earlier[stream].last_record < position:
@@ -125,6 +126,4 @@ def find_tail(
             for stream in streams & links.keys():
                 if links[stream] < position:
                     visit(links[stream], stream)
-    return Tail(
-        state, end, positions[::-1], {stream: walk.start for stream, walk in walks.items()}, gap_causes
-    )
+    return Tail(state, end, positions[::-1], {stream: walk.start for stream, walk in walks.items()}, holes)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Protocol
 
@@ -82,7 +82,10 @@ class Watch:
         *,
         follow: bool,
         patience_seconds: float = limits.LINK_PATIENCE_SECONDS,
+        also: Sequence[int | sockets.Socket] = (),
     ) -> None:
+        """`next` stops waiting as soon as one of `also` is readable."""
+        self._also = also
         self._locator = locator
         self._discover: Discover | None = discover
         self._follow = follow
@@ -91,7 +94,7 @@ class Watch:
         self._next_times: dict[StepKey, int] = {}
         self._links: dict[Contact | None, _Link] = {}
         self._link_of: dict[StepKey, _Link] = {}
-        self._watched: list[tuple[sockets.Socket, int]] = []
+        self._watched: list[tuple[int | sockets.Socket, int]] = [(each, POLLIN) for each in also]
         self._news: deque[Delivery | LinkChange] = deque()
         self._troubled: dict[StepKey, int] = {}
         self._checked = time.monotonic()
@@ -137,7 +140,8 @@ class Watch:
                     return delivery
             else:
                 seconds = min(deadline, self._next_check()) - now
-                self._listen(seconds)
+                if self._listen(seconds):
+                    deadline = now
                 self._listened_seconds += max(0, min(seconds, time.monotonic() - now))
                 if self._news:
                     continue
@@ -183,10 +187,11 @@ class Watch:
                 self._subscribe(subscriber, now)
         return delivery
 
-    def _listen(self, seconds: float) -> None:
+    def _listen(self, seconds: float) -> bool:
+        """Returns whether one of the caller's descriptors is readable."""
         if not self._watched:
             time.sleep(max(0, seconds))
-            return
+            return False
         began = time.monotonic()
         ready = sockets.wait(self._watched, seconds)
         for link in list(self._links.values()):
@@ -196,6 +201,7 @@ class Watch:
                 if sockets.link_broke(link.events, link.contact.feed):
                     link.broken = True
                     self._doubt(link)
+        return any(each in ready for each in self._also)
 
     def _receive(self, link: _Link, waiting_since: float) -> None:
         link.heard = time.monotonic()
@@ -311,4 +317,4 @@ class Watch:
 
     def _relist(self) -> None:
         both = (each for link in self._links.values() for each in (link.socket, link.events))
-        self._watched = [(each, POLLIN) for each in both if each is not None]
+        self._watched = [(each, POLLIN) for each in (*both, *self._also) if each is not None]

@@ -10,6 +10,7 @@ from stepwire.schemas.text import printable
 _CAUSES = {
     "retention": "removed by retention (STEPWIRE_STEP_QUOTA)",
     "damage": "the journal is damaged",
+    "outage": "it could not be stored",
 }
 
 
@@ -26,7 +27,8 @@ def gap_text(state: StepState, gap: Gap) -> str:
     where = f"step {state.info.key}, {stream_title(state, gap.stream)}"
     if gap.size is None:
         return f"{where}: cut after byte {gap.offset}: {printable(gap.detail)}"
-    return f"{where}: gap of {gap.size} bytes after byte {gap.offset}: {_CAUSES[gap.cause]}"
+    why = printable(gap.detail) or _CAUSES[gap.cause]
+    return f"{where}: gap of {gap.size} bytes after byte {gap.offset}: {why}"
 
 
 def remark_on(state: StepState, item: Item) -> str | None:

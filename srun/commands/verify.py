@@ -20,11 +20,11 @@ def _read_through(subscriber: Subscriber) -> int:
     faults = 0
     for delivery in iter(subscriber.take, None):
         for item in delivery.items:
-            damage = isinstance(item, Notice) and item.kind == "damage"
-            if damage or isinstance(item, Gap | SourceLost | Unfinished):
+            notice = isinstance(item, Notice) and item.kind in ("damage", "outage", "cut")
+            if notice or isinstance(item, Gap | SourceLost | Unfinished):
                 faults += 1
                 text = (remark_on(delivery.state, item) or "").removeprefix("error: ")
-                click.echo(f"step {subscriber.key}: {text}" if damage else text)
+                click.echo(f"step {subscriber.key}: {text}" if notice else text)
     return faults
 
 

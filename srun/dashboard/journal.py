@@ -173,7 +173,9 @@ class StepJournal:
                     self._before_hole = found.end, self.reader.state_at(position)[0].streams
                 for stream in sorted(streams):
                     earlier = self._before_hole[1].get(stream, StreamState())
-                    gaps.append(Gap(stream, earlier.size, reached[stream] - earlier.size, found.cause))
+                    gaps.append(
+                        Gap(stream, earlier.size, reached[stream] - earlier.size, found.cause, found.detail)
+                    )
                     reached[stream] = earlier.size
                     if earlier.last_record < position:
                         visit(earlier.last_record, stream)

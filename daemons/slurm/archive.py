@@ -1,0 +1,251 @@
+"""Copies a job's spool into the state folder, on a thread of its own: that folder may fail or hang."""
+
+import copy
+import errno
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import cached_property
+
+from stepwire.daemons.home import Home
+from stepwire.daemons.slurm import records
+from stepwire.daemons.slurm.mirror import Mirror
+from stepwire.daemons.slurm.records import HubAddress
+from stepwire.daemons.slurm.reuse import claim_folder
+from stepwire.fabric.disk import remove_file
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.stored import Settings, StoredJob
+
+_HANG_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
+_CHECK_SECONDS = 5.0
+_GATHER_SECONDS = 0.2
+_GATHER_BYTES = 256 * 1024
+_TOO_SLOW = "the state folder did not take the journal in time"
+_DELETED = "the state folder was deleted"
+
+
+class _Step:
+    """The caller sets `offered`, and the thread all else."""
+
+    def __init__(self, key: StepKey) -> None:
+        self.key = key
+        self.offered: tuple[int, int | None] = (0, None)
+        self.done: tuple[int, int | None] = (0, None)
+        """The last offer that was served."""
+        self.copied = 0
+        self.complete = False
+        self.mirror: Mirror | None = None
+        self.address: HubAddress | None = None
+        """What its address file holds."""
+        self.outage = ""
+        """What has kept it behind."""
+
+
+class Archiver:
+    """No method blocks or touches the state folder, but for the bounded wait of `close`."""
+
+    def __init__(self, spool: str, home_root: str, settings: Settings) -> None:
+        self._spool = spool
+        self._home_root = home_root
+        self._settings = settings
+        self.fd, self._progress_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        """Readable after progress."""
+        self._steps: dict[StepKey, _Step] = {}
+        self._described: tuple[StoredJob, HubAddress] | None = None
+        self._recorded: tuple[StoredJob, HubAddress] | None = None
+        self._claimed = False
+        self._checked = time.monotonic()
+        self._error = ""
+        self._busy_since: float | None = None
+        self._closing_until: float | None = None
+        self._work, self._urgent = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
+        self._thread.start()
+
+    def collect(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.fd, 65536)
+
+    def describe(self, job: StoredJob, address: HubAddress) -> None:
+        self._described = copy.deepcopy(job), address
+        self._hurry()
+
+    def offer(self, step: StepKey, end: int, sealed_at: int | None = None) -> None:
+        """The spool has records up to `end`. `sealed_at` is where the end record begins."""
+        known = self._steps.get(step) or self._steps.setdefault(step, _Step(step))
+        if known.offered == (end, sealed_at):
+            return
+        known.offered = end, sealed_at
+        if sealed_at is not None or not known.copied or end - known.copied >= _GATHER_BYTES:
+            self._hurry()
+        elif not self._work.is_set():
+            self._work.set()
+
+    def copied(self, step: StepKey) -> int:
+        """The position before which the spool is no longer needed."""
+        return known.copied if (known := self._steps.get(step)) else 0
+
+    def complete(self, step: StepKey) -> bool:
+        return known.complete if (known := self._steps.get(step)) else False
+
+    def forget(self, step: StepKey) -> None:
+        self._steps.pop(step, None)
+
+    @property
+    def trouble(self) -> str:
+        since = self._busy_since
+        if since is not None and (seconds := time.monotonic() - since) > _HANG_SECONDS:
+            return f"the state folder has not answered for {seconds:.0f} s"
+        return self._error
+
+    def close(self, seconds: float) -> None:
+        """Writes what is pending, and removes the addresses."""
+        if self._closing_until is None:
+            self._closing_until = time.monotonic() + seconds
+            self._hurry()
+            self._thread.join(seconds)
+            if not self._thread.is_alive():
+                os.close(self.fd)
+                os.close(self._progress_fd)
+
+    def _hurry(self) -> None:
+        for event in (self._urgent, self._work):
+            if not event.is_set():
+                event.set()
+
+    # All that follows runs on the thread.
+
+    @cached_property
+    def _home(self) -> Home:
+        return Home(self._home_root)
+
+    def _run(self) -> None:
+        behind = False
+        while True:
+            if self._error:
+                time.sleep(_RETRY_SECONDS)
+            elif not behind and self._work.wait(_CHECK_SECONDS):
+                self._urgent.wait(_GATHER_SECONDS)  # a trickle of lines must not be a storm of NFS calls
+            self._work.clear()
+            self._urgent.clear()
+            closing_until = self._closing_until
+            self._busy_since = time.monotonic()
+            try:
+                behind = self._serve()
+                if closing_until is not None and not behind:
+                    self._leave()
+                    return
+                self._error = ""
+            except (OSError, StepwireError) as error:
+                self._fail(error)
+                if closing_until is not None and time.monotonic() + 2 * _RETRY_SECONDS > closing_until:
+                    with suppress(OSError):
+                        self._remove_addresses()
+                    return
+            finally:
+                self._busy_since = None
+                with suppress(OSError):
+                    os.write(self._progress_fd, b".")
+
+    def _fail(self, error: OSError | StepwireError) -> None:
+        vanished = isinstance(error, FileNotFoundError) or getattr(error, "errno", 0) == errno.ESTALE
+        why = (isinstance(error, OSError) and error.strerror) or str(error)
+        text = _DELETED if vanished else f"the journal could not be written: {why}"
+        self._error = text
+        self._start_over(text)
+
+    def _start_over(self, outage: str) -> None:
+        """Nothing that was known of the state folder is trusted any more."""
+        self._recorded = None
+        for step in list(self._steps.values()):
+            step.outage = _DELETED if _DELETED in (outage, step.outage) else outage
+            step.mirror, step.address, step.done = None, None, (0, None)
+
+    def _answered(self, size_bytes: int = 0) -> None:
+        now = time.monotonic()
+        if self._busy_since is not None and (seconds := now - self._busy_since) > _HANG_SECONDS:
+            for step in list(self._steps.values()):
+                step.outage = step.outage or f"the state folder did not answer for {seconds:.0f} s"
+        self._busy_since = now
+
+    def _serve(self) -> bool:
+        """One turn for each step. Returns whether more is waiting."""
+        described = self._described
+        if described is None:
+            return False
+        stored, address = described
+        if not self._claimed:
+            self._busy_since = None  # it may wait for Slurm, which says nothing about the state folder
+            claim_folder(self._home, stored)
+            self._claimed = True
+        self._answered()
+        self._check(stored)
+        if self._recorded is None or stored.job.active:
+            self._record(stored, address)
+        waiting = [step for step in list(self._steps.values()) if step.offered != step.done]
+        behind = sum(self._serve_step(step, address) for step in waiting) > 0
+        if not behind:
+            self._record(stored, address)  # a job's end is recorded after its output
+        return behind
+
+    def _check(self, stored: StoredJob) -> None:
+        """Notices a deletion while nothing is written, and a change that another collector has undone."""
+        if self._recorded and (self._closing_until or time.monotonic() - self._checked >= _CHECK_SECONDS):
+            self._checked = time.monotonic()
+            paths = [f"{self._home.jobs}/{stored.job.id}/job"]
+            steps = [step.key for step in list(self._steps.values()) if step.address]
+            paths += [records.address_path(self._home, key) for key in steps]
+            if all(map(os.path.exists, paths)):
+                records.update_job(self._home, self._recorded[0])
+            else:
+                self._start_over(_DELETED)
+
+    def _record(self, stored: StoredJob, address: HubAddress) -> None:
+        if (stored, address) != self._recorded:
+            if self._recorded and not os.path.isdir(f"{self._home.jobs}/{stored.job.id}"):
+                self._start_over(_DELETED)
+                self._work.set()
+            records.update_job(self._home, stored)
+            if stored.job.kind != "salloc" and not (self._recorded and self._recorded[1] == address):
+                records.write_address(self._home, stored.job.id, address)
+            self._recorded = stored, address
+            self._answered()
+
+    def _serve_step(self, step: _Step, address: HubAddress) -> bool:
+        end, sealed_at = offered = step.offered
+        if step.mirror is None:
+            step.mirror = Mirror(self._spool, self._home, step.key, self._answered)
+        mirror = step.mirror
+        if step.address != address and sealed_at is None:
+            records.write_address(self._home, step.key, address)
+            step.address = address
+        stop, outage = end if sealed_at is None else sealed_at, step.outage or _TOO_SLOW
+        if reached := mirror.copy_next(stop, outage):
+            mirror.trim(self._settings.step_quota_bytes)
+            step.copied = reached
+            if reached < stop:
+                return True
+        if sealed_at is not None:
+            mirror.sync()
+            while mirror.copy_next(end, outage):
+                pass
+            remove_file(records.address_path(self._home, step.key))
+            step.address, step.complete = None, True
+        step.done, step.copied, step.outage = offered, end, ""
+        self._answered()
+        return False
+
+    def _leave(self) -> None:
+        self._remove_addresses()
+
+    def _remove_addresses(self) -> None:
+        if self._described:
+            stored, address = self._described
+            steps = [step.key for step in list(self._steps.values()) if not step.complete]
+            owners: list[StepKey | int] = [*steps, stored.job.id]
+            for owner in owners:
+                if records.read_address(self._home, owner) == address:  # a later attempt's stays
+                    remove_file(records.address_path(self._home, owner))

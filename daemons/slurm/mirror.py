@@ -1,0 +1,144 @@
+"""One step's journal in the state folder, as a copy of the spool's. Every call here may block or fail."""
+
+import os
+from collections.abc import Callable
+
+from stepwire.daemons.home import Home
+from stepwire.daemons.slurm.records import set_aside
+from stepwire.fabric.disk import LocalDisk, open_private, remove_file, replace_file, write_all
+from stepwire.fabric.journal.records import (
+    HEADER_BYTES,
+    OUTAGE_FORMAT,
+    SEGMENT_FORMAT,
+    Segment,
+    segments_among,
+)
+from stepwire.schemas import limits
+from stepwire.schemas.ids import StepKey
+
+_FILE_HEADER_BYTES = len(SEGMENT_FORMAT.header)
+_CHUNK_BYTES = 256 * limits.KIB
+
+
+class Mirror:
+    """Takes up from what it finds. After an OSError it is of no more use: make a new one."""
+
+    def __init__(self, spool: str, home: Home, step: StepKey, on_progress: Callable[[int], None]) -> None:
+        """`on_progress` hears of each call that the state folder has answered, and of the bytes it took."""
+        self._source = f"{spool}/{step.folder}"
+        self._folder = f"{home.jobs}/{step.folder}"
+        self._spool, self._disk = LocalDisk(self._source), LocalDisk(self._folder)
+        self._on_progress = on_progress
+        first, ours = (
+            disk.read(Segment(0).name, _FILE_HEADER_BYTES, HEADER_BYTES) for disk in (self._disk, self._spool)
+        )
+        if len(first) == len(ours) == HEADER_BYTES and first != ours:
+            set_aside(home, step.folder)
+        found = segments_among(self._disk.names(""))
+        self._ends = {
+            each.start: each.start + max(0, self._disk.size(each.name) - _FILE_HEADER_BYTES)
+            for each in found
+            if not each.trimmed
+        }
+        """How far each segment goes."""
+        self._trimmed_from = next((each.start for each in found if each.trimmed), None)
+        self._unsynced = set(self._ends)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(end - start + _FILE_HEADER_BYTES for start, end in self._ends.items())
+
+    def copy_next(self, end: int, outage: str) -> int | None:
+        """Copies from one segment, up to `end`. Returns the position reached; None if nothing was left.
+
+        `outage` is the reason to give if the spool has dropped records that are not here.
+        """
+        for segment in segments_among(self._spool.names("")):
+            if segment.trimmed or segment.start >= end or self._is_trimmed(segment.start):
+                continue
+            try:
+                source = os.open(f"{self._source}/{segment.name}", os.O_RDONLY)
+            except FileNotFoundError:
+                continue
+            try:
+                stop = min(end, segment.start + os.fstat(source).st_size - _FILE_HEADER_BYTES)
+                if stop > self._ends.get(segment.start, segment.start):
+                    if segment.start in self._ends:
+                        self._extend(source, segment, stop)
+                    else:
+                        self._create(source, segment, stop, outage)
+                    return self._ends.get(segment.start, segment.start)
+            finally:
+                os.close(source)
+        return None
+
+    def sync(self) -> None:
+        for start in sorted(self._unsynced):
+            self._disk.sync(Segment(start).name)
+            self._on_progress(0)
+        self._disk.sync("")
+        self._unsynced.clear()
+
+    def trim(self, quota_bytes: int) -> None:
+        """Removes the oldest segments but the first."""
+        while len(self._ends) > 2 and self.size_bytes > quota_bytes:
+            oldest = Segment(sorted(self._ends)[1])
+            if self._trimmed_from is None or oldest.start < self._trimmed_from:
+                marker = Segment(oldest.start, trimmed=True).name
+                self._disk.rename(oldest.name, marker)
+                self._disk.truncate(marker, 0)
+                self._trimmed_from = oldest.start
+            else:
+                self._disk.remove(oldest.name)
+                self._disk.remove(oldest.outage_name)
+            self._unsynced.discard(oldest.start)
+            self._on_progress(oldest.start - self._ends.pop(oldest.start))
+
+    def _is_trimmed(self, start: int) -> bool:
+        if self._trimmed_from is None or start < self._trimmed_from:
+            return False
+        return start < min((each for each in self._ends if each > self._trimmed_from), default=0)
+
+    def _create(self, source: int, segment: Segment, stop: int, outage: str) -> None:
+        """Under another name at first, so that no reader meets a segment without its checkpoint."""
+        if segment.start and segment.start not in self._ends.values():
+            if self._ends and not os.path.isdir(self._folder):
+                raise FileNotFoundError(self._folder)
+            replace_file(f"{self._folder}/{segment.outage_name}", OUTAGE_FORMAT.dumps(outage))
+        path = f"{self._folder}/{segment.name}"
+        draft, size = f"{path}.new", segment.offset(stop)
+        flags = os.O_WRONLY | os.O_TRUNC | os.O_CREAT
+        try:
+            target = os.open(draft, flags, 0o600) if self._ends else open_private(draft, flags)
+            if self._pour(source, target, 0, size) == size:
+                os.rename(draft, path)
+                self._ends[segment.start] = stop
+                self._unsynced.add(segment.start)
+                return
+        except OSError:
+            remove_file(draft)
+            raise
+        remove_file(draft)  # the spool has dropped it meanwhile
+
+    def _extend(self, source: int, segment: Segment, stop: int) -> None:
+        start = self._ends[segment.start]
+        target = os.open(f"{self._folder}/{segment.name}", os.O_WRONLY)
+        if os.fstat(target).st_size < segment.offset(start) or start == segment.start:
+            offset = 0  # someone has cut it short
+        else:
+            offset = segment.offset(start)
+        reached = self._pour(source, target, offset, segment.offset(stop))
+        self._ends[segment.start] = max(start, segment.start + reached - _FILE_HEADER_BYTES)
+        self._unsynced.add(segment.start)
+
+    def _pour(self, source: int, target: int, offset: int, stop: int) -> int:
+        """Closes the target, which is what shows the bytes to other hosts. Returns the offset reached."""
+        try:
+            os.lseek(target, offset, os.SEEK_SET)
+            while data := os.pread(source, min(_CHUNK_BYTES, stop - offset), offset):
+                write_all(target, [data])
+                offset += len(data)
+                self._on_progress(len(data))
+        finally:
+            os.close(target)
+        return offset

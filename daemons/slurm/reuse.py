@@ -1,0 +1,62 @@
+"""Telling a job from an earlier one that had the same id."""
+
+import os
+
+from stepwire.daemons.home import Home
+from stepwire.daemons.processes import is_alive
+from stepwire.daemons.slurm import records
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.stored import StoredJob
+
+_CLOCK_SLACK_SECONDS = 2
+_ANSWER_SECONDS = 10
+
+
+def predates(job: Job, submitted_seconds: int) -> bool:
+    """Whether all that is recorded of a job happened before Slurm took a submission."""
+    latest_ns = max(job.submitted_ns, job.started_ns, job.ended_ns)
+    return latest_ns / 1e9 < submitted_seconds - _CLOCK_SLACK_SECONDS
+
+
+def claim_folder(home: Home, stored: StoredJob) -> None:
+    """For a collector that starts: sets aside what an earlier job left under this id."""
+    kept = records.read_job(home, stored.job.id)
+    if kept and not _is_same_job(home, kept, stored):
+        records.set_job_aside(home, kept)
+
+
+def _is_same_job(home: Home, kept: StoredJob, new: StoredJob) -> bool:
+    if kept.token and new.token:
+        return kept.token == new.token
+    if kept.job.submitted_ns == new.job.submitted_ns:
+        return True  # our own, from before a restart
+    if new.job.kind != "salloc" and kept.job.kind not in ("salloc", new.job.kind):
+        return False
+    if new.job.attempt:  # Slurm gives a requeued job a new time of submission
+        return kept.job.attempt <= new.job.attempt and kept.job.name == new.job.name
+    if kept.job.attempt:
+        return False
+    if (address := records.read_address(home, new.job.id)) and is_alive(address.process):
+        return True
+    if not kept.job.active and kept.job.ended_ns < new.job.submitted_ns:
+        return False
+    submitted = _ask_submission_time(new.job.id)
+    return submitted is None or not predates(kept.job, submitted)
+
+
+def _ask_submission_time(job: int) -> int | None:
+    import subprocess
+
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        listing = subprocess.run(
+            ["squeue", "-h", "-t", "all", "-j", str(job), "-o", "%A %V"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environment | {"SLURM_TIME_FORMAT": "%s", "STEPWIRE_BACKEND": "slurm"},
+            timeout=_ANSWER_SECONDS,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    times = dict(line.partition(b" ")[::2] for line in listing.splitlines())
+    return int(text) if (text := times.get(b"%d" % job, b"")).isdigit() else None

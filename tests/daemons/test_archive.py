@@ -1,0 +1,129 @@
+"""The state folder gets a copy of the spool, whatever happens to it meanwhile."""
+
+import os
+import select
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stepwire.daemons.slurm import records
+from stepwire.fabric.disk import LocalDisk
+from stepwire.fabric.journal.reader import JournalReader
+from stepwire.fabric.journal.tail import find_tail
+from stepwire.fabric.subscriber import Gap
+from tests.daemons.spools import Spool, stored_job
+from tests.fabric.journals import items
+from tests.support import need, wait_until
+
+
+@pytest.fixture
+def spools(tmp_path):
+    made = []
+
+    def make(stored, **settings):
+        made.append(Spool(tmp_path / f"spool{len(made)}", tmp_path / "home/slurm", stored, **settings))
+        return made[-1]
+
+    yield make
+    for spool in made:
+        spool.close()
+
+
+@pytest.fixture
+def small_home(tmp_path):
+    need(os.getuid() == 0 and shutil.which("mkfs.ext4"), "mounting a disk needs root and mkfs.ext4")
+    home, image = tmp_path / "home", tmp_path / "image"
+    home.mkdir()
+    subprocess.run(["mkfs.ext4", "-q", "-m0", image, "8M"], check=True, capture_output=True)
+    need(subprocess.run(["mount", "-o", "loop", image, home]).returncode == 0, "no loop device")
+    yield home
+    subprocess.run(["fsfreeze", "-u", home], capture_output=True)
+    subprocess.run(["umount", "-l", home], check=True)
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_the_copy_is_exact_and_addresses_last_as_long_as_they_are_served(spools):
+    spool = spools(stored_job(7))
+    step = spool.step().write(100)
+    assert select.select([spool.archiver.fd], [], [], 30)[0]
+    step.await_copy()
+    assert records.read_address(spool.home, step.key) == records.read_address(spool.home, 7) == spool.address
+    step.write(5).finish()
+    assert files_in(f"{spool.home.jobs}/7/0@0") == files_in(f"{spool.folder}/7/0@0")
+    spool.end()
+    assert records.read_address(spool.home, 7) is None
+    assert records.read_job(spool.home, 7).job.state == "COMPLETED"
+
+
+def test_a_new_archiver_goes_on_in_the_middle_of_a_record(spools):
+    spool = spools(stored_job(7))
+    step = spool.step().write(35)
+    step.await_copy()
+    spool.archiver.close(20)
+    newest = max(Path(f"{spool.home.jobs}/7/0@0").glob("*.seg"))
+    os.truncate(newest, newest.stat().st_size - 300)
+    step.drop()
+    spool.start()
+    step.write(30).finish()
+    assert step.gaps() == []
+
+
+def test_a_full_home_leaves_an_outage_with_its_reason(small_home, spools):
+    spool = spools(stored_job(7))
+    step = spool.step().write(25)
+    step.await_copy()
+    subprocess.run(f"cat /dev/zero >{small_home}/filler", shell=True, capture_output=True)
+    step.write(3000)
+    reason = "the journal could not be written: No space left on device"
+    wait_until(lambda: spool.archiver.trouble == reason)
+    step.drop()
+    (small_home / "filler").unlink()
+    step.write(20).finish()
+    assert step.gaps() == [("outage", reason)]
+    reader = JournalReader(LocalDisk(spool.home.jobs), step.key)
+    gaps = [each for each in items(reader, find_tail(reader, 40)) if isinstance(each, Gap)]
+    assert [(gap.cause, gap.detail) for gap in gaps] == [("outage", reason)]
+    wait_until(lambda: not spool.archiver.trouble)
+
+
+def test_a_frozen_home_holds_up_no_caller_and_costs_nothing(small_home, spools):
+    spool = spools(stored_job(7))
+    step = spool.step().write(25)
+    step.await_copy()
+    subprocess.run(["fsfreeze", "-f", small_home], check=True)
+    step.write(50).seal()
+    wait_until(lambda: spool.archiver.trouble.startswith("the state folder has not answered for"))
+    assert not spool.archiver.complete(step.key)
+    subprocess.run(["fsfreeze", "-u", small_home], check=True)
+    wait_until(lambda: spool.archiver.complete(step.key))
+    assert step.gaps() == []
+
+
+@pytest.mark.parametrize("more", [0, 1, 30])
+def test_a_deleted_home_gets_what_the_spool_still_has(spools, more):
+    spool = spools(stored_job(7))
+    step = spool.step().write(55)
+    step.await_copy()
+    step.drop()
+    shutil.rmtree(spool.home.root)
+    step.write(more)
+    wait_until(lambda: records.read_address(spool.home, step.key) and records.read_address(spool.home, 7))
+    step.finish()
+    assert step.gaps() == [("outage", "the state folder was deleted")]
+    assert records.read_job(spool.home, 7) == spool.stored
+
+
+def test_the_step_quota_keeps_the_first_segment_and_the_newest(spools):
+    spool = spools(stored_job(7), step_quota_bytes=50_000)
+    step = spool.step().write(200)
+    step.await_copy()
+    spool.archiver.close(20)
+    spool.start()
+    step.write(50).finish()
+    assert step.gaps() == [("retention", "")]
+    assert 30_000 < sum(map(len, files_in(f"{spool.home.jobs}/7/0@0").values())) < 51_000
