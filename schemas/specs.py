@@ -68,6 +68,8 @@ class LoggerSpec(Spec, frozen=True, kw_only=True):
     remarks: bool = True
     """Whether gaps and the reason for an early end are written into the files."""
     umask: int = 0o022
+    script_writes: bool = False
+    """Regular files are truncated by the batch script's node, and written by the script itself."""
 
 
 class Forwarding(Spec, frozen=True, kw_only=True):

@@ -1,29 +1,46 @@
 """Small executables that give our commands Slurm's names. They are on PATH only on request."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
+import stepwire
+from stepwire.daemons import node
 from stepwire.daemons.home import Home
 from stepwire.fabric.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.srun.backends.choice import SHIM_MARK
 from stepwire.srun.entry import SLURM_COMMANDS
 
+KEEP_COMMANDS = os.path.join(os.path.dirname(node.__file__), "keep_commands.sh")
 _SHEBANG_BYTES = 120
 
 
-def _shim(name: str) -> bytes:
+def _added_paths() -> list[str]:
+    """Where this process finds modules beyond its Python's own folders, as through PYTHONPATH."""
+    own = tuple(f"{prefix}/lib" for prefix in (sys.prefix, sys.base_prefix))
+    paths = [os.path.abspath(path) for path in sys.path]
+    # The first is the folder of the script, or the current one.
+    added = [path for path in paths[1:] if not path.startswith(own) and os.path.exists(path)]
+    if os.path.dirname(stepwire.__path__[0]) == paths[0]:
+        added.insert(0, paths[0])
+    return list(dict.fromkeys(added))
+
+
+def _shim(name: str, paths: list[str]) -> bytes:
+    """With -E, a script's PYTHONHOME and PYTHONPATH do not apply to us."""
     python = sys.executable
-    head = f"#!{python}\n"
+    head = f"#!{python} -E\n"
     if len(os.fsencode(python)) > _SHEBANG_BYTES or any(character.isspace() for character in python):
         # Both a shell command and a Python string.
-        head = f"#!/bin/sh\n'''exec' {shlex.quote(python)} \"$0\" \"$@\"\n'''\n"
+        head = f"#!/bin/sh\n'''exec' {shlex.quote(python)} -E \"$0\" \"$@\"\n'''\n"
     command = "" if name == "stepwire" else repr(name)
-    return os.fsencode(f"{head}from stepwire.srun.entry import main\nmain({command})\n")
+    finding = f"import sys\nsys.path[1:1] = {paths!a}\n"
+    return os.fsencode(f"{head}{finding}from stepwire.srun.entry import main\nmain({command})\n")
 
 
 def own_commands() -> str:
@@ -31,20 +48,32 @@ def own_commands() -> str:
     return install_shims(f"{Home.local().root}/bin", ["stepwire", *SLURM_COMMANDS])
 
 
+def keeping_commands(folder: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Variables that put a folder of commands first on PATH, and keep them in force in a bash script."""
+    path = environ.get("PATH", os.defpath)
+    variables = {
+        "PATH": path if path.startswith(f"{folder}:") else f"{folder}:{path}",
+        "STEPWIRE_COMMANDS": folder,
+        "BASH_ENV": re.sub(r"[$`\\]", r"\\\g<0>", KEEP_COMMANDS),  # bash expands it
+    }
+    if environ.get("BASH_ENV", variables["BASH_ENV"]) != variables["BASH_ENV"]:
+        variables["STEPWIRE_BASH_ENV"] = environ["BASH_ENV"]
+    return variables
+
+
 def with_own_commands(environ: Mapping[str, str]) -> dict[str, str]:
     """For what runs inside a job of ours, whose id a real Slurm's commands would take for another's."""
-    folder, path = own_commands(), environ.get("PATH", os.defpath)
-    return {**environ, "PATH": path if path.startswith(f"{folder}:") else f"{folder}:{path}"}
+    return {**environ, **keeping_commands(own_commands(), environ)}
 
 
 def install_shims(parent: str, names: Iterable[str]) -> str:
     """Returns their folder, which is another one for each Python environment and set of names."""
-    names = list(names)
-    folder = f"{parent}/{xxh3_64_hexdigest(os.fsencode(' '.join([sys.executable, *names])))[:8]}"
+    names, paths = list(names), _added_paths()
+    folder = f"{parent}/{xxh3_64_hexdigest(os.fsencode(' '.join([sys.executable, *paths, *names])))[:8]}"
     if ":" in folder:
         raise StepwireError(f"{folder} cannot be on PATH: set STEPWIRE_HOME to a path without a colon")
     try:
-        for name, content in [(SHIM_MARK, b""), *((name, _shim(name)) for name in names)]:
+        for name, content in [(SHIM_MARK, b""), *((name, _shim(name, paths)) for name in names)]:
             if read_file(f"{folder}/{name}") != content:
                 replace_file(f"{folder}/{name}", content, mode=0o700)
     except OSError as error:

@@ -104,7 +104,7 @@ def new_step(
     )
 
 
-def batch_step(job: Job, spec: JobSpec, home: str) -> StoredStep:
+def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> StoredStep:
     batch = spec.batch
     assert batch
     # Unless told otherwise, a later attempt adds to the earlier ones' output.
@@ -117,7 +117,9 @@ def batch_step(job: Job, spec: JobSpec, home: str) -> StoredStep:
         process=batch.process,
         overlap=True,
         input=Input(mode="file", file=batch.stdin) if batch.stdin else Input(),
-        logger=LoggerSpec(stdout=stdout, stderr=stderr, umask=batch.process.umask),
+        logger=LoggerSpec(
+            stdout=stdout, stderr=stderr, umask=batch.process.umask, script_writes=script_writes
+        ),
         forwarding=batch.forwarding,
         merge_stderr=job.stdout == job.stderr,  # one pipe keeps the two in the order written
     )

@@ -43,6 +43,11 @@ class NodeTable:
         node = self.nodes[name]
         return node.peer is not None and node.silence < self._hub.settings.node_silence_seconds
 
+    def is_local(self, name: str) -> bool:
+        """Whether it surely sees the files that this process sees."""
+        node = self.nodes.get(name)
+        return bool(node and node.peer and node.peer.identity.role != "node")
+
     def launch(self, step: HostedStep) -> None:
         for source, known in enumerate(step.state.sources):
             if known.open and not known.joined_ns and (node := self.nodes.get(known.node)):

@@ -180,11 +180,20 @@ class Scheduler:
             self._start_script(stored)
 
     def _start_script(self, stored: StoredJob) -> None:
+        job = stored.job
+        direct = self.nodes.is_local(job.shares[0].node) and not self._shares_a_file(job)
         try:
-            self.open_step(building.batch_step(stored.job, self.table.spec(stored.job), self._home.root))
+            self.open_step(
+                building.batch_step(job, self.table.spec(job), self._home.root, script_writes=direct)
+            )
         except OSError as error:
             stored.job.exit = Exit(code=1)
             self.end(stored, Verdict("FAILED", f"cannot write its journal: {error.strerror}"))
+
+    def _shares_a_file(self, job: Job) -> bool:
+        """In such a file, nobody could tell which script has written a line."""
+        others = (self.table.active.get(other) for other in self._unfinished if other != job.id)
+        return any({job.stdout, job.stderr} & {each.job.stdout, each.job.stderr} for each in others if each)
 
     def _adopt(self, step: HostedStep) -> None:
         self._hub.loggers.pin_new_step(step)

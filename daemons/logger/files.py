@@ -3,8 +3,10 @@
 import os
 import stat
 import time
+from collections.abc import Mapping
 
 from stepwire.daemons.file_identity import file_identity
+from stepwire.daemons.node.echo import Echo
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 
@@ -17,7 +19,9 @@ class WriteFailed(StepwireError):
 
 
 class OutputFile:
-    def __init__(self, path: bytes, *, truncate: bool, keep_open: bool) -> None:
+    def __init__(
+        self, path: bytes, *, truncate: bool, keep_open: bool, environ: Mapping[str, str] = os.environ
+    ) -> None:
         self.path = path
         self.pending = bytearray()
         """What the next `flush` writes."""
@@ -33,6 +37,8 @@ class OutputFile:
             raise WriteFailed(
                 f"cannot open the output file {printable(path)}: {error.strerror}; choose another path"
             ) from None
+        self._status, self._environ = status, environ
+        self._echo: Echo | None = None
         self.regular = stat.S_ISREG(status.st_mode)
         self.identity = file_identity(status)
         self._rest()
@@ -56,6 +62,9 @@ class OutputFile:
         """After a failure, `pending` holds exactly what is still to be written."""
         if self.regular and self.in_lines:
             self._await_whole_write()
+        self._echo = self._echo or Echo.for_file(self._status, self._environ)
+        if self._echo:
+            self._echo.note([self.pending], self.size())
         try:
             while self.pending:
                 del self.pending[: os.write(self._open(), self.pending)]

@@ -9,6 +9,7 @@ from stepwire.daemons.jobs.catalog import Catalog
 from stepwire.daemons.logger.files import WriteFailed
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.daemons.logger.writer import FileWriter
+from stepwire.daemons.node.echo import ECHO_VARIABLE, echo_folder
 from stepwire.fabric.disk import LocalDisk, remove_file
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net.client import Client
@@ -58,7 +59,9 @@ class Logging:
         self._task = task
         self._catalog = catalog
         self._reporter = reporter
-        self._writer = FileWriter(task, _progress_log(home, task.id))
+        self._writer = FileWriter(
+            task, _progress_log(home, task.id), {ECHO_VARIABLE: echo_folder(home.runtime)}
+        )
         self._moved: dict[StepKey, int | None] = {}
 
     def run(self) -> None:

@@ -39,7 +39,10 @@ class ProgressLog:
     def load(self) -> Progress:
         found = [Progress()]
         for path in self.paths:
-            data = read_file(path) or b""
+            try:
+                data = read_file(path) or b""
+            except OSError:
+                continue
             if len(data) > _SEAL.size:
                 size, checksum = _SEAL.unpack_from(data)
                 body = data[_SEAL.size : _SEAL.size + size]

@@ -1,10 +1,12 @@
 """From deliveries to output files, each line once even if the process is killed at any point."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from xxhash import xxh3_64_intdigest
 
-from stepwire.daemons.logger.files import OutputFile, WriteFailed
+from stepwire.daemons.logger.files import OutputFile
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.fabric.render.labels import Labels
 from stepwire.fabric.render.lines import Held, LineSink, MergeState, Writer
@@ -57,7 +59,9 @@ class _FileSink(LineSink):
 
 
 class FileWriter:
-    def __init__(self, task: LoggerTask, log: ProgressLog) -> None:
+    def __init__(self, task: LoggerTask, log: ProgressLog, environ: Mapping[str, str] = os.environ) -> None:
+        """`environ` says where to note what is written to a batch script's file."""
+        self._environ = environ
         self._task = task
         self._log = log
         self.progress = log.load()
@@ -68,9 +72,13 @@ class FileWriter:
         self._routes: dict[tuple[StepKey, int], _FileSink | None] = {}
         self._dirty: set[_FileSink] = set()
         self._stored = True
+        self._truncated = False
+        """A file that a successor would truncate again, while others may have written to it."""
         self._in_blocks = False
         """The last output looked like a full buffer, whose end is no pause in the line."""
-        self._printer = Printer(self._route, Labels(task.spec.label_format), self._remark, lone=self._lone)
+        self._printer = Printer(
+            self._output_route, Labels(task.spec.label_format), self._remark, lone=self._lone
+        )
         for path in self.progress.merges:
             sink = self._sink(path, append=True)
             self._printer.sinks[id(sink)] = sink
@@ -123,7 +131,7 @@ class FileWriter:
 
     def commit(self) -> None:
         """Can be called again after WriteFailed, with no `take` in between."""
-        if self._dirty and not self._stored:
+        if (self._dirty and not self._stored) or self._truncated:
             self._store()
         for sink in list(self._dirty):
             sink.file.flush()
@@ -150,19 +158,19 @@ class FileWriter:
             if sink.state.held or sink.state.open_writer
         }
         progress.writes = [(sink.file.path, sink.file.size(), sink.file.pending) for sink in self._dirty]
-        try:
+        with suppress(OSError):  # the files matter more: at worst, a successor repeats some lines
             self._log.store(progress)
-        except OSError as error:
-            progress.number -= 1
-            raise WriteFailed(f"cannot write {self._log.paths[0]}: {error.strerror}") from None
-        self._stored = True
+        self._stored, self._truncated = True, False
 
     def _sink(self, path: bytes, append: bool) -> _FileSink:
         if path not in self._sinks:
             seen = xxh3_64_intdigest(path)
             truncate = not append and seen not in self.progress.opened
-            file = OutputFile(path, truncate=truncate, keep_open=len(self._by_identity) < _OPEN_FILES)
+            file = OutputFile(
+                path, truncate=truncate, keep_open=len(self._by_identity) < _OPEN_FILES, environ=self._environ
+            )
             self.progress.opened.add(seen)
+            self._truncated |= truncate
             if file.identity in self._by_identity:  # another name of a file that we have
                 file.close()
             else:
@@ -182,11 +190,16 @@ class FileWriter:
                 route = spec.stderr  # a forwarded file, with the job's own file at hand
             sink = None
             if route and (spec.only_task is None or task in (None, spec.only_task)):
-                sink = self._sink(self._path(route, state, stream), route.append)
+                sink = self._sink(self._path(route, state, stream), route.append or spec.script_writes)
                 if task is not None:
                     sink.tasks.add((key, task))
             self._routes[key, stream] = sink
         return self._routes[key, stream]
+
+    def _output_route(self, state: StepState, stream: int) -> _FileSink | None:
+        sink = self._route(state, stream)
+        there_already = sink and self._task.spec.script_writes and sink.file.regular and not is_file(stream)
+        return None if there_already else sink
 
     def _path(self, route: FileRoute, state: StepState, stream: int) -> bytes:
         source, task = state.source_of(stream) or 0, task_of(stream)

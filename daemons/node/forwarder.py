@@ -38,6 +38,8 @@ def _label(pattern: bytes | None, path: bytes) -> str:
 class Forwarder:
     """Make it before the tasks start: what the files hold by then is left out."""
 
+    wake_fd = None
+
     def __init__(
         self, forwarding: Forwarding, job: int, environment: Mapping[bytes, bytes], home: str
     ) -> None:

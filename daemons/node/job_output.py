@@ -1,12 +1,13 @@
 """How an srun inside a batch script learns that its output is headed for the job's own file.
 
-It then has a logger append to that file, instead of passing every byte through the script's pipe and a
-second journal. The step's lines stay apart from the script's, and outlive a killed srun.
+It then has a logger append to that file, so that the step's lines outlive a killed srun. A script has
+the file itself, or else a pipe to its logger: on another host, or where the file is not its alone.
 """
 
 import os
 from collections.abc import Mapping, Sequence
 
+from stepwire.daemons.node.echo import is_followed
 from stepwire.daemons.processes import boot_id
 
 _VARIABLES = ("STEPWIRE_JOB_STDOUT", "STEPWIRE_JOB_STDERR")
@@ -18,13 +19,16 @@ def _name(fd: int) -> str:
 
 
 def job_output_variables(fds: Sequence[int], paths: Sequence[bytes]) -> dict[bytes, bytes]:
-    """For the script's stdout and stderr pipes, and the files that they lead to."""
+    """For the script's stdout and stderr, and the files that they lead to."""
     triples = zip(_VARIABLES, fds, paths, strict=True)
     return {variable.encode(): f"{_name(fd)}:".encode() + path for variable, fd, path in triples}
 
 
 def job_output_path(fd: int, environ: Mapping[str, str]) -> bytes | None:
-    """The job's file, if the descriptor is one of the script's own two pipes."""
+    """The job's file, if the descriptor is one of the script's own two."""
+    if is_followed(status := os.fstat(fd), environ):
+        current = os.readlink(b"/proc/self/fd/%d" % fd)  # the script may have renamed it
+        return current if os.path.exists(current) and os.path.samestat(os.stat(current), status) else None
     for variable in _VARIABLES:
         name, _, path = environ.get(variable, "").partition(":")
         if path and name == _name(fd):

@@ -4,23 +4,49 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from stepwire.daemons import processes
 from stepwire.daemons.node.pipes import OutputPipes
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.sockets import POLLIN, POLLOUT
 from stepwire.fabric.net.uplink import Uplink
+from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, SourceJoined, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
-from stepwire.schemas.messages import Abandon, Feed, FileClaims, FromHub, Order, Probe, ProbeAnswer
-
-if TYPE_CHECKING:
-    from stepwire.daemons.node.forwarder import Forwarder
+from stepwire.schemas.messages import (
+    Abandon,
+    ClaimFiles,
+    Feed,
+    FileClaims,
+    FromHub,
+    Order,
+    Probe,
+    ProbeAnswer,
+)
 
 _PROBES_AT_ONCE = 4
+
+
+class FileReader(Protocol):
+    """Publishes files: a Forwarder or a ScriptOutput."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def wake_fd(self) -> int | None:
+        """Becomes readable when `pump` has work before the deadline."""
+
+    def deadline(self, may_read: bool) -> float: ...
+
+    def pump(self, publisher: Publisher, send: Callable[[ClaimFiles], None], now: float) -> None: ...
+
+    def receive(self, claims: FileClaims) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class Source:
@@ -31,7 +57,7 @@ class Source:
         index: int,
         node: str,
         tasks: Sequence[int],
-        forwarder: "Forwarder | None",
+        files: Sequence[FileReader],
     ) -> None:
         self.uplink = Uplink(contact, step, index, time.monotonic())
         self.publisher = self.uplink.publisher
@@ -43,7 +69,7 @@ class Source:
         self.on_order: Callable[[Order], None] = lambda order: None
         self.on_feed: Callable[[Feed], None] = lambda feed: None
         self.abandoned = False
-        self._forwarder = forwarder
+        self._files = files
         self._finishing = self._finished = False
         self._probes: list[threading.Thread] = []
         self._answers: list[ProbeAnswer] = []
@@ -67,13 +93,13 @@ class Source:
         """No task is left: drain the pipes and the files, then say so."""
         self._finishing = True
         self.pipes.finish()
-        if self._forwarder:
-            self._forwarder.finish()
+        for reader in self._files:
+            reader.finish()
 
     def stop_publishing(self) -> None:
         """From here on the pipes are read for their mirror only, and never hold a task up."""
         self.pipes.publishing = False
-        self._forwarder = None
+        self._files = ()
 
     def keep_alive(self) -> None:
         """For a caller that is stuck within a turn. Orders wait, since the hub repeats them."""
@@ -83,7 +109,7 @@ class Source:
 
     def turn(self, deadline: float = float("inf")) -> None:
         """Waits for something to happen, at most until the deadline, and deals with it."""
-        uplink, pipes, forwarder = self.uplink, self.pipes, self._forwarder
+        uplink, pipes = self.uplink, self.pipes
         now = time.monotonic()
         watched: list[tuple[object, int]] = [(fd, POLLIN) for fd in self.readers]
         if self.writers:
@@ -96,8 +122,10 @@ class Source:
         if room > 0:
             watched += [(fd, POLLIN) for fd in pipes.fds]
             deadline = now if pipes.draining else deadline
-        if forwarder:
-            deadline = min(deadline, forwarder.deadline(room > 0))
+        for reader in self._files:
+            deadline = min(deadline, reader.deadline(room > 0))
+            if room > 0 and reader.wake_fd is not None:
+                watched.append((reader.wake_fd, POLLIN))
         watched.append((uplink.socket, POLLIN))
         if uplink.events is not None and self.publisher.dozing:
             watched.append((uplink.events, POLLIN))
@@ -105,8 +133,8 @@ class Source:
         if room > 0:
             pipes.pump(ready, room)
         now = time.monotonic()
-        if forwarder:
-            forwarder.pump(self.publisher, uplink.send, now)
+        for reader in self._files:
+            reader.pump(self.publisher, uplink.send, now)
         if pipes.publishing:
             self._flush(now)  # first, as the frames point into the pipes' buffer and a viewer waits
         for each in ready:
@@ -120,7 +148,7 @@ class Source:
 
     def _flush(self, now: float) -> None:
         if self._finishing and not self._finished and not self.pipes.fds:
-            if self._forwarder is None or self._forwarder.finished:
+            if all(reader.finished for reader in self._files):
                 self._finished = True
                 self.publisher.finish()
         self.uplink.flush(now)
@@ -130,8 +158,9 @@ class Source:
             self.on_feed(message)
         elif isinstance(message, Order):
             self._obey(message)
-        elif isinstance(message, FileClaims) and self._forwarder:
-            self._forwarder.receive(message)
+        elif isinstance(message, FileClaims):
+            for reader in self._files:
+                reader.receive(message)
         elif isinstance(message, Probe):
             self._probe(message)
         elif isinstance(message, Abandon):

@@ -4,13 +4,17 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from stepwire.daemons import processes
+from stepwire.daemons.home import Home
 from stepwire.daemons.jobs.environment import encoded, task_variables
 from stepwire.daemons.node import spawn
+from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.forwarder import Forwarder
 from stepwire.daemons.node.job_output import job_output_variables
-from stepwire.daemons.node.source import Source
+from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.node.task_input import TaskInput
 from stepwire.fabric.disk import remove_file, replace_file
 from stepwire.schemas import limits
@@ -19,6 +23,9 @@ from stepwire.schemas.frames import Exit, Notice
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import Launch, Order
 from stepwire.schemas.patterns import expand_path
+
+if TYPE_CHECKING:
+    from stepwire.daemons.node.script_output import ScriptOutput
 
 STEPD_VARIABLE = b"STEPWIRE_STEPD"
 """Marks a stepd's descendants, so that the agent can end them if the stepd is killed."""
@@ -40,6 +47,9 @@ class Stepd:
         self._script_path = script_path
         self._tasks: dict[int, int] = {}
         self._outputs: dict[int, int] = {}
+        self._script_files: dict[int, tuple[int, int]] = {}
+        self._script_output: ScriptOutput | None = None
+        self._echo_folder = echo_folder(Home(home).runtime) if launch.output_paths else ""
         self._inputs: dict[int, int] = {}
         self._terminal: int | None = None
         self._programs: dict[bytes, bytes] = {}
@@ -49,13 +59,17 @@ class Stepd:
         processes.become_subreaper()
         signals = processes.signal_pipe([signal.SIGCHLD, signal.SIGTERM])
         environment = spec.process.environment
-        forwarder = (
-            Forwarder(spec.forwarding, launch.step.job, environment, home) if spec.forwarding else None
-        )
+        files: list[FileReader] = []
+        if spec.forwarding:
+            files.append(Forwarder(spec.forwarding, launch.step.job, environment, home))
         failures = self._start_tasks()
-        self._source = source = Source(
-            contact, launch.step, launch.source, launch.node, launch.tasks, forwarder
-        )
+        if self._script_files:
+            from stepwire.daemons.node import script_output
+
+            self._script_output = script_output.ScriptOutput(self._script_files, self._echo_folder)
+            files.append(self._script_output)
+        followed = self._script_output.streams if self._script_output else []
+        self._source = source = Source(contact, launch.step, launch.source, launch.node, launch.tasks, files)
         self._input = TaskInput(source, self._inputs)
         source.pids = {task: pid for pid, task in self._tasks.items()}
         source.readers[signals] = lambda: self._signalled(processes.read_available(signals))
@@ -63,7 +77,7 @@ class Stepd:
         for stream, fd in self._outputs.items():
             source.pipes.add(stream, fd)
         for stream in {task_stream(task, each) for task in launch.tasks for each in (STDOUT, STDERR)}:
-            if stream not in self._outputs:
+            if stream not in self._outputs and stream not in followed:
                 source.publisher.end_stream(stream)
         for task, error in failures.items():
             text = f"error: cannot start task {task} on {launch.node}: {error.strerror}"
@@ -90,6 +104,8 @@ class Stepd:
             if not source.done:
                 source.turn(min(self._input.deadline, self._kill_at if self._children_left else _NEVER))
         remove_file(self._script_path)
+        if self._script_output:
+            self._script_output.remove_records()
 
     def _wind_up(self, now: float) -> None:
         """What the tasks left behind gets a moment to finish writing, as `cmd > >(tee log)` needs."""
@@ -97,7 +113,8 @@ class Stepd:
         if stuck or not self._children_left:
             self._source.finish()
         else:
-            self._kill_at = min(self._kill_at, now + (_LEFTOVER_SECONDS if self._source.pipes.fds else 0))
+            may_write = self._source.pipes.fds or self._script_output
+            self._kill_at = min(self._kill_at, now + (_LEFTOVER_SECONDS if may_write else 0))
 
     def _start_tasks(self) -> dict[int, OSError]:
         launch, process = self._launch, self._spec.process
@@ -129,6 +146,7 @@ class Stepd:
             stdio = self._open_terminal(theirs) if terminal else self._open_stdio(task, theirs)
             if launch.output_paths:
                 environment |= job_output_variables(stdio[1:], launch.output_paths)
+                environment |= echo_variables(self._echo_folder, stdio[1:])
             pid = spawn.spawn(self._programs[argv[0]], argv, environment, process, stdio, terminal=terminal)
             self._tasks[pid] = task
         finally:
@@ -145,6 +163,9 @@ class Stepd:
     def _open_stdio(self, task: int, theirs: list[int]) -> tuple[int | bytes, int, int]:
         launch, spec = self._launch, self._spec
         for channel in (STDOUT,) if spec.merge_stderr else (STDOUT, STDERR):
+            if (file := self._open_script_file(channel)) is not None:
+                theirs.append(file)
+                continue
             as_terminal = spec.unbuffered and channel == STDOUT
             ours, inner = spawn.open_terminal(None, cooked=False) if as_terminal else os.pipe()
             self._outputs[task_stream(task, channel)] = ours
@@ -162,12 +183,27 @@ class Stepd:
                 theirs.append(stdin)
         return stdin, stdout, stderr
 
+    def _open_script_file(self, channel: int) -> int | None:
+        """The job's file, which its logger has just made, unless the script needs a pipe to that logger."""
+        paths, logger = self._launch.output_paths, self._spec.logger
+        if not (paths and logger and logger.script_writes and os.path.isfile(paths[channel])):
+            return None
+        append = logger.stdout and logger.stdout.append
+        fd = os.open(paths[channel], os.O_WRONLY | os.O_APPEND | (0 if append else os.O_TRUNC))
+        if reader := reopen_for_reading(fd):
+            self._script_files[task_stream(0, channel)] = reader
+        return fd
+
     def _signalled(self, numbers: bytes) -> None:
         ended, self._children_left = processes.reap()
         for pid, returncode in ended.items():
             if (task := self._tasks.pop(pid, None)) is not None:
                 self._input.close(task)
-                self._source.task_exited(task, Exit.from_returncode(returncode))
+                announce = partial(self._source.task_exited, task, Exit.from_returncode(returncode))
+                if self._script_output:
+                    self._script_output.when_read(announce)
+                else:
+                    announce()
         if signal.SIGTERM in numbers:
             self._obey(Order("terminate", signal.SIGTERM, _LEFTOVER_SECONDS))
 

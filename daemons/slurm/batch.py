@@ -120,7 +120,9 @@ def _run(task: BatchTask, argv: list[bytes], environment: dict[bytes, bytes], sc
     if task.forwarding.ray:
         environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
     node = os.environ.get("SLURMD_NODENAME") or host_name()
-    exit = script.run(argv, environment, lambda: Source(contact, step, 0, node, [0], forwarder))
+    exit = script.run(
+        argv, environment, lambda: Source(contact, step, 0, node, [0], [forwarder] if forwarder else [])
+    )
     _end_background_steps(Home(os.fsdecode(task.home)), hub)
     os.close(lifeline_in)
     _await({hub}, _HUB_SECONDS)

@@ -192,7 +192,7 @@ def _join(link: NodeLink, tasks: list[int]) -> Source:
 
         forwarder = Forwarder(link.forwarding, step.job, os.environb, os.fsdecode(link.home))
     node = environ.get("SLURMD_NODENAME") or host_name()
-    return Source(contact, step, int(environ["SLURM_NODEID"]), node, tasks, forwarder)
+    return Source(contact, step, int(environ["SLURM_NODEID"]), node, tasks, [forwarder] if forwarder else [])
 
 
 def _answer_all(folder: str, count: int, answer: bytes) -> None:

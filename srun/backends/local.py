@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stepwire.daemons import lifecycle, processes
 from stepwire.daemons.home import Home, host_name
 from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.settings import local_contact, read_settings
 from stepwire.fabric.disk import LocalDisk, read_file
 from stepwire.fabric.net.client import Client, RemoteFiles, new_token
@@ -140,7 +141,13 @@ class LocalBackend:
         environ: Mapping[str, str],
         cwd: bytes,
     ) -> int:
-        spec = job_spec(options, with_own_commands(environ), cwd, script=script, script_path=script_path)
+        spec = job_spec(options, environ, cwd, script=script, script_path=script_path)
+        assert spec.batch
+        # After --export has had its say, which must not bring the real Slurm's commands back.
+        exported = spec.batch.process.environment.items()
+        given = with_own_commands({os.fsdecode(name): os.fsdecode(value) for name, value in exported})
+        process = replace(spec.batch.process, environment=encoded(given))
+        spec = replace(spec, batch=replace(spec.batch, process=process))
         with connect() as client:
             return client.call(Submit(new_token(), spec), Submitted).job
 

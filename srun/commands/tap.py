@@ -51,5 +51,5 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
         warn(f"running without the fabric: {printable(str(error))}")
         become(argv, environment)
 
-    join = partial(Source, client.contact, step, me.rank, me.node, [me.rank], None)
+    join = partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
     end_like(WrappedTask(me.rank, mirrored=True).run(argv, environment, join))

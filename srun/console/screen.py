@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.pipes import enlarge
 from stepwire.fabric.disk import write_all
 from stepwire.fabric.render.lines import LineSink, Sink
@@ -37,6 +38,7 @@ class Screen:
         self._on_error = on_error
         self._broken: set[int] = set()
         self._enlarged: set[int] = set()
+        self._echoes: dict[int, Echo | None] = {}
         self.shared = _same_place(1, 2)
         self.stdout = self._sink(1)
         self.stderr = self.stdout if self.shared else self._sink(2)
@@ -60,6 +62,10 @@ class Screen:
         if len(parts[-1]) > _BUSY_BYTES and fd not in self._enlarged:
             self._enlarged.add(fd)
             enlarge(fd)
+        if fd not in self._echoes:
+            self._echoes[fd] = Echo.for_descriptor(fd, os.environ)
+        if echo := self._echoes[fd]:
+            echo.note(parts)
         try:
             write_all(fd, parts)
         except OSError as error:

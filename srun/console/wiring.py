@@ -47,6 +47,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     label_format: str
     input_fd: int | None
     joins_job_output: bool = False
+    """A logger appends to the job's file, which what the script has printed may not have reached yet."""
 
 
 def label_format(options: Options) -> str:
@@ -150,5 +151,5 @@ def plan_streams(options: Options, environ: Mapping[str, str], cwd: bytes, *, at
         stderr=shown[1],
         label_format=logger.label_format,
         input_fd=input_fd,
-        joins_job_output=any(joined),
+        joins_job_output=any(joined[fd - 1] and stat.S_ISFIFO(os.fstat(fd).st_mode) for fd in (1, 2)),
     )

@@ -13,6 +13,7 @@ GROUPS = sorted(
         (path.name, group)
         for path in CASES.glob("*.toml")
         for group in re.findall(r'^name = "(\w+)-', path.read_text(), re.M)
+        if path.name != "harmless.toml" and group != "slurmonly"  # those need a real Slurm
     }
 )
 

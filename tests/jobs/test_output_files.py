@@ -139,14 +139,24 @@ def test_forward_gets_all_of_a_running_step_and_of_a_finished_one(cluster):
     assert cluster.read("after.0.1") == b"early\nlate\n"
 
 
-def test_a_step_does_not_tear_the_lines_of_the_script(cluster):
+def test_a_step_and_the_script_that_tear_each_other_in_the_file_stay_apart_in_the_journal(cluster):
     # seq's writes end in mid-line.
     job = submit(
         cluster, "srun seq -f step%.0f 500000 & until [ -s out ]; do :; done; seq 500000; wait", "-o out"
     )
     assert final_state(cluster, job) == "COMPLETED|0:0"
-    lines = cluster.read("out").decode().splitlines()
-    assert len(set(lines) ^ {f"{word}{n}" for word in ("", "step") for n in range(1, 500001)}) == 0
+    script, step = ("".join(f"{word}{n}\n" for n in range(1, 500001)) for word in ("", "step"))
+    assert len(cluster.read("out")) == len(script + step)
+    assert [cluster.out("logs", f"{job}.batch") == script, cluster.out("logs", f"{job}.0") == step] == [
+        True
+    ] * 2
+
+
+def test_jobs_that_share_a_file_keep_their_own_lines(cluster):
+    script = "echo $SLURM_JOB_ID; until [ $(wc -l <out) = 2 ]; do sleep 0.02; done"
+    jobs = [submit(cluster, script, "-o out --open-mode=append") for _ in range(2)]
+    for job in jobs:
+        assert (final_state(cluster, job), cluster.out("logs", job)) == ("COMPLETED|0:0", f"{job}\n")
 
 
 def test_an_unfinished_line_of_the_script_is_written_live_and_in_order(cluster):
