@@ -88,6 +88,14 @@ def _start(home: Home, main_module: str, config: FabricConfig, lock: int) -> Non
     spawn_detached(main_module, [home.root], lock)
 
 
+def _python_environment() -> dict[str, str] | None:
+    """A process that ignores a script's Python settings must not pass them on to our daemons."""
+    if not sys.flags.ignore_environment:
+        return None
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    return kept | {"PYTHONPATH": os.pathsep.join(sys.path[1:])}
+
+
 def spawn_detached(module: str, arguments: list[str], inherited: int | None = None) -> None:
     """Runs a module as a process that is nobody's child and has none of the caller's descriptors.
 
@@ -102,6 +110,7 @@ def spawn_detached(module: str, arguments: list[str], inherited: int | None = No
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
+        env=_python_environment(),
         start_new_session=True,
         timeout=_HANDOVER_SECONDS,
     )

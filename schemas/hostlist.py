@@ -13,6 +13,10 @@ _LONGEST_NAME = 255
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 _ITEM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
 _BRACKET = re.compile(r"\[([^\[\]]*)\]")
+# What launchers add to a host: slots=4 (Open MPI, DeepSpeed), :4 (MPICH), or 4 and a queue (Grid Engine).
+_HOST_DETAILS = re.compile(
+    r"\s[\w-]{1,64} ?= ?[^\s,]+|:[0-9]+(?::[^\s,]+)?(?![^\s,])|(?<=[^\s,])\s+[0-9]+(?:\s.*)?$"
+)
 _DIGITS = re.compile(r"([0-9]{1,18})")
 
 
@@ -97,11 +101,12 @@ def _fold(numbers: list[str]) -> str:
 
 
 def parse_host_file(data: bytes) -> list[str]:
-    """Each line holds a host list, or HOST*COUNT, and perhaps a # comment."""
+    """Each line holds a host list, or HOST*COUNT, and perhaps a launcher's details and a # comment."""
     names: list[str] = []
     for number, line in enumerate(unix_text(data, "the host file").splitlines(), 1):
         try:
-            for item in _ITEM.finditer(line.partition(b"#")[0].decode(errors="surrogateescape")):
+            text = " ".join(line.partition(b"#")[0].decode(errors="surrogateescape").split())
+            for item in _ITEM.finditer(_HOST_DETAILS.sub("", text)):
                 hosts, star, count = item[0].partition("*")
                 repeats = parse_number(count, 1, limits.HOSTS) if star else 1
                 for name in _expand_item(hosts, (limits.HOSTS - len(names)) // repeats):

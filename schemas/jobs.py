@@ -79,6 +79,8 @@ class JobFacts(Struct, frozen=True, kw_only=True):
     attempt: int = 0
     array_job: int | None = None
     array_index: int | None = None
+    sluid: str = ""
+    """SLURM_JOB_SLUID, where Slurm gives jobs such a unique name."""
 
     @classmethod
     def of(cls, job: Job) -> "JobFacts":

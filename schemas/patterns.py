@@ -7,7 +7,7 @@ from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.specs import FileRoute
 
-_FIELD = re.compile(rb"%%|%([0-9]*)([AabJjNnrstux])")
+_FIELD = re.compile(rb"%%|%([0-9]*)([AabJjNnrSstux])")
 _WIDEST_PADDING = 10
 _NO_ARRAY_INDEX = 4294967294  # what Slurm writes for %a outside an array
 
@@ -45,6 +45,7 @@ def expand_path(
         b"N": node,
         b"n": node_index,
         b"r": facts.attempt,
+        b"S": facts.sluid or facts.id,
         b"s": "batch" if step == BATCH else step,
         b"t": task,
         b"u": facts.user,

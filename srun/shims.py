@@ -13,10 +13,18 @@ from stepwire.daemons import node
 from stepwire.daemons.home import Home
 from stepwire.fabric.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
-from stepwire.srun.backends.choice import SHIM_MARK
+from stepwire.srun.backends.choice import (
+    REFUSING_CONF,
+    SAVED_CONF,
+    SHIM_MARK,
+    has_slurm_settings,
+    slurm_conf,
+    slurm_is_configured,
+)
 from stepwire.srun.entry import SLURM_COMMANDS
 
 KEEP_COMMANDS = os.path.join(os.path.dirname(node.__file__), "keep_commands.sh")
+_REFUSAL = b"This job runs on Stepwire, and its id means another job to Slurm: keep our commands on PATH\n"
 _SHEBANG_BYTES = 120
 
 
@@ -63,7 +71,11 @@ def keeping_commands(folder: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 def with_own_commands(environ: Mapping[str, str]) -> dict[str, str]:
     """For what runs inside a job of ours, whose id a real Slurm's commands would take for another's."""
-    return {**environ, **keeping_commands(own_commands(), environ)}
+    folder = own_commands()
+    variables = keeping_commands(folder, environ)
+    if has_slurm_settings() or slurm_is_configured():  # a script may yet find them, as by setting PATH in sh
+        variables |= {"SLURM_CONF": f"{folder}/{REFUSING_CONF}", SAVED_CONF: slurm_conf(environ)}
+    return {**environ, **variables}
 
 
 def install_shims(parent: str, names: Iterable[str]) -> str:
@@ -73,7 +85,11 @@ def install_shims(parent: str, names: Iterable[str]) -> str:
     if ":" in folder:
         raise StepwireError(f"{folder} cannot be on PATH: set STEPWIRE_HOME to a path without a colon")
     try:
-        for name, content in [(SHIM_MARK, b""), *((name, _shim(name, paths)) for name in names)]:
+        for name, content in [
+            (SHIM_MARK, b""),
+            (REFUSING_CONF, _REFUSAL),
+            *((name, _shim(name, paths)) for name in names),
+        ]:
             if read_file(f"{folder}/{name}") != content:
                 replace_file(f"{folder}/{name}", content, mode=0o700)
     except OSError as error:

@@ -11,7 +11,7 @@ from stepwire.schemas.text import printable
 from stepwire.srun.api import arguments
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.backends.choice import choose_backend, placement_notice
 from stepwire.srun.options import (
     Options,
     backend_flag,
@@ -104,6 +104,8 @@ def submit_arguments(
         options = parse_command_line("sbatch", argv, environ, script=script, foreign=foreign)
     if options.notice:
         notify(options.notice)
+    if not options.quiet and (notice := placement_notice(backend.name, options.backend)):
+        notify(notice)
     return Job(backend.submit(options, script, path or b"", environ, current_directory()), backend), options
 
 

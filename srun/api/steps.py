@@ -17,7 +17,7 @@ from stepwire.srun.api.events import Gap, Line
 from stepwire.srun.api.output import LogOptions, Logs, logs
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.backends.choice import choose_backend, placement_notice
 from stepwire.srun.console.wiring import plan_streams
 from stepwire.srun.options import backend_flag, keywords_to_argv, parse_command_line
 from stepwire.srun.slurm.common import current_directory
@@ -121,5 +121,7 @@ def run(command: Sequence[Text], *, env: Mapping[str, str] | None = None, **opti
     wiring = replace(wiring, pinned=False, owned=parsed.on_disconnect == "cancel")
     if parsed.notice:
         notify(parsed.notice)
+    if not parsed.quiet and (notice := placement_notice(backend.name, parsed.backend)):
+        notify(notice)
     key = backend.launch(parsed, wiring, environ, cwd, deadline_check(None, "the launch"))
     return Step(key, backend, writes_files=wiring.logger is not None)

@@ -11,7 +11,7 @@ from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.backends.choice import backend_called, choose_backend
+from stepwire.srun.backends.choice import backend_called, choose_backend, in_real_job
 
 _BY_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,9}))?(?:\.([0-9]{1,9}|batch))?")
 _WITH_STEP = re.compile(r"(.+)\.([0-9]{1,9}|batch)", re.DOTALL)
@@ -89,6 +89,9 @@ def resolve(
     if attempt is not None and type(attempt) is not int:
         raise UsageError(f"{attempt!r} is not an attempt: give its number, counting from 0")
     chosen = choose_backend(backend)
+    if backend is None and chosen.name == "slurm" and not _BY_ID.fullmatch(str(target)) and not in_real_job():
+        # What `tap` publishes outside a job is on the local fabric, and may be the latest.
+        chosen = max(chosen, backend_called("local"), key=lambda each: _submitted_ns(each, target))
     try:
         return _resolve(chosen, target, step, attempt, to_come)
     except NotFound as missing:
@@ -101,6 +104,13 @@ def resolve(
                 except NotFound:
                     pass
         raise missing
+
+
+def _submitted_ns(backend: Backend, target: str | int | None) -> int:
+    try:
+        return _find(backend.catalog(), "" if target is None else str(target))[0].submitted_ns
+    except NotFound:
+        return -1
 
 
 def _exists(backend: Backend, target: str | int | None) -> bool:

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Mapping
 
-from stepwire.daemons.home import Home
-from stepwire.schemas.errors import Unreachable, UsageError
+from stepwire.daemons.home import Home, host_name
+from stepwire.schemas.errors import UsageError
 from stepwire.srun.backends.base import Backend
 
 SHIM_MARK = ".stepwire-commands"
 """A file of this name marks a folder of our own Slurm-named commands."""
+REFUSING_CONF = ".no-slurm.conf"
+"""Inside a job of ours, SLURM_CONF names a file of this name, which no real command can parse."""
+SAVED_CONF = "STEPWIRE_SLURM_CONF"
 
 _OWN_JOB = "STEPWIRE_JOB_ID"
 _SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-_ANSWER_SECONDS = 30
 
 
 def real_command(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
@@ -32,48 +34,52 @@ def in_real_job(environ: Mapping[str, str] = os.environ) -> bool:
     return bool(environ.get("SLURM_JOB_ID") or environ.get("SPUR_JOB_ID")) and not in_own_job(environ)
 
 
+def slurm_conf(environ: Mapping[str, str] = os.environ) -> str:
+    """The user's own SLURM_CONF, which a job of ours keeps under another name."""
+    path = environ.get("SLURM_CONF", "")
+    return environ.get(SAVED_CONF, "") if os.path.basename(path) == REFUSING_CONF else path
+
+
 def without_own_job(environ: Mapping[str, str]) -> dict[str, str]:
     """An environment for a real Slurm, to which one of our job ids would name somebody else's job."""
     if not in_own_job(environ):
         return dict(environ)
-    prefixes = ("SLURM_", "SLURMD_", "STEPWIRE_JOB_")
-    return {
+    prefixes = ("SLURM_", "SLURMD_", "STEPWIRE_JOB_", SAVED_CONF)
+    kept = {
         name: value
         for name, value in environ.items()
-        if name.startswith("SLURM_CONF") or not name.startswith(prefixes)
+        if name == "SLURM_CONF_SERVER" or not name.startswith(prefixes)
     }
+    return kept | ({"SLURM_CONF": path} if (path := slurm_conf(environ)) else {})
+
+
+def has_slurm_settings() -> bool:
+    """Whether Slurm's commands would find a cluster, be they on PATH or not."""
+    return (
+        bool(slurm_conf()) or "SLURM_CONF_SERVER" in os.environ or any(map(os.path.exists, _SYSTEM_CONFIGS))
+    )
+
+
+def slurm_is_configured() -> bool:
+    """Asks no command: a Slurm that does not answer is still where the user expects jobs to go."""
+    srun = real_command("srun")
+    if srun is None:
+        return False
+    # A distribution's package that nobody has set up would search the DNS for a cluster.
+    return in_real_job() or has_slurm_settings() or os.path.dirname(srun) not in ("/usr/bin", "/bin")
 
 
 def may_be_configured() -> bool:
     """Whether the real Slurm's commands are worth running at all."""
-    sinfo = real_command("sinfo")
-    if sinfo is None or real_command("srun") is None:
-        return False
-    if path := os.environ.get("SLURM_CONF"):
-        return os.path.exists(path)  # or they would wait a minute for the file
-    if in_real_job() or "SLURM_CONF_SERVER" in os.environ or os.environ.get("STEPWIRE_BACKEND") == "slurm":
-        return True
-    # A distribution's package that nobody has set up would search the DNS for a cluster.
-    return os.path.dirname(sinfo) not in ("/usr/bin", "/bin") or any(map(os.path.exists, _SYSTEM_CONFIGS))
+    if (path := slurm_conf()) and not os.path.exists(path):
+        return False  # they would wait a minute for the file
+    insisted = os.environ.get("STEPWIRE_BACKEND") == "slurm" and real_command("srun") is not None
+    return insisted or slurm_is_configured()
 
 
-def _slurm_answers() -> bool:
-    sinfo = real_command("sinfo")
-    if sinfo is None or not may_be_configured():
-        return False
-    import subprocess
-
-    try:
-        nothing = subprocess.DEVNULL
-        done = subprocess.run(
-            [sinfo, "-h"], stdin=nothing, stdout=nothing, stderr=nothing, timeout=_ANSWER_SECONDS
-        )
-    except OSError:
-        return False
-    except subprocess.TimeoutExpired:
-        # Guessing "local" would run the job on a login node.
-        raise Unreachable("the real sinfo neither answers nor fails: choose with --backend") from None
-    return done.returncode == 0
+def chosen_mark(home: Home) -> str:
+    """`stepwire up` makes this file. A fabric that another command has started takes no jobs from Slurm."""
+    return f"{home.root}/chosen"
 
 
 def backend_name(requested: str | None = None) -> str:
@@ -82,11 +88,23 @@ def backend_name(requested: str | None = None) -> str:
         if name not in ("local", "slurm"):
             raise UsageError(f"there is no back end {name[:80]!r}: choose local or slurm")
         return name
-    if in_own_job() or os.environ.get("STEPWIRE_KEY"):
+    if in_own_job() or os.environ.get("STEPWIRE_KEY") or not slurm_is_configured():
         return "local"
-    if in_real_job() and real_command("srun"):
-        return "slurm"
-    return "local" if os.path.exists(Home.local().config) or not _slurm_answers() else "slurm"
+    if in_real_job():
+        return "slurm"  # without a look at the state folder, which may be frozen
+    return "local" if os.path.exists(chosen_mark(Home.local())) else "slurm"
+
+
+def placement_notice(backend: str, requested: str | None) -> str:
+    """The line for a new job that does not go to the Slurm that is there."""
+    if backend != "local" or in_own_job() or not slurm_is_configured():
+        return ""
+    variable = next((name for name in ("STEPWIRE_BACKEND", "STEPWIRE_KEY") if os.environ.get(name)), None)
+    cause = "--backend" if requested else variable or "`stepwire up` (until `stepwire down`)"
+    fabric = (
+        "the fabric of that key" if os.environ.get("STEPWIRE_KEY") else f"the local fabric of {host_name()}"
+    )
+    return f"because of {cause}, this job runs on {fabric}, not on Slurm"
 
 
 def backend_called(name: str) -> Backend:

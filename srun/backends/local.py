@@ -38,7 +38,7 @@ from stepwire.schemas.messages import (
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.stored import FabricConfig
 from stepwire.srun.backends.base import Wiring
-from stepwire.srun.backends.choice import in_own_job, may_be_configured
+from stepwire.srun.backends.choice import has_slurm_settings, in_own_job, slurm_is_configured
 from stepwire.srun.options import Options, job_spec, step_spec
 from stepwire.srun.shims import with_own_commands
 
@@ -106,7 +106,7 @@ class LocalBackend:
         cwd: bytes,
         on_wait: Callable[[str], None],
     ) -> StepKey:
-        if may_be_configured() and not in_own_job(environ):
+        if (has_slurm_settings() or slurm_is_configured()) and not in_own_job(environ):
             environ = with_own_commands(environ)
         spec = step_spec(options, environ, cwd, inside_job=options.jobid is not None)
         forwarding = replace(spec.forwarding, never=wiring.never_forward)

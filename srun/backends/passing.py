@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from stepwire.daemons.home import Home
 from stepwire.schemas.errors import StepwireError, UsageError
-from stepwire.srun.backends.choice import backend_name, real_command, without_own_job
+from stepwire.srun.backends.choice import backend_name, in_real_job, real_command, without_own_job
 
 _JOB_ID = re.compile(r"(?:^|[=,]|^-j)([0-9]{4,18})(?=$|[_.,])")
 
@@ -50,10 +50,10 @@ def pass_to_real_slurm(name: str, argv: list[str]) -> list[str]:
     requested, argv = _take_backend(argv)
     if backend_name(requested) == "local":
         return argv
-    if not (requested or os.environ.get("STEPWIRE_BACKEND")):
+    if not (requested or os.environ.get("STEPWIRE_BACKEND") or in_real_job()):
         jobs = Home.local().jobs
         ours = [job for word in argv for job in _JOB_ID.findall(word) if os.path.isdir(f"{jobs}/{job}")]
-        if ours := [job for job in ours if job != os.environ.get("SLURM_JOB_ID")]:
+        if ours:
             raise UsageError(
                 f"{ours[0]} is a job of the local fabric, and in Slurm may be another one: "
                 "add --backend local or --backend slurm"

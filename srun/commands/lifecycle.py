@@ -12,7 +12,7 @@ from stepwire.daemons import lifecycle
 from stepwire.daemons.controller import local_node_names
 from stepwire.daemons.home import Home, host_name
 from stepwire.daemons.settings import listen_addresses, read_settings
-from stepwire.fabric.disk import remove_file
+from stepwire.fabric.disk import remove_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Identity
 from stepwire.schemas.errors import StepwireError, Unreachable, UsageError
@@ -20,6 +20,7 @@ from stepwire.schemas.hostlist import compress
 from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, ListJobs, Shutdown
 from stepwire.schemas.stored import FabricConfig
 from stepwire.srun.backends import local
+from stepwire.srun.backends.choice import chosen_mark
 
 if TYPE_CHECKING:
     from stepwire.srun.backends.ssh import SshStarter
@@ -37,6 +38,7 @@ def stop_fabric(home: Home) -> bool:
         lifecycle.await_keeper_exit(home)
     if not os.path.exists(home.wanted):
         remove_file(home.config)
+        remove_file(chosen_mark(home))
     return running
 
 
@@ -155,6 +157,7 @@ def up(
     except StepwireError:
         if not os.path.exists(home.wanted):
             remove_file(home.config)  # so that the next command does not fail in the same way
+            remove_file(chosen_mark(home))
         raise
     complete = True
     if unchanged:  # a new key would lock out an agent that is merely late
@@ -168,6 +171,7 @@ def up(
     if not (ready or complete):
         stop_fabric(home)
         return 1
+    replace_file(chosen_mark(home), b"")
     where = f"; listening on {status.endpoints[0]}" if status.endpoints else ""
     click.echo(f"The fabric is up. Nodes: {ready or 'none'}{where}")
     return 0 if complete else 1

@@ -1,6 +1,7 @@
 """Splits a command line into flags and operands by the rules of getopt_long."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from stepwire.schemas.errors import UnknownOption
@@ -39,7 +40,14 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 class Scanner(Generic[FlagT]):
-    def __init__(self, command: str, flags: Iterable[FlagT]) -> None:
+    def __init__(
+        self,
+        command: str,
+        flags: Iterable[FlagT],
+        takes_next_word: Callable[[str], bool] = lambda word: False,
+    ) -> None:
+        """`takes_next_word` is asked about what a tolerant scan cannot read."""
+        self._takes_next_word = takes_next_word
         self._command = command
         named = [(name, flag) for flag in flags for name in flag.names]
         self.long = {name: flag for name, flag in named if len(name) > 1}
@@ -68,7 +76,8 @@ class Scanner(Generic[FlagT]):
             except UnknownOption:
                 if not tolerant:
                     raise
-                found.append((None, Use(None, (word,))))
+                value = islice(words, int(self._takes_next_word(word)))
+                found.append((None, Use(None, (word, *value))))
         return found, [*operands, *words]
 
     def _read_long(self, word: str, following: Iterator[str]) -> tuple[FlagT, Use]:

@@ -6,12 +6,13 @@ takes knowing which of them have a value.
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from stepwire.schemas.times import parse_time_limit
 from stepwire.srun.options import values
 from stepwire.srun.options.scanner import Scanner
+from stepwire.srun.options.site import takes_next_word
 
 Treatment = Literal["act", "export", "notice", "container", "refuse"]
 
@@ -123,11 +124,12 @@ TABLE = (
 
     # Input and output
     _option("output|o=PATTERN", "file for stdout", values.parse_path, of=RUNNERS, output=True,
-            variables="SLURM_STDOUTMODE SBATCH_OUTPUT", keywords="standard_output"),
+            variables="SLURM_STDOUTMODE SRUN_OUTPUT SBATCH_OUTPUT", keywords="standard_output"),
     _option("error|e=PATTERN", "file for stderr (default: with stdout)", values.parse_path, of=RUNNERS,
-            output=True, variables="SLURM_STDERRMODE SBATCH_ERROR", keywords="standard_error"),
+            output=True, variables="SLURM_STDERRMODE SRUN_ERROR SBATCH_ERROR", keywords="standard_error"),
     _option("input|i=PATTERN", "file for stdin; srun also takes all, none or a task", values.parse_path,
-            of=RUNNERS, output=True, variables="SLURM_STDINMODE SBATCH_INPUT", keywords="standard_in"),
+            of=RUNNERS, output=True, variables="SLURM_STDINMODE SRUN_INPUT SBATCH_INPUT",
+            keywords="standard_in"),
     _option("open-mode=MODE", "append to output files, or truncate them", values.parse_open_mode, of=RUNNERS,
             output=True, variables="*_OPEN_MODE", keywords="log_files_open_mode"),
     _option("label|l", "put the task number before each line", of=SRUN, output=True,
@@ -216,11 +218,11 @@ TABLE = (
         no-kill|k[=V] ntasks-per-core=V ntasks-per-socket=V oom-kill-step[=V] oversubscribe|s power=V prefer=V
         priority=V profile=V segment=V sockets-per-node=V spread-job switches=V thread-spec=V
         threads-per-core=V time-min=V tmp=V tres-bind=V tres-per-task=V use-min-nodes verbose|v
-        wait-all-nodes=V wckey=V"""),
+        wait-all-nodes=V wckey=V mem-update=V"""),
     *_all("notice", "propagate[=V]", RUNNERS),
     *_all("notice", """
         accel-bind=V cpu-bind|cpu_bind=V disable-status|X exact msg-timeout=V quit-on-interrupt
-        resv-ports[=V] slurmd-debug=V threads|T=V whole""", SRUN),
+        resv-ports[=V] slurmd-debug=V threads|T=V treewidth=V whole""", SRUN),
     *_all("notice", "batch=V get-user-env[=V] kill-on-invalid-dep=V", SBATCH),
     *_all("notice", "bell no-bell", SALLOC),
 
@@ -229,7 +231,7 @@ TABLE = (
         container=V container-id=V container-image=V container-mounts=V container-workdir=V
         container-name=V container-save=V container-env=V container-mount-home no-container-mount-home
         container-remap-root no-container-remap-root container-entrypoint no-container-entrypoint
-        container-entrypoint-log container-writable container-readonly"""),
+        container-entrypoint-log container-writable container-readonly container-unshare=V runtime=V"""),
 
     # Refused: each changes what runs, where, when or as whom
     *_all("refuse", """
@@ -240,7 +242,7 @@ TABLE = (
     *_all("refuse", """
         async bcast[=V] bcast-exclude=V compress[=V] debugger-test epilog=V external-launcher
         het-group|pack-group=V interactive no-allocate|Z preserve-env|E prolog=V send-libs[=V] task-epilog=V
-        task-prolog=V wait-for-children""", SRUN),
+        task-prolog=V wait-for-children ignore-signals=V""", SRUN),
     *_all("refuse", "export-file=V", SBATCH),
     *_all("refuse", "kill-command|K[=V] no-shell", SALLOC),
 )
@@ -253,4 +255,4 @@ def options_of(command: str) -> list[Option]:
 
 @cache
 def scanner_of(command: str) -> Scanner[Option]:
-    return Scanner(command, options_of(command))
+    return Scanner(command, options_of(command), partial(takes_next_word, command))

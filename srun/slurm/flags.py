@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from stepwire.schemas.parsing import is_number
+from stepwire.schemas.errors import UsageError
+from stepwire.schemas.parsing import is_number, quoted
 from stepwire.srun.options.help import flag_line
 from stepwire.srun.options.scanner import Scanner
 
@@ -24,6 +25,10 @@ class Flag(NamedTuple):
     @property
     def takes(self) -> Literal["nothing", "value", "optional"]:
         return "optional" if "[=" in self.spelling else "value" if "=" in self.spelling else "nothing"
+
+
+_CLUSTER = "stepwire"
+CLUSTERS = Flag("clusters|cluster|M=NAMES", f"all, or {_CLUSTER}: a fabric is one cluster")
 
 
 class Arguments:
@@ -69,7 +74,12 @@ class CommandLine:
         for flag, use in found:
             if flag:
                 values.setdefault(flag.names[0], []).append(use.value or "")
-        return Arguments(values, operands)
+        arguments = Arguments(values, operands)
+        if (clusters := arguments.items("clusters")) and not {"all", "-1", _CLUSTER} & set(clusters):
+            raise UsageError(
+                f"there is no cluster {quoted(clusters[0])} here: give all, or use --backend slurm"
+            )
+        return arguments
 
     def answer(self, arguments: Arguments) -> bool:
         """Prints the help or the version, if asked to."""

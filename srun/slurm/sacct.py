@@ -18,7 +18,7 @@ from stepwire.schemas.text import printable
 from stepwire.schemas.times import format_elapsed, format_moment
 from stepwire.srun.options.scanner import suggestion
 from stepwire.srun.slurm.columns import WIDEST_COLUMN
-from stepwire.srun.slurm.flags import Arguments, CommandLine, Flag, write_lines
+from stepwire.srun.slurm.flags import CLUSTERS, Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.slurm.moments import parse_moment
 from stepwire.srun.slurm.rows import JobRow, job_rows, seconds_between
 from stepwire.srun.slurm.selection import Target, filtered, parse_targets
@@ -125,6 +125,8 @@ COMMAND_LINE = CommandLine(
     Flag("name=LIST", "only jobs with these names"),
     Flag("user|uid|u=LIST", "only jobs of these users"),
     Flag("allusers|a", "jobs of all users (a fabric has one)"),
+    CLUSTERS,
+    Flag("allclusters|L", "jobs of all clusters (a fabric is one)"),
     Flag("partition|r=LIST", "only jobs in these partitions"),
     Flag("account|accounts|A=LIST", "only jobs of these accounts"),
     Flag("nodelist|N=HOSTS", "only jobs on these nodes"),

@@ -13,6 +13,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.messages import AwaitJob, Done, JobReport, ReleaseJob, Submit, Submitted
 from stepwire.schemas.text import printable
+from stepwire.srun.backends.choice import placement_notice
 from stepwire.srun.backends.local import connect
 from stepwire.srun.options import Options, allocation_environment, job_spec, parse_command_line
 from stepwire.srun.shims import with_own_commands
@@ -32,6 +33,8 @@ def main(argv: list[str]) -> int:
 
     if options.notice:
         say("salloc", options.notice)
+    if notice := placement_notice("local", options.backend):
+        tell(notice)
     spec = job_spec(options, os.environ, current_directory())
     with connect() as client:
         job = client.call(Submit(new_token(), spec, processes.this_process()), Submitted).job

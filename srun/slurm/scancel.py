@@ -12,7 +12,7 @@ from stepwire.schemas.errors import NotFound, StepwireError, Unreachable, UsageE
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.messages import Cancel, Done, JobList, ListJobs
 from stepwire.srun.options.values import parse_signal
-from stepwire.srun.slurm.flags import Arguments, CommandLine, Flag
+from stepwire.srun.slurm.flags import CLUSTERS, Arguments, CommandLine, Flag
 from stepwire.srun.slurm.selection import Target, filtered, parse_targets
 
 _FILTERS = ("name", "user", "me", "state", "partition", "account", "nodelist")
@@ -26,6 +26,7 @@ COMMAND_LINE = CommandLine(
     Flag("user|u=USER", "only jobs of this user"),
     Flag("me", "only your jobs"),
     Flag("state|t=STATE", "only jobs that are PENDING, or RUNNING"),
+    CLUSTERS,
     Flag("partition|p=NAME", "only jobs in this partition"),
     Flag("account|A=NAME", "only jobs of this account"),
     Flag("nodelist|w=HOSTS", "only jobs on these nodes"),

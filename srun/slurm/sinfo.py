@@ -14,7 +14,7 @@ from stepwire.schemas.status import NodeStatus
 from stepwire.schemas.text import printable
 from stepwire.srun.slurm import columns, queries
 from stepwire.srun.slurm.columns import Column, Field
-from stepwire.srun.slurm.flags import Arguments, CommandLine, Flag, write_lines
+from stepwire.srun.slurm.flags import CLUSTERS, Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.slurm.rows import NULL
 
 _STATE_CODES = {"mixed": "mix", "allocated": "alloc", "idle": "idle", "down": "down"}
@@ -103,6 +103,7 @@ COMMAND_LINE = CommandLine(
     Flag("states|t=LIST", "only nodes that are idle, mixed, allocated or down"),
     Flag("responding|r", "only nodes that are up"),
     Flag("dead|d", "only nodes that are down"),
+    CLUSTERS,
     Flag("partition|p=LIST", "show these partitions; every name stands for all nodes"),
     Flag("all|a", "include all partitions (none is ever hidden)"),
     Flag("exact|e", "never group nodes that differ (they never are)"),

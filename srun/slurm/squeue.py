@@ -18,7 +18,7 @@ from stepwire.schemas.text import printable
 from stepwire.schemas.times import format_duration, format_moment
 from stepwire.srun.slurm import columns, queries
 from stepwire.srun.slurm.columns import Column, Field, RowT
-from stepwire.srun.slurm.flags import Arguments, CommandLine, Flag, write_lines
+from stepwire.srun.slurm.flags import CLUSTERS, Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.slurm.rows import NULL, JobRow, job_rows, seconds_between
 from stepwire.srun.slurm.selection import STATE_CODES, Target, filtered, parse_targets
 
@@ -118,6 +118,7 @@ COMMAND_LINE = CommandLine(
     Flag("name|n=LIST", "only jobs with these names"),
     Flag("user|users|u=LIST", "only jobs of these users"),
     Flag("me", "only your jobs"),
+    CLUSTERS,
     Flag("partition|partitions|p=LIST", "only jobs in these partitions"),
     Flag("account|accounts|A=LIST", "only jobs of these accounts"),
     Flag("nodelist|nodes|w=HOSTS", "only jobs on these nodes"),

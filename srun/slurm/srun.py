@@ -7,7 +7,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.messages import AwaitFiles, Done
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.backends.choice import choose_backend, placement_notice
 from stepwire.srun.console.owner import Interrupted, Owner
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, backend_flag, parse_command_line
@@ -26,6 +26,8 @@ def main(argv: list[str], pause: Callable[[], None] = lambda: None, caller: int 
         return 0
     if options.notice:
         say("srun", options.notice)
+    if not options.quiet and (notice := placement_notice(backend.name, options.backend)):
+        say("srun", notice)
     cwd = current_directory()
     plan = plan_streams(options, os.environ, cwd, attached=not options.detach)
     if options.detach:

@@ -117,6 +117,7 @@ def test_time_limits(text, queued, accounted):
     [
         (b"%j_%s_%J_%A_%t_%n_%N_%u_%x_%r_%%j", 1, b"/%j/46_1_46.1_46_3_1_n2_ann_train_2_%j"),
         (b"%5j_%3s_%4J_%03t_%20n_%z_%3x_%", 0, b"/%j/00046_000_0046.0_003_0000000001_%z_train_%"),
+        (b"%S", 0, b"/%j/46"),
         (b"/o/%J_%3s_%a", BATCH, b"/o/46_batch_4294967294"),
         (b"a\\%j_%t\xff", 0, b"/%j/a%j_%t\xff"),
     ],
@@ -156,3 +157,19 @@ def test_fuzz(parse):
     for _ in range(3000):
         with suppress(UsageError):
             parse("".join(rng.choices(pieces, k=rng.randrange(9))))
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        "  slots=4",
+        "\tslots = 4 max-slots=8 # big",
+        " cpu=2",
+        ":4",
+        ":4:binding=0",
+        " 4",
+        " 4 all.q@a UNDEFINED",
+    ],
+)
+def test_host_files_of_other_launchers(details):
+    assert hostlist.parse_host_file(f"a-1{details}\r\nb[1-2]{details}\n".encode()) == ["a-1", "b1", "b2"]

@@ -292,3 +292,9 @@ def test_fuzz(command, tmp_path, monkeypatch):
                 [text(), True, -1, 10**5000, float("nan"), [text()], {1: 2}, range(0), object()]
             )
             api.keywords_to_argv(command, {rng.choice(table).names[0].replace("-", "_"): value})
+
+
+def test_sruns_own_variables_for_its_streams():
+    environ = {"SRUN_OUTPUT": "o", "SRUN_ERROR": "e", "SRUN_INPUT": "i"}
+    parsed = parse("srun --treewidth 8 true", environ)
+    assert (parsed.output, parsed.error, parsed.input, parsed.argv) == (b"o", b"e", b"i", (b"true",))

@@ -242,3 +242,10 @@ def test_fuzz():
         value = shlex.quote("".join(rng.choices(pieces, k=rng.randrange(1, 5))))
         with suppress(StepwireError):
             command(f"-{rng.choice(commands[command])} {value}")
+
+
+@pytest.mark.parametrize("module", [sacct, scancel, sinfo, squeue])
+def test_a_fabric_is_one_cluster(module):
+    assert not arguments(module, "--clusters all -M stepwire").operands
+    with pytest.raises(UsageError, match="no cluster"):
+        arguments(module, "-M other")

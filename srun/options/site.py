@@ -1,0 +1,48 @@
+"""Options that only the real Slurm knows: those of its SPANK plug-ins, and of newer releases."""
+
+import os
+import re
+from functools import cache
+
+_LISTED = re.compile(r"^ {1,8}(?:(-[^\s-]),\s+)?(--[\w-]+)(\[?=\S*| [A-Z<]\S*(?=  |$))?", re.MULTILINE)
+_OPTIONAL = re.compile(r"\[=.*|=\[[^\[\]]*\]")
+_ANSWER_SECONDS = 20
+
+
+def listed_options(help: str) -> dict[str, bool]:
+    """For each spelling in a --help text, whether the next word is its value."""
+    return {
+        spelling: bool(value) and not _OPTIONAL.fullmatch(value)
+        for short, long, value in _LISTED.findall(help)
+        for spelling in filter(None, (short, long))
+    }
+
+
+@cache
+def _site_options(path: str) -> dict[str, bool]:
+    import subprocess
+
+    from stepwire.srun.backends.choice import without_own_job
+
+    try:
+        done = subprocess.run(
+            [path, "--help"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=without_own_job(os.environ),
+            timeout=_ANSWER_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return {}  # the real command will say what is wrong when it gets the job
+    return listed_options(done.stdout.decode(errors="replace"))
+
+
+def takes_next_word(command: str, word: str) -> bool:
+    """Asks the real command, where a Slurm is configured."""
+    from stepwire.srun.backends.choice import may_be_configured, real_command
+
+    if "=" in word or not may_be_configured() or not (path := real_command(command)):
+        return False
+    options = _site_options(path)
+    completions = [takes for name, takes in options.items() if name.startswith(word)]
+    return options.get(word, completions == [True])
