@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 from stepwire.daemons import processes
 from stepwire.daemons.home import Home, host_name
@@ -15,6 +16,7 @@ from stepwire.daemons.jobs.scheduler import Scheduler
 from stepwire.daemons.jobs.table import JobTable
 from stepwire.fabric.disk import read_file, remove_file, replace_file
 from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing
+from stepwire.schemas.errors import Malformed
 from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, ListJobs, Shutdown, Waiting
 from stepwire.schemas.status import DaemonStatus, NodeStatus, StepStatus
 from stepwire.schemas.stored import FabricConfig
@@ -95,6 +97,9 @@ class Controller:
             self._retention.add_job(job)
         self._share_quota()
         self._watch_own_folders(seconds)
+        if self._endpoints and self._running:
+            with suppress(OSError, Malformed):  # a file server's hiccup
+                self._hub.server.hang_up_on_others(KeyRing(self._home.keys).public_keys())
         busy = self._table.active or self._hub.host.steps or self._hub.loggers.loggers or self._endpoints
         self._idle_seconds = 0 if busy else self._idle_seconds + seconds
         if self._idle_seconds > self._config.settings.idle_exit_seconds:

@@ -53,6 +53,8 @@ def read_settings(environ: Mapping[str, str] = os.environ, base: Settings | None
                 values[field] = parse(text)
             except ValueError as error:
                 raise UsageError(f"{variable}={text[:80]!r} will not do: give {error}") from None
+    if "node_silence_seconds" in values:
+        values["node_patience_seconds"] = values["node_silence_seconds"]
     return replace(base or Settings(), **values)
 
 

@@ -19,6 +19,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     total_quota_bytes: int = limits.TOTAL_QUOTA_BYTES
     kept_steps: int = limits.KEPT_STEPS
     node_silence_seconds: float = limits.NODE_SILENCE_SECONDS
+    """After which a node gets no new jobs, and a rank of `tap` is given up."""
+    node_patience_seconds: float = limits.NODE_PATIENCE_SECONDS
+    """After which a node's tasks are given up, where an agent could prove sooner that they are gone."""
     idle_exit_seconds: float = limits.IDLE_EXIT_SECONDS
     listen: str = ""
     """An address or interface for TCP."""

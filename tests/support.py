@@ -128,5 +128,5 @@ class Fabric:
             for process in self.processes():
                 print("left behind:", process.as_dict(["name", "ppid", "cmdline"]))
                 process.send_signal(signal.SIGKILL)
-        log = self.home / "daemons.log"
-        assert not log.exists() or b"Traceback" not in log.read_bytes(), log.read_text()
+        for log in self.home.rglob("daemons.log"):
+            assert b"Traceback" not in log.read_bytes(), log.read_text(errors="replace")

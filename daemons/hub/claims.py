@@ -1,15 +1,17 @@
 """Giving each forwarded file one reader per job, however many steps and nodes see it.
 
-Claims are files in the job's folder, so they outlive a hub, and the hubs of a Slurm job share them.
+Claims are files in the job's folder, so they outlive a hub.
 """
 
 import os
 import re
 from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
+from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.steps import StepHost
 from stepwire.fabric.disk import open_private, read_file, remove_file, replace_file, write_all
 from stepwire.schemas.errors import Malformed
@@ -51,6 +53,7 @@ class FileBroker:
         self._host = host
         self._is_output = is_output
         self._reply = dispatcher.tell
+        self._turned_away: WeakKeyDictionary[HostedStep, set[str]] = WeakKeyDictionary()
         dispatcher.on(ClaimFiles, self._claim, NODES)
 
     def _claim(self, call: Call, request: ClaimFiles) -> None:
@@ -66,10 +69,11 @@ class FileBroker:
             path = f"{folder}/{identity}"
             if self._is_output(identity) or os.path.exists(f"{path}.output"):
                 answer.never.append(identity)
-            elif self._take(path, mine):
+            elif self._take(path, mine, step):
                 answer.granted[identity] = _mark_since(f"{path}.mark", step.state.info.started_ns)
             else:
                 answer.busy.append(identity)
+                self._turned_away.setdefault(step, set()).add(path)
         self._reply(call.peer, answer)
 
     def _holder(self, path: str) -> _Claim | None:
@@ -78,10 +82,18 @@ class FileBroker:
         except Malformed:
             return None
 
-    def _take(self, path: str, mine: _Claim) -> bool:
+    def _is_gone(self, holder: _Claim) -> bool:
+        step = self._host.steps.get(holder.step)
+        return step is None or bool(step.outcome) or not step.state.sources[holder.source].open
+
+    def _take(self, path: str, mine: _Claim, step: HostedStep) -> bool:
         holder = self._holder(path)
-        if holder and holder.step.attempt < mine.step.attempt:
+        if holder and (holder.step.attempt < mine.step.attempt or self._is_gone(holder)):
             remove_file(path)
+            if path in self._turned_away.get(step, ()):
+                del self._turned_away[step]  # once is enough
+                text = f"step {holder.step} was killed while it forwarded files: some lines may come twice"
+                self._host.notice(step, "files", text)
         try:
             fd = open_private(path, os.O_WRONLY | os.O_EXCL)
         except FileExistsError:

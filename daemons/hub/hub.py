@@ -47,7 +47,9 @@ class Hub:
         self.on_tick: list[Callable[[float, float], None]] = []
         """Called with the seconds lived through since the last tick, and the monotonic time."""
         self.readers: dict[int, Callable[[], None]] = {self.host.syncer.fd: self.host.syncer.collect}
-        self._supervisor = Supervisor(self.host, settings.node_silence_seconds)
+        self._supervisor = Supervisor(
+            self.host, settings.node_silence_seconds, settings.node_patience_seconds
+        )
         self._probes = ProbeRelay(self.host, self.server, self.dispatcher)
         InputRelay(self.host, self.server, self.dispatcher)
         FileBroker(self.host, self.dispatcher, self.loggers.writes_file)

@@ -14,6 +14,7 @@ from stepwire.schemas.stored import Verdict
 from stepwire.schemas.text import age_text
 
 _REMOTE_OWNER_SILENCE_SECONDS = 30.0
+_AWAY_SECONDS = 5.0
 _LOST_NODE_GRACE_SECONDS = 2.0
 _SIGN_OF_LIFE_SECONDS = 1.0
 """How old an agent's last report may be when its link breaks."""
@@ -25,9 +26,12 @@ _HOPELESS_JOURNAL_SECONDS = 5.0
 class Supervisor:
     """Counts silence in ticks that it has lived through, so a stopped hub blames nobody."""
 
-    def __init__(self, host: StepHost, node_silence_seconds: float) -> None:
+    def __init__(self, host: StepHost, node_silence_seconds: float, node_patience_seconds: float = 0) -> None:
         self._host = host
         self._node_silence_seconds = node_silence_seconds
+        self._node_patience_seconds = max(node_silence_seconds, node_patience_seconds)
+        self._away: dict[HostedStep, set[int]] = {}
+        """The sources of which viewers were told that they have left."""
         self._since_first_exit: dict[HostedStep, float] = {}
         host.on_event.append(self._event)
         host.on_ended.append(self._forget)
@@ -37,12 +41,15 @@ class Supervisor:
             self._watch_owner(step, seconds)
             if step.stored.launched and not step.outcome:
                 self._watch_sources(step, seconds)
+                self._tell_of_absences(step)
                 self._watch_limits(step, seconds, now)
                 self._watch_silence(step)
             if not step.outcome:
                 self._watch_ending(step, seconds)
 
     def _event(self, step: HostedStep, event: Frame) -> None:
+        if isinstance(event, TaskExited) and step in self._away:
+            self._tell_of_absences(step)  # the step may be over by the next tick
         if isinstance(event, TaskExited) and event.exit.failed and step.spec.kill_on_bad_exit:
             self._host.terminate(step, None, signal.SIGTERM, limits.KILL_GRACE_SECONDS)
         elif isinstance(event, SourceLost) and not step.stored.run:
@@ -51,12 +58,14 @@ class Supervisor:
 
     def _forget(self, step: HostedStep) -> None:
         self._since_first_exit.pop(step, None)
+        self._away.pop(step, None)
 
     def _watch_owner(self, step: HostedStep, seconds: float) -> None:
         owner = step.stored.owner
         if owner is None or step.stored.detached:
             return
-        step.owner_silence += seconds
+        if not any(other.key.job == step.key.job for other in self._away):  # its srun may be on that node
+            step.owner_silence += seconds
         alive = processes.is_alive(owner)
         if alive is None:
             alive = step.owner_silence < _REMOTE_OWNER_SILENCE_SECONDS
@@ -76,6 +85,9 @@ class Supervisor:
 
     def _watch_sources(self, step: HostedStep, seconds: float) -> None:
         sources = step.state.sources
+        # Nobody should wait long for tasks that are to be killed anyway: they are, if their node returns.
+        patient = not (step.stored.run or step.live.draining)
+        limit = self._node_patience_seconds if patient else self._node_silence_seconds
         for index, inflow in enumerate(step.live.inflows):
             source = sources[index]
             step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
@@ -85,14 +97,33 @@ class Supervisor:
                 self._host.collector.acknowledge(step.live, index)
             if step.stored.run and not source.joined_ns and step.ending_seconds > _LOST_NODE_GRACE_SECONDS:
                 self._host.lose(step, index, "this rank never joined")
-            if step.silences[index] < self._node_silence_seconds + _SIGN_OF_LIFE_SECONDS:
+            if step.silences[index] < limit + _SIGN_OF_LIFE_SECONDS:
                 continue
             if source.joined_ns or not step.stored.run:
-                self._host.lose(step, index, f"no sign of life for {self._node_silence_seconds:.0f} s")
+                self._host.lose(step, index, f"no sign of life for {limit:.0f} s")
             elif any(each.joined_ns and each.open for each in sources):
                 step.silences[index] = 0
             elif step.silences[index] > _LATE_RANK_SECONDS:
                 self._host.lose(step, index, "this rank never joined")
+
+    def _tell_of_absences(self, step: HostedStep) -> None:
+        sources, before = step.state.sources, self._away.pop(step, set())
+        away = {
+            index
+            for index, silence in enumerate(step.silences)
+            if silence >= _AWAY_SECONDS
+            and not step.live.inflows[index].heard
+            and (sources[index].joined_ns or not step.stored.run)
+        }
+        if away:
+            self._away[step] = away
+        back = {index for index in before - away if not (sources[index].lost or index in step.given_up)}
+        left = f"has left the fabric (no sign of life for {_AWAY_SECONDS:.0f} s): its output is delayed"
+        for indexes, news in ((away - before, left), (back, "is back on the fabric")):
+            if indexes:
+                nodes = compress(sorted({sources[index].node for index in indexes}, key=natural_key))
+                tasks = sorted(task for task, known in step.state.tasks.items() if known.source in indexes)
+                self._host.notice(step, "node", f"step {step.key}: node {nodes} {news}", tasks)
 
     def _watch_limits(self, step: HostedStep, seconds: float, now: float) -> None:
         spec = step.spec

@@ -6,12 +6,15 @@ from stepwire.daemons.hub.dispatch import NODES, Call
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
 from stepwire.fabric.net.server import Peer
+from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.hostlist import check_node_name, natural_key
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import AgentReply, AgentReport, Launch
 
 _ROLL_CALL_SECONDS = 3.0
+_REPORTS_AS_PROOF = 3
+"""One report may have been on its way since before the launch."""
 
 
 class Node:
@@ -20,6 +23,8 @@ class Node:
         self.peer: Peer | None = None
         self.report: AgentReport | None = None
         self.silence = 0.0
+        self.unreported: dict[StepKey, int] = {}
+        """For steps that have begun here, how many reports in a row have left them out."""
         self.launching: dict[HostedStep, int] = {}
         """Steps whose source here has not joined yet."""
 
@@ -103,12 +108,24 @@ class NodeTable:
             if found := self._open_source(key, report.node):
                 self._hub.host.lose(*found, how)
         known = {key for key, _ in report.running} | {key for key, _ in report.ended}
+        self._lose_unreported(node, report.node, known)
         for step, source in list(node.launching.items()):
             state = step.state.sources[source]
             if step.key in known or state.joined_ns or not state.open:
                 del node.launching[step]
             else:
                 self._send_launch(node, step)
+
+    def _lose_unreported(self, node: Node, name: str, known: set[StepKey]) -> None:
+        """An agent that knows nothing of a silent step, as after a reboot, proves that its tasks are gone."""
+        before, node.unreported = node.unreported, {}
+        for key in self._hub.host.steps.keys() - known:
+            if found := self._open_source(key, name):
+                step, source = found
+                if step.state.sources[source].joined_ns and step.silences[source] > limits.HEARTBEAT_SECONDS:
+                    node.unreported[key] = before.get(key, 0) + 1
+                    if node.unreported[key] >= _REPORTS_AS_PROOF:
+                        self._hub.host.lose(step, source, "its agent is back without it")
 
     def _open_source(self, key: StepKey, node: str) -> tuple[HostedStep, int] | None:
         step = self._hub.host.steps.get(key)

@@ -25,6 +25,7 @@ from stepwire.schemas.stored import LoggerTask
 _COMMIT_BYTES = limits.MIB
 _LINE_END_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
+_REPEATED_RELEASES = 64
 _PATIENCE_SECONDS = 30.0
 _PATIENCE_AFTER_END_SECONDS = 3.0
 
@@ -63,6 +64,8 @@ class Logging:
             task, _progress_log(home, task.id), {ECHO_VARIABLE: echo_folder(home.runtime)}
         )
         self._moved: dict[StepKey, int | None] = {}
+        self._held: dict[StepKey, int | None] = {}
+        self._repeat_at = 0.0
 
     def run(self) -> None:
         task, writer = self._task, self._writer
@@ -85,7 +88,9 @@ class Logging:
         writer.close()
 
     def _resume(self, reader: JournalReader) -> Subscriber:
-        subscriber = Subscriber(reader, self._writer.progress.positions.get(reader.key, 0))
+        position = self._writer.progress.positions.get(reader.key, 0)
+        subscriber = Subscriber(reader, position)
+        self._moved[reader.key] = position
         state, spec = subscriber.state, self._task.spec
         # Where another launcher places the tasks, their nodes are not known yet.
         by_node = any(route and is_per_node(route) for route in (spec.stdout, spec.stderr))
@@ -134,9 +139,20 @@ class Logging:
             waited += _RETRY_SECONDS
             if after_end or (self._task.step and self._catalog.state(self._task.step).outcome):
                 after_end += _RETRY_SECONDS
-        for step, position in self._moved.items():
+        self._send_holds()
+
+    def _send_holds(self) -> None:
+        """Repeats them now and then: a hub that has restarted pins each step from its start."""
+        news, self._moved = self._moved, {}
+        self._held |= news
+        if time.monotonic() >= self._repeat_at:
+            self._repeat_at = time.monotonic() + limits.HEARTBEAT_SECONDS
+            news = dict(self._held)
+            released = [step for step, position in news.items() if position is None]
+            for step in released[:-_REPEATED_RELEASES]:
+                del self._held[step]
+        for step, position in news.items():
             self._reporter.hold(step, position)
-        self._moved.clear()
 
 
 def log_and_report(home: Home, task: LoggerTask, catalog: Catalog, reporter: Reporter) -> None:

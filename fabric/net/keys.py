@@ -1,5 +1,7 @@
 """CURVE keys, and the allow-list that gives each public key its role."""
 
+import re
+
 import zmq
 
 from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
@@ -10,6 +12,7 @@ from stepwire.schemas.wire import FileFormat
 _PAIR: FileFormat[KeyPair] = FileFormat("keypair", 1, KeyPair)
 _GRANT: FileFormat[Identity] = FileFormat("grant", 1, Identity)
 CONTACT_FORMAT: FileFormat[Contact] = FileFormat("contact", 1, Contact)
+_GRANT_NAME = re.compile("(?:[2-7][0-9a-f]){40}")
 _KEY_PREFIX = "stepwire-key-"
 
 
@@ -45,6 +48,10 @@ class KeyRing:
 
     def holders(self) -> list[Identity]:
         return list(self._grants().values())
+
+    def public_keys(self) -> set[str]:
+        names = filter(_GRANT_NAME.fullmatch, list_folder(f"{self._folder}/allowed"))
+        return {self.owner().public, *(bytes.fromhex(name).decode() for name in names)}
 
     def identify(self, public: str) -> Identity | None:
         if public == self.owner().public:

@@ -1,6 +1,7 @@
 """A hub's sockets. Local ones sit in a private folder; TCP ones admit listed CURVE keys only."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 
 import zmq
 from msgspec import Struct
@@ -48,6 +49,9 @@ class Server:
         self.authenticator: Socket | None = None
         self._identify: Callable[[str], Identity | None] = lambda _: None
         self._identities: dict[str, Identity] = {}
+        self._admitted_keys: set[str] = set()
+        self._listening: dict[Socket, str] = {}
+        self._unbound: dict[Socket, str] = {}
 
     def bind_local(self, contact: Contact) -> None:
         """Must come first: a listener keeps the security options that it was bound with."""
@@ -77,7 +81,24 @@ class Server:
             socket.set(zmq.CURVE_SECRETKEY, keys.secret.encode())
             socket.set(zmq.CURVE_SERVER, 1)
             bound.append(_bind_free_port(socket, address, candidates))
+            self._listening[socket] = socket.get_string(zmq.LAST_ENDPOINT)
         return bound
+
+    def hang_up_on_others(self, keys: Collection[str]) -> None:
+        """To be called at each tick, with the public keys that are still valid.
+
+        ZeroMQ closes connections only by the listener, so all TCP peers have to connect again.
+        """
+        for socket, endpoint in list(self._unbound.items()):
+            with suppress(zmq.ZMQError):  # the port is freed in the background
+                socket.bind(endpoint)
+                self._listening[socket] = self._unbound.pop(socket)
+        if not self._admitted_keys.issubset(keys):
+            self._admitted_keys.clear()
+            while self._listening:
+                socket, endpoint = self._listening.popitem()
+                socket.unbind(endpoint)
+                self._unbound[socket] = endpoint
 
     def close(self, linger_seconds: float = 0) -> None:
         for socket in (*self._sockets.values(), self.authenticator):
@@ -87,10 +108,12 @@ class Server:
     def authenticate(self) -> None:
         while self.authenticator is not None and sockets.readable(self.authenticator):
             version, request, domain, _, _, mechanism, *credentials = self.authenticator.recv_multipart()
-            identity = self._identify(z85.encode(credentials[0]).decode()) if mechanism == b"CURVE" else None
+            key = z85.encode(credentials[0]).decode() if mechanism == b"CURVE" else ""
+            identity = self._identify(key) if key else None
             if identity and identity.role in _ROLES[domain.decode()]:
                 user = f"{identity.role}:{identity.name}"
                 self._identities[user] = identity
+                self._admitted_keys.add(key)
                 verdict = [b"200", b"OK", user.encode()]
             else:
                 self.dropped += 1

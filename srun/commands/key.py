@@ -63,6 +63,6 @@ def list_keys() -> None:
 @click.argument("role", type=click.Choice(["viewer", "node"]))
 @click.argument("name")
 def revoke(role: Role, name: str) -> None:
-    """Refuse a key's new connections. Those that are open last until they close."""
+    """Refuse a key from now on, and close its connections within a second."""
     if not KeyRing(Home.local().keys).revoke(Identity(role, name)):
         raise NotFound(f"no {role} called {name} holds a key: see `stepwire key list`")

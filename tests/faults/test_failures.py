@@ -16,7 +16,8 @@ from xxhash import xxh3_64_hexdigest as digest
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import REPLY
 from stepwire.schemas import limits, wire
-from stepwire.schemas.errors import VersionError
+from stepwire.schemas.errors import StepwireError, VersionError
+from stepwire.schemas.ids import StepKey
 from tests.faults.rig import Relay, SmallDisk, connected, contact_for, daemons, start_agent
 from tests.faults.runner import KINDS, Runner, send
 from tests.support import Fabric, alive, need, wait_until
@@ -108,27 +109,121 @@ def test_a_dead_stepd_is_named_and_leaves_no_process(fabric):
     check_named_and_cut(fabric, srun, step)
 
 
-def test_a_dead_node_is_named_and_its_task_ends(fabric, far_node):
+@pytest.fixture
+def impatient(fabric):
+    fabric.env["STEPWIRE_NODE_TIMEOUT"] = "3"
+
+
+def kill_node(fabric, keeper):
+    node = [psutil.Process(keeper.pid), *daemons(fabric, "agent"), *daemons(fabric, "stepd")]
+    send(node, signal.SIGSTOP)  # or one would clean up after the other
+    send(node, signal.SIGKILL)
+
+
+def test_a_dead_node_is_named_and_its_task_ends(fabric, impatient, far_node):
     srun = start_srun(fabric, "sh", "-c", "echo $$ >pids; echo up; exec sleep 300")
     fabric.await_text("out")
     step = fabric.running_step()
-    node = [psutil.Process(far_node[1].pid), *daemons(fabric, "agent"), *daemons(fabric, "stepd")]
-    send(node, signal.SIGSTOP)  # or one would clean up after the other
-    send(node, signal.SIGKILL)
+    kill_node(fabric, far_node[1])
     check_named_and_cut(fabric, srun, step)
-    assert b"no sign of life for 8 s" in fabric.read("err")
+    assert b"no sign of life for 3 s" in fabric.read("err")
     assert not fabric.status()["nodes"][0]["up"]
 
 
+def test_a_node_that_returns_without_its_tasks_is_given_up_at_once(fabric, far_node):
+    srun = start_srun(fabric, "sh", "-c", "echo $$ >pids; echo up; exec sleep 300")
+    fabric.await_text("out")
+    step = fabric.running_step()
+    kill_node(fabric, far_node[1])
+    keeper = start_agent(fabric, "n1", contact_for(fabric, "node", "n1"))  # a new key has a new folder
+    check_named_and_cut(fabric, srun, step)
+    assert b"its agent is back without it" in fabric.read("err")
+    keeper.terminate()
+    keeper.wait()
+
+
+def test_a_cancel_does_not_wait_for_a_node_that_is_away(fabric, far_node):
+    srun = start_srun(fabric, "sh", "-c", "echo $$ >pids; echo up; exec sleep 300")
+    fabric.await_text("out")
+    step = fabric.running_step()
+    far_node[0].cut()
+    fabric.run("scancel", "--signal=KILL", step)
+    srun.wait(60)
+    far_node[0].mend()
+    check_named_and_cut(fabric, srun, step)
+
+
 @pytest.mark.parametrize("fault", ["cut", "black_hole"])
-def test_a_link_that_is_down_for_less_than_the_timeout_loses_nothing(fabric, far_node, fault):
+def test_a_link_that_is_down_for_a_while_is_announced_and_loses_nothing(fabric, far_node, fault):
     srun = start_srun(fabric, "sh", "-c", f"echo 1; {AWAIT_GO}; seq 2 900000")
     fabric.await_text("out")
     getattr(far_node[0], fault)()
     fabric.touch("go")
-    time.sleep(limits.NODE_SILENCE_SECONDS - 2)  # the fault itself
+    time.sleep(12)  # the fault itself
+    assert b"node n1 has left the fabric" in fabric.read("err")
     assert fabric.read("out") == b"1\n"
     far_node[0].mend()
+    assert srun.wait(60) == 0 and fabric.read("out") == numbers(900000)
+    assert fabric.read("err").splitlines()[1:] == [b"srun: step 1001.0: node n1 is back on the fabric"]
+
+
+def test_a_logger_that_caught_up_unheard_frees_its_step_after_a_restart(fabric):
+    fabric.run("up", "--nodes", 1, env={"STEPWIRE_STEP_QUOTA": "1M"})
+    step = fabric.out(
+        "srun", "--detach", "-o", "out", "sh", "-c", f"echo 1; {AWAIT_GO}; seq 2 900000"
+    ).strip()
+    fabric.await_text("out")
+    (logger,), (controller,) = daemons(fabric, "logger"), daemons(fabric, "controller")
+    logger.suspend()
+    fabric.touch("go")
+    wait_until(lambda: fabric.status()["steps"][0]["stalled"])
+    time.sleep(1)  # for the batches that were on their way
+    journaled = fabric.run("logs", step).stdout
+    controller.suspend()
+    logger.resume()
+    wait_until(lambda: fabric.read("out") == journaled)
+    time.sleep(0.2)  # for its last word to reach the controller that will never read it
+    controller.kill()
+    wait_until(lambda: len(fabric.read("out")) == len(numbers(900000)), 20)
+
+
+def test_a_killed_step_leaves_its_forwarded_files_to_later_ones(fabric):
+    script = """srun --forward-files a.log sh -c 'echo one >>a.log; sleep 300'
+        srun --forward-files a.log sh -c 'echo two >>a.log'"""
+    job = fabric.out("sbatch", "--parsable", "-o", "out", "--wrap", script).strip()
+    fabric.await_text("out", b"a.log: one")
+    psutil.Process(fabric.pids("stepd")[-1]).kill()
+    wait_until(lambda: not fabric.out("squeue", "-h"))
+    assert fabric.out("logs", f"{job}.1") == "n1:a.log: two\n"
+
+
+def test_a_revoked_key_loses_its_open_connections_and_others_go_on(fabric, far_node):
+    srun = start_srun(fabric, "sh", "-c", f"echo 1; {AWAIT_GO}; seq 2 900000")
+    fabric.await_text("out")
+    viewer, node = contact_for(fabric, "viewer", "gone"), contact_for(fabric, "node", "gone")
+    links = [
+        sockets.connect(kind, getattr(contact, name), contact, monitor=True)
+        for kind, name, contact in [
+            (zmq.SUB, "feed", viewer),
+            (zmq.PUSH, "ingest", node),
+            (zmq.DEALER, "control", viewer),
+        ]
+    ]
+    try:
+        links[0][0].subscribe(StepKey(1001, 0).topic)
+        links[1][0].send(b"junk")
+        links[2][0].send(b"junk")
+        assert links[0][0].poll(60_000)
+        wait_until(lambda: fabric.status()["dropped_messages"] == 2)
+        for role in ("viewer", "node"):
+            fabric.run("key", "revoke", role, "gone")
+        for _, events in links:
+            with pytest.raises(StepwireError, match="refused this key"):
+                wait_until(lambda events=events: sockets.link_broke(events, "") and False, 10)
+    finally:
+        for link in links:
+            sockets.close(*link)
+    fabric.touch("go")
     assert srun.wait(60) == 0 and fabric.read("out") == numbers(900000)
 
 
