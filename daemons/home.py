@@ -28,7 +28,7 @@ class Home:
         self.config = f"{self.root}/config"
         self.contact = f"{self.root}/contact"
         self.log = f"{self.root}/daemons.log"
-        self.runtime = f"{runtime_root()}/{xxh3_64_hexdigest(os.fsencode(self.root))}"
+        self.runtime = runtime_folder(self.root)
         self.wanted = f"{self.runtime}/wanted"
         """While this file exists, daemons that die are started again."""
 
@@ -63,6 +63,10 @@ def _default_root() -> str:
 def runtime_root() -> str:
     # Not TMPDIR or XDG_RUNTIME_DIR: they differ between one user's shells, and vanish at logout.
     return f"{os.environ.get('STEPWIRE_RUNTIME_DIR') or '/tmp'}/stepwire-{os.getuid()}"
+
+
+def runtime_folder(home_root: str) -> str:
+    return f"{runtime_root()}/{xxh3_64_hexdigest(os.fsencode(home_root))}"
 
 
 def is_private(folder: str) -> bool:

@@ -1,12 +1,16 @@
 """The file operations that journals need, so that a disk, a remote fabric or a simulation can serve them."""
 
+import errno
 import os
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.wire import Buffer
 
+T = TypeVar("T")
+
+_STALE_RETRIES = 3
 _OPEN_FILES = 256
 _PARTS_PER_WRITE = 512
 
@@ -131,23 +135,17 @@ class LocalDisk:
 
     def names(self, folder: str) -> list[str]:
         try:
-            return list_folder(f"{self.root}/{folder}")
+            return _unless_stale(lambda: list_folder(f"{self.root}/{folder}"))
         except OSError as error:
             raise _unreadable(error) from None
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         try:
-            fd = os.open(f"{self.root}/{path}", os.O_RDONLY)
+            return _unless_stale(lambda: _read_part(f"{self.root}/{path}", offset, size))
         except (FileNotFoundError, NotADirectoryError):
             return b""
         except OSError as error:
             raise _unreadable(error) from None
-        try:
-            return os.pread(fd, size, offset)
-        except OSError:
-            return b""  # a bad block or a stale handle: the reader reports the records as missing
-        finally:
-            os.close(fd)
 
     def size(self, path: str) -> int:
         return os.stat(f"{self.root}/{path}").st_size
@@ -184,6 +182,29 @@ class LocalDisk:
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def _read_part(path: str, offset: int, size: int) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(fd, size, offset)
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            raise OSError(error.errno, error.strerror, path) from None
+        return b""  # a bad block: the reader reports the records as missing
+    finally:
+        os.close(fd)
+
+
+def _unless_stale(read: Callable[[], T]) -> T:
+    """On NFS, a name can still lead to a file that another host has replaced. Asking again mends that."""
+    for _ in range(_STALE_RETRIES):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
 
 
 def _unreadable(error: OSError) -> StepwireError:

@@ -61,6 +61,14 @@ class Catalog:
         keys = (step_in_folder(job, name) for name in self.files.names(str(job)))
         return sorted(filter(None, keys), key=lambda key: (key.attempt, key.step))
 
+    def steps_begun(self, job: int) -> tuple[int, int]:
+        """The newest attempt on record, and how many step numbers it has used."""
+        try:
+            stored = self.stored_job(job)
+        except NotFound:
+            return 0, 0
+        return stored.job.attempt, stored.next_step
+
     def await_step(self, job: int, step: int) -> None:
         """Waits for a step that is known to run, where its files can show up late."""
 

@@ -1,6 +1,7 @@
 """Keeping the folder of all jobs within its quota, by removing the oldest of what has finished."""
 
 import os
+from contextlib import suppress
 
 from stepwire.daemons.hub.trash import Trash
 from stepwire.fabric.disk import list_folder
@@ -8,12 +9,13 @@ from stepwire.schemas.ids import StepKey, step_in_folder
 from stepwire.schemas.stored import Settings
 
 
-def _measure(folder: str) -> tuple[float, int]:
-    """When a step's folder was last written, and its size."""
-    try:
-        files = [entry.stat() for entry in os.scandir(folder)]
-    except OSError:
-        return 0, 0
+def measure(folder: str) -> tuple[float, int]:
+    """When a file in a folder was last written, and the size of all."""
+    files = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # a running step's files come and go
+                files.append(os.stat(f"{parent}/{name}"))
     return max((each.st_mtime for each in files), default=0), sum(each.st_size for each in files)
 
 
@@ -39,6 +41,10 @@ class Retention:
         self._jobs: dict[int, None] = {}
         self.size_bytes = 0
 
+    @property
+    def step_count(self) -> int:
+        return len(self._steps)
+
     def survey(self, job_ids: list[int], busy_jobs: set[int], busy_steps: set[StepKey]) -> None:
         found = []
         for job in job_ids:
@@ -46,7 +52,7 @@ class Retention:
                 self.add_job(job)
             for name in list_folder(f"{self._root}/{job}"):
                 if (key := step_in_folder(job, name)) and key not in busy_steps:
-                    found.append((*_measure(f"{self._root}/{key.folder}"), key))
+                    found.append((*measure(f"{self._root}/{key.folder}"), key))
         for _, size, key in sorted(found):
             self.add_step(key, size)
 

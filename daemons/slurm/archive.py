@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import cached_property
 
 from stepwire.daemons.home import Home
-from stepwire.daemons.slurm import records
+from stepwire.daemons.slurm import nearby, records
 from stepwire.daemons.slurm.mirror import Mirror
+from stepwire.daemons.slurm.quota import SharedQuota
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.reuse import claim_folder
 from stepwire.fabric.disk import remove_file
@@ -20,7 +21,8 @@ from stepwire.schemas.stored import Settings, StoredJob
 
 _HANG_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
-_CHECK_SECONDS = 5.0
+_SHORTEST_CHECK_SECONDS = 1.0
+_LONGEST_CHECK_SECONDS = 30.0
 _GATHER_SECONDS = 0.2
 _GATHER_BYTES = 256 * 1024
 _TOO_SLOW = "the state folder did not take the journal in time"
@@ -40,6 +42,8 @@ class _Step:
         self.mirror: Mirror | None = None
         self.address: HubAddress | None = None
         """What its address file holds."""
+        self.counted_bytes = 0
+        """Its size as the total quota knows it."""
         self.outage = ""
         """What has kept it behind."""
 
@@ -57,7 +61,7 @@ class Archiver:
         self._described: tuple[StoredJob, HubAddress] | None = None
         self._recorded: tuple[StoredJob, HubAddress] | None = None
         self._claimed = False
-        self._checked = time.monotonic()
+        self._began = self._checked = time.monotonic()
         self._error = ""
         self._busy_since: float | None = None
         self._closing_until: float | None = None
@@ -71,6 +75,7 @@ class Archiver:
 
     def describe(self, job: StoredJob, address: HubAddress) -> None:
         self._described = copy.deepcopy(job), address
+        nearby.announce(self._home_root, nearby.Nearby(job, address))
         self._hurry()
 
     def offer(self, step: StepKey, end: int, sealed_at: int | None = None) -> None:
@@ -107,6 +112,8 @@ class Archiver:
             self._closing_until = time.monotonic() + seconds
             self._hurry()
             self._thread.join(seconds)
+            if self._described:
+                nearby.withdraw(self._home_root, nearby.Nearby(*self._described))
             if not self._thread.is_alive():
                 os.close(self.fd)
                 os.close(self._progress_fd)
@@ -122,12 +129,21 @@ class Archiver:
     def _home(self) -> Home:
         return Home(self._home_root)
 
+    @cached_property
+    def _quota(self) -> SharedQuota:
+        return SharedQuota(self._home, self._settings)
+
+    @property
+    def _check_seconds(self) -> float:
+        """Thousands of long jobs may share the file system."""
+        return min(_LONGEST_CHECK_SECONDS, _SHORTEST_CHECK_SECONDS + (time.monotonic() - self._began) / 20)
+
     def _run(self) -> None:
         behind = False
         while True:
             if self._error:
                 time.sleep(_RETRY_SECONDS)
-            elif not behind and self._work.wait(_CHECK_SECONDS):
+            elif not behind and self._work.wait(self._check_seconds):
                 self._urgent.wait(_GATHER_SECONDS)  # a trickle of lines must not be a storm of NFS calls
             self._work.clear()
             self._urgent.clear()
@@ -136,11 +152,15 @@ class Archiver:
             try:
                 behind = self._serve()
                 if closing_until is not None and not behind:
-                    self._leave()
+                    self._remove_addresses()
+                    self._quota.close()
                     return
                 self._error = ""
             except (OSError, StepwireError) as error:
                 self._fail(error)
+                with suppress(OSError, StepwireError):
+                    if getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+                        self._quota.report()
                 if closing_until is not None and time.monotonic() + 2 * _RETRY_SECONDS > closing_until:
                     with suppress(OSError):
                         self._remove_addresses()
@@ -189,19 +209,40 @@ class Archiver:
         behind = sum(self._serve_step(step, address) for step in waiting) > 0
         if not behind:
             self._record(stored, address)  # a job's end is recorded after its output
+        if self._quota.report_due:
+            self._quota.report()
         return behind
 
     def _check(self, stored: StoredJob) -> None:
         """Notices a deletion while nothing is written, and a change that another collector has undone."""
-        if self._recorded and (self._closing_until or time.monotonic() - self._checked >= _CHECK_SECONDS):
+        if self._recorded and (
+            self._closing_until or time.monotonic() - self._checked >= self._check_seconds
+        ):
             self._checked = time.monotonic()
-            paths = [f"{self._home.jobs}/{stored.job.id}/job"]
-            steps = [step.key for step in list(self._steps.values()) if step.address]
-            paths += [records.address_path(self._home, key) for key in steps]
-            if all(map(os.path.exists, paths)):
-                records.update_job(self._home, self._recorded[0])
-            else:
+            running = [step for step in list(self._steps.values()) if step.address]
+            try:
+                os.stat(f"{self._home.jobs}/{stored.job.id}/job")
+                # A survey takes an address that nobody has touched for long as a dead collector's.
+                if stored.job.kind != "salloc":
+                    os.utime(records.address_path(self._home, stored.job.id))
+                for step in running:
+                    os.utime(records.address_path(self._home, step.key))
+            except FileNotFoundError:
                 self._start_over(_DELETED)
+                return
+            records.update_job(self._home, self._recorded[0])
+            self._quota.report()
+            for step in running:
+                self._apply_quota(step)
+
+    def _apply_quota(self, step: _Step) -> None:
+        """Only growth counts: a step that stays at its quota causes no survey."""
+        if step.mirror:
+            quota_bytes = self._quota.step_bytes
+            step.mirror.trim(quota_bytes)
+            size = step.mirror.size_bytes
+            self._quota.count(max(0, size - step.counted_bytes))
+            step.counted_bytes = max(size, min(step.counted_bytes, quota_bytes))
 
     def _record(self, stored: StoredJob, address: HubAddress) -> None:
         if (stored, address) != self._recorded:
@@ -219,12 +260,12 @@ class Archiver:
         if step.mirror is None:
             step.mirror = Mirror(self._spool, self._home, step.key, self._answered)
         mirror = step.mirror
-        if step.address != address and sealed_at is None:
+        if step.address != address:
             records.write_address(self._home, step.key, address)
             step.address = address
         stop, outage = end if sealed_at is None else sealed_at, step.outage or _TOO_SLOW
         if reached := mirror.copy_next(stop, outage):
-            mirror.trim(self._settings.step_quota_bytes)
+            self._apply_quota(step)
             step.copied = reached
             if reached < stop:
                 return True
@@ -233,13 +274,11 @@ class Archiver:
             while mirror.copy_next(end, outage):
                 pass
             remove_file(records.address_path(self._home, step.key))
+            self._quota.count(finished_steps=1)
             step.address, step.complete = None, True
         step.done, step.copied, step.outage = offered, end, ""
         self._answered()
         return False
-
-    def _leave(self) -> None:
-        self._remove_addresses()
 
     def _remove_addresses(self) -> None:
         if self._described:

@@ -127,6 +127,8 @@ def record_submission(home: Home, stored: StoredJob) -> None:
             if kept.token == stored.token if kept.token else kept.job.submitted_ns >= job.submitted_ns:
                 return
             set_job_aside(home, kept)
+        # A record that is older than Slurm's time of submission reads as that of an earlier job.
+        stored = replace(stored, job=replace(job, submitted_ns=time.time_ns()))
         draft = f"{home.jobs}/.{job.id}.{stored.token:x}"
         try:
             replace_file(f"{draft}/job", JOB_FORMAT.dumps(stored))

@@ -121,9 +121,9 @@ class JournalWriter:
         path = self._path(Segment(self.end))
         body = wire.pack(self.state)
         head = records.record_head(self.end, self.time_ns, (), body)
+        self.close()  # first, or another host could see the new segment before the end of this one
         self._append(path, 0, [SEGMENT_FORMAT.header, head, body])
         if self.path:
-            self._disk.close(self.path)
             self.unsynced.append(self.path)
         self.path = path
         self._starts.append(self.end)

@@ -242,7 +242,9 @@ class Watch:
         if trouble := beat.trouble:
             if key not in self._troubled:
                 text = f"the journal cannot be written ({trouble}): output waits until STEPWIRE_HOME has room"
-                self._news.append(LinkChange("trouble", text))
+                self._news.append(
+                    LinkChange("trouble", text if beat.stalled else f"{trouble}; the job runs on")
+                )
             self._troubled[key] = beat.end
         elif beat.end > self._troubled.get(key, beat.end):  # a restarted collector has not tried yet
             del self._troubled[key]

@@ -56,7 +56,7 @@ class Gap(OfStream, frozen=True, gc=False):
     size: int | None
     """None if the stream was cut, so that nobody knows how much more there was."""
     cause: str
-    """retention, damage or cut."""
+    """retention, outage, damage or cut."""
     text: str
     cursor: str
 

@@ -1,18 +1,32 @@
 """stepwire verify"""
 
+from itertools import pairwise
+
 import click
 
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.frames import Notice, SourceLost
-from stepwire.schemas.ids import StepKey
+from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.api.targets import Target, resolve
 from stepwire.srun.commands.running import backend_option
 from stepwire.srun.views.completion import complete_target
 
 WHOLE, RUNNING, INCOMPLETE = 0, 3, 1
+_NO_JOURNAL = "no journal is kept: it ran without Stepwire, could not be stored, or retention has removed it"
+
+
+def _missing_steps(job: Job, keys: list[StepKey], begun: int) -> list[str]:
+    """Among the steps of one attempt. Neighbours are named together, as in 3-7."""
+    kept = sorted(key.step for key in keys if key.step != BATCH)
+    names = ["batch"] if job.kind == "sbatch" and kept and len(kept) == len(keys) else []
+    for before, after in pairwise([-1, *kept, begun]):
+        if after - before > 1:
+            names.append(str(before + 1) if after - before == 2 else f"{before + 1}-{after - 1}")
+    return names
 
 
 def _read_through(subscriber: Subscriber) -> int:
@@ -63,15 +77,29 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
         runs = found.catalog.may_grow(job.id)
         keys = [key for key in found.catalog.steps(job.id) if found.step in (None, key.step)]
         wanted = max((key.attempt for key in keys), default=0) if attempt is None else attempt
+        newest, begun = found.catalog.steps_begun(job.id)
+        if attempt is None and found.step is None and begun:
+            wanted = max(wanted, newest)
         keys = [key for key in keys if key.attempt == wanted]
+        missing = (
+            [] if found.step is not None else _missing_steps(job, keys, begun if wanted == newest else 0)
+        )
+        for names in missing:
+            click.echo(f"step {job.display_id}.{names}: NOT WHOLE: {_NO_JOURNAL}")
+            results.add(INCOMPLETE)
         for key in keys:
             name = f"{job.display_id}.{key.step_name}"
             results.add(_verify_step(found, key, name, runs and key.attempt >= job.attempt))
         if runs and found.step is None and wanted >= job.attempt - (attempt is None):
             click.echo(f"job {job.display_id} is still {job.state.lower()}")
             results.add(RUNNING)
+        elif missing:
+            continue
         elif not keys and job.started_ns and job.kind != "salloc":
             click.echo(f"job {job.display_id}: NOT WHOLE: it was started, but no journal of it is kept")
+            results.add(INCOMPLETE)
+        elif not keys and job.kind == "sbatch" and not job.ended_ns and job.state != "CANCELLED":
+            click.echo(f"job {job.display_id}: NOT WHOLE: it has left the queue, and nothing of it is kept")
             results.add(INCOMPLETE)
         elif not keys:
             click.echo(f"job {job.display_id} ran no step")

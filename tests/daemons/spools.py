@@ -57,7 +57,7 @@ class Spool:
         self.close()
 
     def close(self):
-        self.archiver.close(20)
+        self.archiver.close(0 if self.archiver.trouble.startswith("the journal could not") else 20)
         for step in self.steps:
             step.writer.close()
 

@@ -13,22 +13,9 @@ from stepwire.fabric.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.subscriber import Gap
-from tests.daemons.spools import Spool, stored_job
+from tests.daemons.spools import stored_job
 from tests.fabric.journals import items
 from tests.support import need, wait_until
-
-
-@pytest.fixture
-def spools(tmp_path):
-    made = []
-
-    def make(stored, **settings):
-        made.append(Spool(tmp_path / f"spool{len(made)}", tmp_path / "home/slurm", stored, **settings))
-        return made[-1]
-
-    yield make
-    for spool in made:
-        spool.close()
 
 
 @pytest.fixture

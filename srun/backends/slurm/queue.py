@@ -1,32 +1,89 @@
-"""Asking the real Slurm about jobs, sparingly: its controller serves everybody."""
+"""Asking the real Slurm about jobs, sparingly: its controller serves everybody.
 
+All of a user's processes on a host share one listing, and take turns to renew it. A turn is earned every
+15 s, and a few can be saved up. Only a process that has just started may ask without one.
+"""
+
+import fcntl
 import os
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Generic, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
+from stepwire.daemons import processes
+from stepwire.daemons.home import make_runtime_folder, runtime_root
+from stepwire.fabric.disk import open_private, read_file, replace_file
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
+from stepwire.schemas.wire import FileFormat
 from stepwire.srun.backends.choice import may_be_configured, real_command, without_own_job
 
-_FRESH_SECONDS = 2.0
+T = TypeVar("T")
+
+_TURN_SECONDS = 15.0
+_SAVED_TURNS = 4.0
+_ROUTINE_SECONDS = 20.0
+_FRESH_SECONDS = 1.0
+_SHORT_WAIT_SECONDS = 2.0
+_LOCK_SECONDS = 1.0
 _ANSWER_SECONDS = 60
+_TRUSTED_SECONDS = 600.0
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 _ALSO_FAILED = {"OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
+_FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name".split()
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
 
 
-class Queued(Struct, frozen=True):
+class Queued(Struct, frozen=True, array_like=True, gc=False):
     id: int
     array: int
     index: int | None
     state: str
     """In our own words for it."""
+    attempt: int
+    submitted_seconds: int
+    """A requeue renews it."""
+    started_seconds: int
+    """0 unless it has been given nodes."""
+    exit: Exit
     reason: str
     name: str
 
     @property
     def active(self) -> bool:
         return self.state not in _ENDED
+
+
+class Listing(Struct, frozen=True):
+    """The user's jobs that Slurm remembered."""
+
+    asked: float = 0
+    """When the question was put; 0 if none has been answered."""
+    jobs: dict[int, Queued] = {}
+    failed: float = 0
+    """When a later question was put that Slurm did not answer."""
+
+    @property
+    def tried(self) -> float:
+        return max(self.asked, self.failed)
+
+
+class _Turns(Struct, frozen=True):
+    taken: float = 0
+    left: float = 0
+    taker: Owner | None = None
+
+    def available(self, now: float) -> float:
+        return min(_SAVED_TURNS, self.left + abs(now - self.taken) / _TURN_SECONDS)
 
 
 def run_real(name: str, *arguments: str) -> str:
@@ -44,7 +101,7 @@ def run_real(name: str, *arguments: str) -> str:
             [path, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            env=environment,
+            env=environment | {"SLURM_TIME_FORMAT": "%s"},
             timeout=_ANSWER_SECONDS,
         )
     except subprocess.TimeoutExpired:
@@ -60,36 +117,150 @@ def _state(word: str) -> str:
     return "FAILED" if word in _ALSO_FAILED else "RUNNING" if word in ("SUSPENDED", "STOPPED") else "PENDING"
 
 
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
+
+
+def _ask_for_jobs() -> dict[int, Queued]:
+    columns = "|,".join(f"{field}:" for field in _FIELDS)
+    jobs = {}
+    for line in run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns).splitlines():
+        if len(row := line.split("|", len(_FIELDS) - 1)) == len(_FIELDS) and row[0].isdecimal():
+            job, array, index, state, restarts, submitted, started, status, nodes, reason, name = row
+            jobs[int(job)] = Queued(
+                int(job),
+                _number(array),
+                int(index) if index.isdecimal() else None,
+                _state(state),
+                _number(restarts),
+                _number(submitted),
+                _number(started) if nodes else 0,
+                Exit(code=_number(status) >> 8 & 0xFF, signal=_number(status) & 0x7F),
+                "" if reason == "None" else reason,
+                name,
+            )
+    return jobs
+
+
+class _Shared(Generic[T]):
+    """A value in a file. While the file cannot be used, this process has the value to itself."""
+
+    def __init__(self, path: str | None, format: FileFormat[T], value: T) -> None:
+        self._path, self._format, self._value = path, format, value
+        self._seen: tuple[int, int] | None = None
+
+    def get(self) -> T:
+        if self._path:
+            with suppress(OSError, StepwireError):
+                status = os.stat(self._path)
+                if (version := (status.st_ino, status.st_mtime_ns)) != self._seen:
+                    self._value = self._format.loads(read_file(self._path) or b"", self._path)
+                    self._seen = version
+        return self._value
+
+    def set(self, value: T) -> None:
+        self._value = value
+        if self._path:
+            with suppress(OSError):
+                replace_file(self._path, self._format.dumps(value))
+
+
+_LISTING: FileFormat[Listing] = FileFormat("listing", 1, Listing)
+_TURNS: FileFormat[_Turns] = FileFormat("turns", 1, _Turns)
+
+
 class Queue:
-    def __init__(self) -> None:
-        self._jobs: list[Queued] | None = None
-        self._asked = float("-inf")
+    """One cluster's. Get it from `shared_queue`."""
 
-    def jobs(self, max_age_seconds: float = _FRESH_SECONDS) -> list[Queued] | None:
-        """The user's jobs that Slurm still remembers; None if it does not answer."""
-        if time.monotonic() - self._asked > max_age_seconds and may_be_configured():
-            try:
-                text = run_real(
-                    "squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-o", "%A|%F|%K|%T|%r|%j"
-                )
-            except StepwireError:
-                self._jobs = None
-            else:
-                rows = [line.split("|", 5) for line in text.splitlines()]
-                self._jobs = [
-                    Queued(
-                        int(job),
-                        int(array),
-                        int(index) if index.isdecimal() else None,
-                        _state(state),
-                        reason,
-                        name,
-                    )
-                    for job, array, index, state, reason, name in (row for row in rows if len(row) == 6)
-                    if job.isdecimal() and array.isdecimal()
-                ]
-            self._asked = time.monotonic()
-        return self._jobs
+    def __init__(self, folder: str) -> None:
+        self._folder: str | None = folder
+        try:
+            make_runtime_folder(folder)
+        except StepwireError:
+            self._folder = None
+        self._listing = _Shared(self._folder and f"{folder}/listing", _LISTING, Listing())
+        self._turns = _Shared(self._folder and f"{folder}/turns", _TURNS, _Turns())
+        self._started = time.time() - _FRESH_SECONDS
+        self._has_asked = False
 
-    def find(self, job: int) -> Queued | None:
-        return next((each for each in self.jobs() or () if each.id == job), None)
+    def last_listing(self) -> Listing:
+        """Asks nothing."""
+        listing = self._listing.get()
+        if abs(time.time() - listing.asked) > _TRUSTED_SECONDS:
+            return Listing(failed=listing.failed)
+        return listing
+
+    def listing(self, since: float = 0, *, needed: bool = True) -> Listing:
+        """Tries for one that was asked for after the time `since`, but may return an older one.
+
+        What is not `needed` spends no saved turn but the first two, and gets little time for its answer.
+        """
+        now = time.time()
+        if not may_be_configured():
+            return Listing(failed=now)
+        first = needed and not self._has_asked
+        since = max(self._started, min(since, now) if first else since if since <= now else 0)
+        tried = self._listing.get().tried
+        if tried < since or abs(now - tried) > _ROUTINE_SECONDS:
+            with self._locked():
+                turns, now = self._turns.get(), time.time()
+                routine = abs(now - turns.taken) > _ROUTINE_SECONDS
+                affordable = first or turns.available(now) >= (1 if needed else _SAVED_TURNS - 1)
+                if routine or (turns.taken < since and affordable):
+                    turns = _Turns(now, max(0, turns.available(now) - 1), processes.this_process())
+                    self._turns.set(turns)
+                    threading.Thread(target=self._ask, args=[now], name="squeue", daemon=True).start()
+            if tried < since or now - tried > 2 * _ROUTINE_SECONDS:
+                self._await_answer(turns, _ANSWER_SECONDS if first else _SHORT_WAIT_SECONDS)
+        self._has_asked |= needed
+        return self.last_listing()
+
+    def listing_since(self, since: float) -> Listing:
+        """Waits for a turn if it has to."""
+        deadline = time.monotonic() + _ROUTINE_SECONDS + _ANSWER_SECONDS
+        while (listing := self.listing(since)).tried < since and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return listing
+
+    def _ask(self, now: float) -> None:
+        try:
+            listing = Listing(now, _ask_for_jobs())
+        except (OSError, StepwireError):
+            listing = replace(self._listing.get(), failed=now)
+        with self._locked():
+            if not now < self._listing.get().tried <= time.time():  # a slow answer may have been overtaken
+                self._listing.set(listing)
+
+    def _await_answer(self, turns: _Turns, seconds: float) -> None:
+        while self._listing.get().tried < turns.taken and 0 <= time.time() - turns.taken < seconds:
+            if turns.taker is None or processes.is_alive(turns.taker) is False:
+                return
+            time.sleep(0.005)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Never held while Slurm is asked. If its holder stands still, the others go on without it."""
+        fd, deadline = None, time.monotonic() + _LOCK_SECONDS
+        with suppress(OSError):
+            fd = open_private(f"{self._folder}/lock", os.O_WRONLY) if self._folder else None
+            while fd is not None and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.002)
+        try:
+            yield
+        finally:
+            if fd is not None:
+                with suppress(OSError):
+                    fcntl.flock(fd, fcntl.LOCK_UN)  # a child that was forked meanwhile has the file too
+                os.close(fd)
+
+
+_queue_in = cache(Queue)
+
+
+def shared_queue() -> Queue:
+    cluster = "\n".join(os.environ.get(name, "") for name in _CLUSTER_VARIABLES)
+    return _queue_in(f"{runtime_root()}/queue-{xxh3_64_hexdigest(os.fsencode(cluster))}")

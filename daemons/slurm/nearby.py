@@ -1,0 +1,57 @@
+"""The collectors that run on this host, which viewers here find even while the state folder fails."""
+
+import os
+from contextlib import suppress
+
+from msgspec import Struct
+
+from stepwire.daemons.home import is_private, make_runtime_folder, runtime_folder, runtime_root
+from stepwire.daemons.processes import is_alive
+from stepwire.daemons.slurm.records import HubAddress
+from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.stored import StoredJob
+from stepwire.schemas.wire import FileFormat
+
+
+class Nearby(Struct, frozen=True):
+    stored: StoredJob
+    address: HubAddress
+
+
+_FORMAT: FileFormat[Nearby] = FileFormat("collector", 1, Nearby)
+
+
+def _folder(home_root: str) -> str:
+    return f"{runtime_folder(home_root)}.collectors"
+
+
+def _path(home_root: str, collector: Nearby) -> str:
+    return f"{_folder(home_root)}/{collector.stored.job.id}-{collector.address.process.pid}"
+
+
+def announce(home_root: str, collector: Nearby) -> None:
+    with suppress(OSError, StepwireError):
+        make_runtime_folder(runtime_root())
+        replace_file(_path(home_root, collector), _FORMAT.dumps(collector))
+
+
+def withdraw(home_root: str, collector: Nearby) -> None:
+    with suppress(OSError):
+        remove_file(_path(home_root, collector))
+        os.rmdir(_folder(home_root))
+
+
+def collectors(home_root: str, job: int | None = None) -> list[Nearby]:
+    """Of one job or of all."""
+    folder, found = _folder(home_root), []
+    with suppress(OSError):
+        for name in list_folder(folder) if is_private(runtime_root()) else ():
+            if (job is None or name.startswith(f"{job}-")) and not name.endswith(".new"):
+                with suppress(StepwireError):
+                    collector = _FORMAT.loads(read_file(f"{folder}/{name}") or b"", name)
+                    if is_alive(collector.address.process) is False:
+                        withdraw(home_root, collector)
+                    else:
+                        found.append(collector)
+    return found

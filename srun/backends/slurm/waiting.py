@@ -1,0 +1,77 @@
+"""Waiting for a job of a real Slurm, or for all of an array."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from stepwire.schemas.errors import NotFound
+from stepwire.schemas.jobs import Job
+from stepwire.srun.backends.slurm.catalog import SlurmCatalog
+from stepwire.srun.backends.slurm.queue import shared_queue
+from stepwire.srun.backends.slurm.standing import unrecorded
+
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
+_CHECK_SECONDS = 0.1
+_LEAVING_SECONDS = 5.0
+
+
+def wait_for_job(catalog: SlurmCatalog, job: int, on_wait: Callable[[str], None]) -> Job:
+    """Of an array, returns the task that ended worst."""
+    began = time.monotonic()
+
+    def pause() -> None:
+        """Ever longer, since each look costs the shared file system a few calls."""
+        seconds = min(_LONGEST_PAUSE_SECONDS, _SHORTEST_PAUSE_SECONDS + (time.monotonic() - began) / 50)
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            on_wait("")
+            time.sleep(min(left, _CHECK_SECONDS))
+
+    def await_end(member: int) -> Job:
+        while True:
+            while (found := _job_or_listed(catalog, member)).active:
+                pause()
+            # Its collector finishes the files, and may yet hear of a requeue that the script asked for.
+            deadline = time.monotonic() + _LEAVING_SECONDS
+            while found.kind == "sbatch" and catalog.end_is_watched(found) and time.monotonic() < deadline:
+                pause()
+            if not (found := _job_or_listed(catalog, member)).active:
+                return found
+
+    queue, members = shared_queue(), set()
+    ended = {job: await_end(job)}
+    array = ended[job].array
+    if array and array.job == job:
+        # The array's own id goes to the task that starts last. By then all the others have theirs.
+        since = ended[job].started_ns / 1e9
+        while queue.listing(since).tried < since:
+            pause()
+        members.update(_recorded_members(catalog, job))
+    members.update(_listed_members(job))
+    for member in sorted(members - {job}):
+        with suppress(NotFound):  # it has left no record, and Slurm has forgotten it
+            ended[member] = await_end(member)
+    return max(ended.values(), key=lambda each: (each.state != "COMPLETED", each.exit.severity))
+
+
+def _job_or_listed(catalog: SlurmCatalog, job: int) -> Job:
+    try:
+        return catalog.job(job)
+    except NotFound:
+        if queued := shared_queue().last_listing().jobs.get(job):
+            return unrecorded(queued)
+        raise
+
+
+def _listed_members(array: int) -> set[int]:
+    return {each.id for each in shared_queue().last_listing().jobs.values() if each.array == array}
+
+
+def _recorded_members(catalog: SlurmCatalog, array: int) -> set[int]:
+    members = set()
+    for job in catalog.job_ids():
+        with suppress(NotFound):
+            if job > array and (member := catalog.stored_job(job).job.array) and member.job == array:
+                members.add(job)
+    return members
