@@ -39,7 +39,7 @@ _ANSWER_SECONDS = 60
 _TRUSTED_SECONDS = 600.0
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 _ALSO_FAILED = {"OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
-_FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name".split()
+_FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name"
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
 
 
@@ -122,10 +122,11 @@ def _number(text: str) -> int:
 
 
 def _ask_for_jobs() -> dict[int, Queued]:
-    columns = "|,".join(f"{field}:" for field in _FIELDS)
+    fields = _FIELDS.split()
+    columns = "|,".join(f"{field}:" for field in fields)
     jobs = {}
     for line in run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns).splitlines():
-        if len(row := line.split("|", len(_FIELDS) - 1)) == len(_FIELDS) and row[0].isdecimal():
+        if len(row := line.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
             job, array, index, state, restarts, submitted, started, status, nodes, reason, name = row
             jobs[int(job)] = Queued(
                 int(job),
