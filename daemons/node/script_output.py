@@ -22,8 +22,8 @@ from stepwire.schemas.messages import ClaimFiles, FileClaims
 from stepwire.schemas.wire import FileFormat
 
 _IN_MODIFY = 2
-_REST_SECONDS = 0.002
 _POLL_SECONDS = 0.05
+_IDLE_AFTER_SECONDS = 60.0
 _IDLE_POLL_SECONDS = 1.0
 """Writes from other hosts raise no event."""
 _READ_BYTES = limits.MIB
@@ -211,8 +211,7 @@ class ScriptOutput:
         self.streams = list(self._files)
         self.finished = False
         self._events = _watch_for_writes([file.fd for file in self._files.values()])
-        self._rest_until = self._poll_at = self._grew = 0.0
-        self._resting = False
+        self._poll_at = self._grew = 0.0
         self._limits: dict[int, int] = {}
         self._waiting: list[tuple[dict[int, int], Callable[[], None]]] = []
         self._finishing = False
@@ -220,7 +219,7 @@ class ScriptOutput:
 
     @property
     def wake_fd(self) -> int | None:
-        return None if self._resting or self.finished else self._events
+        return None if self.finished else self._events
 
     def deadline(self, may_read: bool) -> float:
         if self.finished or not may_read:
@@ -228,9 +227,7 @@ class ScriptOutput:
         files = self._files.values()
         if any(file.ready or not file.at_end for file in files):
             return 0
-        return min(
-            [self._rest_until if self._resting else self._poll_at, *(f.filter.deadline for f in files)]
-        )
+        return min([self._poll_at, *(f.filter.deadline for f in files)])
 
     def when_read(self, callback: Callable[[], None]) -> None:
         """Calls back once all that the files hold now is published, as the script's exit must wait for."""
@@ -254,15 +251,13 @@ class ScriptOutput:
             return
         if self._events is not None:
             processes.read_available(self._events)
-        self._resting = False
         for stream, file in self._files.items():
             if not file.ready:
                 file.read(now, self._limits.get(stream, _NEVER))
             if not file.at_end:
-                # A script that writes line by line must not wake us for each.
-                self._resting, self._rest_until, self._grew = True, now + _REST_SECONDS, now
+                self._grew = now
             self._publish(stream, file, publisher, now)
-        idle = self._events is not None or now - self._grew > 60
+        idle = self._events is not None or now - self._grew > _IDLE_AFTER_SECONDS
         self._poll_at = now + (_IDLE_POLL_SECONDS if idle else _POLL_SECONDS)
         while self._waiting and self._has_published(self._waiting[0][0]):
             self._waiting.pop(0)[1]()

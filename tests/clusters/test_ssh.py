@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -152,3 +153,19 @@ def test_a_viewer_key_watches_and_does_nothing_else(network):
     assert srun.communicate(b"owner\n", 60)[0] == viewer.communicate(timeout=60)[0] == b"owner\n"
     network.run("key", "revoke", "viewer", "colleague")
     assert b"refused this key" in network.run("logs", step, check=False, **elsewhere).stderr
+
+
+def test_a_break_in_a_link_is_announced_and_the_job_goes_on(network):
+    network.run("up", "--hosts", "gpu01,gpu02")
+    script = "srun sh -c 'echo one; until [ -e go ]; do sleep 0.1; done; echo two'; echo end"
+    sbatch = network.start("sbatch", "--wait", "-N2", "-o", "out", "--wrap", script)
+    network.await_text("out", b"one\none\n")
+    network.run("link", "set", "gpu01", "down", program="ip")
+    network.touch("go")
+    time.sleep(12)  # the fault itself
+    assert b"node gpu01 has left the fabric" in network.run("logs").stderr
+    network.run("link", "set", "gpu01", "up", program="ip")
+    assert sbatch.wait(60) == 0
+    lines = [line for line in network.read("out").splitlines() if not line.startswith(b"srun: ")]
+    assert lines == [b"one", b"one", b"two", b"two", b"end"]
+    assert b"node gpu01 is back" in network.run("logs").stderr

@@ -9,10 +9,12 @@ import pytest
 
 from stepwire.daemons.node.echo import (
     ECHO_VARIABLE,
+    PIPED,
     RECORD,
     RING_RECORDS,
     Echo,
     echo_variables,
+    records_folder,
     reopen_for_reading,
 )
 from stepwire.daemons.node.script_output import ScriptOutput
@@ -109,6 +111,26 @@ def test_a_chunk_that_comes_in_pieces_is_waited_for_but_not_for_ever(job):
     assert job.pump(2) == b"own\n" + chunk[:100]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_steps_stderr_may_cut_through_what_tee_writes(job, seed):
+    chance, own = random.Random(seed), b""
+    tee, direct = Echo(records_folder(job.folder, job.path.stat()), PIPED, job.files[0][0]), job.step()
+    for number in range(30):
+        chunk = b"out %d\n" % number * chance.choice([1, 50])
+        tee.note([chunk])
+        while chunk:
+            cut = chance.choice([2, 100])
+            job.print(chunk[:cut])
+            chunk = chunk[cut:]
+            if chance.random() < 0.5:
+                job.print(b"err\n", direct)
+            if chance.random() < 0.3:
+                job.pump()
+        job.print(b"own\n")
+        own += b"own\n"
+    assert job.finish() == own
+
+
 def test_chunks_that_never_come_expire_and_do_not_hide_later_ones(job):
     step = job.step()
     for number in range(100):
@@ -173,7 +195,7 @@ def bash(tmp_path, script, *flags, hooked=True, **variables):
     env = clean_environment() | variables
     env |= keeping_commands(str(folder), env) if hooked else {}
     done = subprocess.run(["bash", *flags, "job.sh"], env=env, cwd=tmp_path, capture_output=True, text=True)
-    return done.returncode, done.stdout, done.stderr
+    return done.returncode, done.stdout, sorted(done.stderr.splitlines())  # a pipeline traces in any order
 
 
 @pytest.mark.parametrize("flags", [[], ["-l"], ["-euf"]])
