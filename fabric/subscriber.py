@@ -42,6 +42,26 @@ class Gap(Struct, frozen=True):
     detail: str = ""
 
 
+class Outages:
+    """Explains why a stream's offsets jump where the journal itself has no hole."""
+
+    def __init__(self, notices: Iterable[Notice]) -> None:
+        self.reasons: dict[int | None, str] = {}
+        """The newest for each task. None stands for all."""
+        for notice in notices:
+            self.note(notice)
+
+    def note(self, notice: Notice) -> None:
+        if notice.kind == "outage" and notice.tasks:
+            self.reasons.update(dict.fromkeys(notice.tasks, notice.text))
+        elif notice.kind == "outage":
+            self.reasons = {None: notice.text}
+
+    def gap(self, stream: int, start: int, end: int) -> Gap:
+        reason = self.reasons.get(task_of(stream), self.reasons.get(None))
+        return Gap(stream, start, end - start, "damage" if reason is None else "outage", reason or "")
+
+
 class Unfinished(Struct, frozen=True):
     """Nobody writes this journal any more, and it has no end record."""
 
@@ -81,8 +101,6 @@ class Subscriber:
         self._overshot = False
         self._hole: Hole | None = None
         """Passed since the last checkpoint."""
-        self._outages: dict[int | None, str] = {}
-        """The newest announced outage of each task. None stands for all."""
         self._tail = start if isinstance(start, Tail) else None
         if isinstance(start, Tail):
             self.state, self.position = start.state, start.end
@@ -94,8 +112,7 @@ class Subscriber:
                 self._overshot = self.state.outcome is not None
                 if isinstance(hole := reader.read(reached), Hole):
                     self._hole = hole  # a late publication may show the gap before a read does
-        for notice in self.state.notices:
-            self._note_outage(notice)
+        self._outages = Outages(self.state.notices)
         self.finished = self._tail is None and self.state.outcome is not None and not self._overshot
 
     @property
@@ -200,27 +217,20 @@ class Subscriber:
                 items += self._cut_streams(_streams_of(frame.tasks), frame.text)
             elif isinstance(frame, Notice) and frame.kind == "outage":
                 self._hole = None
-                self._note_outage(frame)
+                self._outages.note(frame)
         return items
-
-    def _note_outage(self, notice: Notice) -> None:
-        if notice.kind == "outage" and notice.tasks:
-            self._outages.update(dict.fromkeys(notice.tasks, notice.text))
-        elif notice.kind == "outage":
-            self._outages = {None: notice.text}
 
     def _gap(self, stream: int, start: int, end: int, hole: Hole | None) -> Gap:
         if hole:
             return Gap(stream, start, end - start, hole.cause, hole.detail)
-        outage = self._outages.get(task_of(stream), self._outages.get(None))
-        return Gap(stream, start, end - start, "damage" if outage is None else "outage", outage or "")
+        return self._outages.gap(stream, start, end)
 
     def _recall(self, notices: Iterable[Notice]) -> list[Item]:
         """Notices whose own records were not read. A cut's offset is known only if no output followed."""
         items: list[Item] = []
         for notice in notices:
             items.append(notice)
-            self._note_outage(notice)
+            self._outages.note(notice)
             if notice.kind == "cut":
                 silent = (
                     stream
@@ -287,7 +297,7 @@ class Subscriber:
 
         def reach(stream: int, offset: int) -> None:
             if offset > (shown := self._shown[stream]):
-                hole = tail.holes.get(stream) or (None if self._outages else Hole(0, "retention"))
+                hole = tail.holes.get(stream) or (None if self._outages.reasons else Hole(0, "retention"))
                 items.append(self._gap(stream, shown, offset, hole))
 
         if not self._backlog:

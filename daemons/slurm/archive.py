@@ -58,6 +58,8 @@ class Archiver:
         self.fd, self._progress_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         """Readable after progress."""
         self._steps: dict[StepKey, _Step] = {}
+        self._given_up: set[StepKey] = set()
+        """Steps whose addresses must go, or their followers would wait for the end of the job."""
         self._described: tuple[StoredJob, HubAddress] | None = None
         self._recorded: tuple[StoredJob, HubAddress] | None = None
         self._claimed = False
@@ -97,7 +99,9 @@ class Archiver:
         return known.complete if (known := self._steps.get(step)) else False
 
     def forget(self, step: StepKey) -> None:
-        self._steps.pop(step, None)
+        if (known := self._steps.pop(step, None)) and known.copied and not known.complete:
+            self._given_up.add(step)
+            self._hurry()
 
     @property
     def trouble(self) -> str:
@@ -205,6 +209,9 @@ class Archiver:
         self._check(stored)
         if self._recorded is None or stored.job.active:
             self._record(stored, address)
+        for key in list(self._given_up):
+            remove_file(records.address_path(self._home, key))
+            self._given_up.remove(key)
         waiting = [step for step in list(self._steps.values()) if step.offered != step.done]
         behind = sum(self._serve_step(step, address) for step in waiting) > 0
         if not behind:

@@ -13,7 +13,7 @@ from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.reader import END, Hole, JournalReader
 from stepwire.fabric.journal.records import Record
 from stepwire.fabric.render.remarks import gap_text
-from stepwire.fabric.subscriber import Gap
+from stepwire.fabric.subscriber import Gap, Outages
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Batch, Output
 from stepwire.schemas.ids import StepKey
@@ -151,6 +151,7 @@ class StepJournal:
 
     def _walk(self, heads: dict[int, tuple[int, int]], floor: int) -> Iterator[_Stop]:
         reached = {stream: size for stream, (_, size) in heads.items()}
+        outages = Outages(self.state.notices)
         before_gap: set[int] = set()
         waiting: dict[int, set[int]] = {}
         heap: list[int] = []
@@ -186,12 +187,12 @@ class StepJournal:
                 for frame, link in reversed(_outputs(found)):
                     if frame.stream in streams:
                         if (size := frame.offset + len(frame.data)) < reached[frame.stream]:
-                            gaps.append(Gap(frame.stream, size, reached[frame.stream] - size, "damage"))
+                            gaps.append(outages.gap(frame.stream, size, reached[frame.stream]))
                             before_gap.add(frame.stream)
                         reached[frame.stream], links[frame.stream] = frame.offset, link
                 for stream, link in links.items():
                     if link < 0 < reached[stream]:
-                        gaps.append(Gap(stream, 0, reached[stream], "damage"))
+                        gaps.append(outages.gap(stream, 0, reached[stream]))
                     elif link < position:
                         visit(link, stream)
                 yield _Stop(position, found.time_ns, gaps, before_gap & streams, found)

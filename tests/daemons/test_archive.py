@@ -105,6 +105,15 @@ def test_a_deleted_home_gets_what_the_spool_still_has(spools, more):
     assert records.read_job(spool.home, 7) == spool.stored
 
 
+def test_a_step_that_is_given_up_loses_its_address(spools):
+    spool = spools(stored_job(7))
+    step = spool.step().write(1)
+    step.await_copy()
+    spool.archiver.forget(step.key)
+    wait_until(lambda: records.read_address(spool.home, step.key) is None)
+    assert records.read_address(spool.home, 7)
+
+
 def test_the_step_quota_keeps_the_first_segment_and_the_newest(spools):
     spool = spools(stored_job(7), step_quota_bytes=50_000)
     step = spool.step().write(200)

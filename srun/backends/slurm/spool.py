@@ -30,7 +30,9 @@ def is_listening(address: HubAddress) -> bool:
     from stepwire.daemons.reaching import knock
 
     alive = processes.is_alive(address.process)
-    return knock(address.remote) is None if alive is None else alive
+    if alive is None:  # a collector that got no port has only its local sockets
+        return address.remote.remote and knock(address.remote) is None
+    return alive
 
 
 class Spool:
