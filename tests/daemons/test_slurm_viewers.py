@@ -248,6 +248,14 @@ def test_a_requeue_is_not_the_end_and_a_time_limit_is(slurm, spools):
     assert (stepwire.Job(7).wait(60).state, stepwire.Job(7).info().attempt) == ("COMPLETED", 1)
 
 
+def test_a_script_that_sigterm_ended_has_not_ended_until_slurm_says_so(slurm, spools):
+    slurm.lists(row(7, "COMPLETING"))
+    spools(stored_job(7, submitted_ns=AN_HOUR_AGO)).end("FAILED", exit=Exit(signal=15))
+    assert stepwire.Job(7).info().active
+    slurm.lists(row(7, "CANCELLED"))
+    assert stepwire.Job(7).wait(60).state == "CANCELLED"
+
+
 def test_the_wait_for_an_array_gives_its_worst_task(slurm, spools):
     slurm.lists(row(7, "COMPLETED", index=2), row(8, "FAILED", array=7, index=1, status=3 << 8))
     spools(stored_job(7, array=ArrayMember(job=7, index=2, count=1, lowest=2, highest=2))).end()

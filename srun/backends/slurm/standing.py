@@ -19,9 +19,14 @@ def changed_at(job: Job) -> float:
     return max(job.submitted_ns, job.started_ns, job.ended_ns) / 1e9
 
 
+def _was_signalled(job: Job) -> bool:
+    """Slurm's SIGTERM or SIGKILL can end a script without its collector noticing whose signal it was."""
+    return job.reason == _SIGNALLED or (job.kind == "sbatch" and job.exit.shell_code in (137, 143))
+
+
 def is_undecided(job: Job, now: float) -> bool:
     """Slurm has just signalled it, and only Slurm knows whether that was a requeue or the end."""
-    return job.reason == _SIGNALLED and not job.active and now - changed_at(job) < _UNDECIDED_SECONDS
+    return _was_signalled(job) and not job.active and now - changed_at(job) < _UNDECIDED_SECONDS
 
 
 def next_question(job: Job, listing: Listing) -> float:
@@ -75,7 +80,7 @@ def standing(job: Job, listing: Listing, now: float) -> Job | None:
         if queued:
             return job if queued.state == "PENDING" != job.state else _updated(job, queued)
         return None if is_forgotten(job, listing) or listing.failed else job
-    if job.reason == _SIGNALLED and queued and not queued.active:
+    if _was_signalled(job) and queued and not queued.active:
         return _updated(job, queued)
     if (
         job.kind == "sbatch"
