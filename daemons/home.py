@@ -40,7 +40,7 @@ class Home:
     @classmethod
     def slurm(cls) -> "Home":
         """Of steps that a real Slurm runs. All hosts share it."""
-        return cls(f"{os.environ.get('STEPWIRE_HOME') or _default_root()}/slurm")
+        return cls(slurm_root())
 
     def prepare(self) -> None:
         """Makes the private folders, or says why it cannot."""
@@ -54,6 +54,11 @@ class Home:
                 f"cannot keep state in {self.root}: {error.strerror}; set STEPWIRE_HOME to a writable folder"
             ) from None
         make_runtime_folder(self.runtime)
+
+
+def slurm_root() -> str:
+    """Unlike a Home, this does not touch the folder, which may be frozen."""
+    return os.path.abspath(f"{os.environ.get('STEPWIRE_HOME') or _default_root()}/slurm")
 
 
 def _default_root() -> str:

@@ -9,12 +9,18 @@ from stepwire.daemons import processes
 
 _RESTART_SECONDS = 0.25
 _STOP_SECONDS = 5.0
-_CHECK_SECONDS = 2.0
+CHECK_SECONDS = 2
 
 
-def keep(lock_folder: str, roles: Mapping[str, Callable[[], int | None]], wanted: Callable[[], bool]) -> None:
-    """Returns once `wanted` is false or SIGTERM or SIGINT arrives, and the daemons have ended."""
-    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
+def keep(
+    lock_folder: str,
+    roles: Mapping[str, Callable[[], int | None]],
+    wanted: Callable[[], bool],
+    *,
+    stoppable: bool = True,
+) -> None:
+    """Ends the daemons and returns once `wanted` is false or, if `stoppable`, on SIGTERM or SIGINT."""
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT} if stoppable else {signal.SIGCHLD}
     for number in awaited:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -26,15 +32,13 @@ def keep(lock_folder: str, roles: Mapping[str, Callable[[], int | None]], wanted
                 started[name] = time.monotonic()
                 if pid := _start(lock_folder, name, roles[name]):
                     children[pid] = name
-        got = signal.sigtimedwait(
-            awaited, _CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS
-        )
+        got = signal.sigtimedwait(awaited, CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS)
         for pid, code in processes.reap()[0].items():
             if (ended := children.pop(pid, None)) and code:
                 processes.log(f"{ended} ended with {code}")
         if got and got.si_signo in (signal.SIGTERM, signal.SIGINT):
             break
-    _stop(set(children))
+    _stop(set(children), (signal.SIGTERM, signal.SIGKILL) if stoppable else (signal.SIGKILL,))
 
 
 def _start(lock_folder: str, name: str, run: Callable[[], int | None]) -> int | None:
@@ -50,8 +54,8 @@ def _start(lock_folder: str, name: str, run: Callable[[], int | None]) -> int | 
         return None
 
 
-def _stop(pids: set[int]) -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):
+def _stop(pids: set[int], numbers: tuple[int, ...]) -> None:
+    for number in numbers:
         processes.signal_all(pids, signal.SIGCONT)
         processes.signal_all(pids, number)
         deadline = time.monotonic() + _STOP_SECONDS

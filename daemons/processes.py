@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cache
 
 from stepwire.schemas.specs import Owner
@@ -50,8 +51,12 @@ def machine() -> str:
     return f"{boot_id()}:{os.stat('/proc/self/ns/pid').st_ino}"
 
 
+def identify(pid: int) -> Owner:
+    return Owner(machine=machine(), pid=pid, started=start_time(pid) or 0)
+
+
 def this_process() -> Owner:
-    return Owner(machine=machine(), pid=os.getpid(), started=start_time(os.getpid()) or 0)
+    return identify(os.getpid())
 
 
 def is_alive(owner: Owner) -> bool | None:
@@ -96,6 +101,15 @@ def first_environment(pid: int) -> dict[bytes, bytes]:
     """What the process was started with, whatever it has changed since."""
     entries = (entry.partition(b"=") for entry in read_proc(pid, "environ").split(b"\0"))
     return {name: value for name, equals, value in entries if name and equals}
+
+
+def undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, and tasks would inherit that."""
+    if "LC_CTYPE" in os.environ:
+        if (given := first_environment(os.getpid()).get(b"LC_CTYPE")) is not None:
+            os.environb[b"LC_CTYPE"] = given
+        else:
+            del os.environ["LC_CTYPE"]
 
 
 def signal_all(pids: Iterable[int], number: int) -> None:
@@ -145,6 +159,39 @@ def reset_signals() -> None:
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+
+
+def ignore_signals() -> None:
+    """For a process of ours inside a job: whatever is sent to all of the job is not meant for it."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def use_all_cpus() -> None:
+    """Undoes the binding that a task has passed on. The kernel keeps us within the job's own CPUs."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+
+class ResumeTimer:
+    """Has the kernel send this process SIGCONT unless it is postponed, so a stray SIGSTOP lasts seconds."""
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self._timer = ctypes.c_void_p()
+        self._times = (ctypes.c_long * 4)()  # struct itimerspec: the interval, then the first expiry
+        self._library = ctypes.CDLL("librt.so.1")
+        event = (ctypes.c_int * 16)()  # struct sigevent: a pointer's worth, the signal, and 0 for "send it"
+        event[ctypes.sizeof(ctypes.c_void_p) // 4] = signal.SIGCONT
+        self._made = not self._library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._timer))
+        self.postpone()
+
+    def postpone(self, seconds: int = 2) -> None:
+        self._times[0] = self._times[2] = seconds
+        if self._made:
+            self._library.timer_settime(self._timer, 0, self._times, None)
 
 
 def raise_file_limit() -> int:
@@ -245,6 +292,14 @@ def stop_log() -> None:
     """Standard error is somebody else's file from here on."""
     global _owns_stderr
     _owns_stderr = False
+
+
+def let_go_of_caller() -> None:
+    """Whoever reads the caller's pipes must not wait for this process."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(nothing, fd)
+    os.close(nothing)
 
 
 def log_to(path: str) -> None:

@@ -10,13 +10,14 @@ from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
-from stepwire.schemas.frames import Batch, Frame, Heartbeat, Output, Poll, SourceLost
+from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import Abandon, Ack
 from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
 from stepwire.schemas.wire import Buffer, Codec
 
 _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
+_BATCH: Codec[Batch] = Codec(Batch)
 _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
 _SECONDS_PER_BUSY_SOURCE = 78e-6
@@ -57,10 +58,18 @@ class LiveStep:
         self.refused: set[int] = set()
         """Sources whose last record the disk did not take. A smaller one that fits ends no trouble."""
         self.unwritten: list[Frame] = []
+        self.diverts = False
+        """Its sources go round a collector that cannot take their output, and do not wait for it."""
+        self.relayed = False
+        """What its sources divert comes later, through `relay`."""
 
     @property
     def stalled(self) -> bool:
-        return bool(self.trouble) or (self.over_quota and not self.draining)
+        return bool(self.trouble and not self.diverts) or (self.over_quota and not self.draining)
+
+    @property
+    def unread_bytes(self) -> int:
+        return max(0, self.writer.end - min(self.pins.values(), default=self.writer.end))
 
     @property
     def complete(self) -> bool:
@@ -93,6 +102,8 @@ class Collector:
         self.steps: dict[StepKey, LiveStep] = {}
         self.quota_bytes = quota_bytes
         """What one step may keep."""
+        self.unread_limit_bytes = 2**62
+        """How far a holder of a pin may be behind, if that is to be less than the quota."""
         self.hurried = False
         """Set while messages queue up. One heartbeat then stands for many records; see `announce`."""
         self._unannounced: set[LiveStep] = set()
@@ -138,9 +149,8 @@ class Collector:
             raise Malformed("published as another node")
         inflow.heard = True
         if isinstance(content, Poll):
-            if content.oldest - 1 > source.batches:
-                # The source no longer has what a damaged journal lost: viewers will see the offsets jump.
-                source.batches, source.holed = content.oldest - 1, True
+            if content.oldest - 1 > source.batches and not step.relayed:
+                self._pass_over(step, content.source, content.oldest, time_ns)
             if content.sent > source.batches:
                 inflow.resend_round = content.round
             self.acknowledge(step, content.source)
@@ -150,6 +160,27 @@ class Collector:
                 raise Malformed("frames of another source")
             self._take(step, content, body, time_ns)
         return step
+
+    def relay(self, step: LiveStep, message: Buffer, time_ns: int) -> bool:
+        """Takes a diverted batch, or one of the relay's own. False if the disk refuses it."""
+        body = wire.payload(message)
+        batch = _BATCH.unpack(body)
+        if batch.source == COLLECTOR:
+            return batch.number <= step.state.reported or self._take_report(step, batch, time_ns)
+        if not 0 <= batch.source < len(step.inflows):
+            raise Malformed("no such source")
+        source = step.state.sources[batch.source]
+        if batch.number > source.batches + 1 and source.open:
+            self._pass_over(step, batch.source, batch.number, time_ns)
+        if self.is_next(step, batch) and ledger.may_send(step.state, batch):
+            self._take(step, batch, body, time_ns)
+            return source.batches == batch.number
+        return True
+
+    def speak_for(self, step: LiveStep, source: int, frames: list[Frame], time_ns: int) -> bool:
+        """Records events of a source that cannot send them. False if the disk refuses."""
+        batch = Batch(step.key, source, step.state.sources[source].batches, frames)
+        return self._record(step, batch, time_ns)
 
     def is_next(self, step: LiveStep, batch: Batch) -> bool:
         """Drops duplicates, and batches behind a lost one: the next poll brings those again."""
@@ -211,7 +242,7 @@ class Collector:
         for step in list(self.steps.values()):
             if step.unwritten:
                 self._write_notes(step, time_ns)
-            if step.writer.size_bytes > self.quota_bytes or step.over_quota:
+            if self._is_over_quota(step) or step.over_quota:
                 self._keep_quota(step)
             step.quiet_ticks = 0 if step.stalled else step.quiet_ticks + 1
             if step.quiet_ticks <= _ATTENTIVE_TICKS or self._ticks % _TICKS_PER_QUIET_BEAT == 0:
@@ -248,7 +279,7 @@ class Collector:
             inflow.last_tick = self._ticks
             self._busy_sources += 1
             off_pace = not 0.9 < inflow.granted_interval_seconds / self._interval_seconds() < 1.1
-        if step.writer.size_bytes > self.quota_bytes:
+        if self._is_over_quota(step):
             self._keep_quota(step)
         if (
             off_pace
@@ -279,6 +310,29 @@ class Collector:
             self._outlet.publish(step.topic, head + body)
         return True
 
+    def _pass_over(self, step: LiveStep, source: int, number: int, time_ns: int) -> None:
+        """Nobody has the batches before this one any more: viewers will see the offsets jump."""
+        known = step.state.sources[source]
+        known.batches, known.holed = number - 1, True
+        if step.diverts:  # otherwise a damaged journal has lost them
+            text = f"the output of {known.node} could not reach the journal for a while"
+            self.note(step, Notice("outage", text, time_ns), time_ns)
+
+    def _take_report(self, step: LiveStep, batch: Batch, time_ns: int) -> bool:
+        """Output that no publisher has counted goes on where its stream ends."""
+        sizes: dict[int, int] = {}
+        for frame in batch.frames:
+            if isinstance(frame, Output):
+                known = step.state.streams.get(frame.stream)
+                frame.offset = sizes.get(frame.stream, known.size if known else 0)
+                sizes[frame.stream] = frame.offset + len(frame.data)
+        return self._record(step, batch, time_ns)
+
+    def _record(self, step: LiveStep, batch: Batch, time_ns: int) -> bool:
+        if written := self._append(step, batch, wire.pack(batch), time_ns):
+            self._report(step, batch)
+        return written
+
     def _write_notes(self, step: LiveStep, time_ns: int) -> None:
         batch = Batch(step.key, COLLECTOR, 0, step.unwritten)
         if self._append(step, batch, wire.pack(batch), time_ns):
@@ -300,11 +354,15 @@ class Collector:
             step.trouble = ""
             self._acknowledge_all(step)
 
+    def _is_over_quota(self, step: LiveStep) -> bool:
+        return step.writer.size_bytes > self.quota_bytes or step.unread_bytes > self.unread_limit_bytes
+
     def _keep_quota(self, step: LiveStep) -> None:
         try:
-            within = step.writer.trim(self.quota_bytes, min(step.pins.values(), default=step.writer.end))
+            within = step.writer.trim(self.quota_bytes, step.writer.end - step.unread_bytes)
         except OSError:
             within = False
+        within = within and step.unread_bytes <= self.unread_limit_bytes
         if step.over_quota == within:
             step.over_quota = not within
             self._acknowledge_all(step)

@@ -13,12 +13,15 @@ _MEMORY_SECONDS = 0.02
 # Each reading takes a core from a task that writes in a tight loop.
 _CHATTY_BYTES = 4 * limits.KIB
 _CHATTY_SECONDS = 0.02
+_EAGER_SHARE = 1 / 3
 _AIMED_FILL = 0.4
 _FULL = 0.75
 
 
 class Pace:
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, *, eager: bool = False) -> None:
+        """`eager` is for a source that may be killed with its tasks, and would take unread output along."""
+        self._eager = eager
         self.interval_seconds = 0.001
         """What the collector asks for."""
         self._owed_until = self._sent_at = now
@@ -42,7 +45,9 @@ class Pace:
         if fill >= _FULL:
             return
         seconds = self.interval_seconds
-        if self._recent_bytes >= _CHATTY_BYTES:
+        if self._eager:
+            seconds *= _EAGER_SHARE
+        elif self._recent_bytes >= _CHATTY_BYTES:
             seconds = max(seconds, _CHATTY_SECONDS)
         if self._recent_fill * seconds > _AIMED_FILL * _MEMORY_SECONDS:
             seconds = _AIMED_FILL * _MEMORY_SECONDS / self._recent_fill

@@ -1,6 +1,7 @@
 """The sending end: numbers batches, keeps them until acknowledged, and spends credit."""
 
 from collections import deque
+from collections.abc import Callable
 
 from stepwire.fabric.pace import Pace
 from stepwire.schemas import limits, wire
@@ -25,6 +26,7 @@ class Publisher:
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
         self.may_doze = False
         """Set by a caller that sees a broken link by itself, and then calls `doubt`."""
+        self.on_frame: Callable[[Frame], None] | None = None
         self._vouched = False
         self._sizes: dict[int, int] = {}
         self._frames: list[Frame] = []
@@ -79,6 +81,8 @@ class Publisher:
         self._done = True
 
     def add(self, frame: Frame) -> None:
+        if self.on_frame:
+            self.on_frame(frame)
         self._frames.append(frame)
         if len(self._frames) >= _FRAMES_PER_BATCH:
             self._close_batch()
@@ -109,8 +113,11 @@ class Publisher:
         self._asking_since = None
         # One resend per round, so a slow collector is not buried in copies.
         if ack.resend_round == self._round:
-            self._round += 1
-            self._outbox = list(self._kept)
+            self.resend()
+
+    def resend(self) -> None:
+        self._round += 1
+        self._outbox = list(self._kept)
 
     def doubt(self) -> None:
         """The collector may have gone: ask at once."""
@@ -123,6 +130,10 @@ class Publisher:
 
     def unanswered_seconds(self, now: float) -> float:
         return 0 if self._asking_since is None else now - self._asking_since
+
+    def resume(self, batches: int, sizes: dict[int, int]) -> None:
+        """Goes on after what a killed publisher of this source has put in the journal."""
+        self._sent, self._sizes = batches, sizes
 
     def unacknowledged(self) -> list[bytearray]:
         return list(self._kept)

@@ -31,3 +31,11 @@ class VersionError(StepwireError):
 
 class Malformed(StepwireError):
     """Bytes that are not the message or file they should be."""
+
+
+class LeftToSlurm(StepwireError):
+    """The real command has done the work and said all that there is to say."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(f"the real command has ended with {exit_code}, and there is no job to follow here")
+        self.exit_code = exit_code

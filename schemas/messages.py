@@ -167,10 +167,14 @@ class JoinRun(Message):
 class JoinStep(Message):
     """From a node of a real Slurm's step, which only the nodes know the id and size of."""
 
+    launch: int
+    """The token of the srun that started the step."""
     step: StepKey
     source_count: Count
     task_count: Count
-    job_name: Name
+    source: Natural
+    node: Name
+    tasks: list[Natural]
     array: tuple[int, int] | None = None
     """The array's id, and this job's index in it."""
 
@@ -192,6 +196,38 @@ class Hold(Message):
     step: StepKey
     position: int | None
     logger: int = 0
+
+
+class SrunReport(Message):
+    """From the srun of a real Slurm's step: what it has learnt from Slurm. It is repeated until answered."""
+
+    launch: int
+    position: int | None = 0
+    """How far it has read the journal. None lets go."""
+    joins: list[JoinStep] = []
+    batches: list[bytes] = []
+    """Those that came by Slurm's path, and srun's own."""
+    unpublished: list[Natural] = []
+    """Sources that have no publisher, so that srun speaks for them."""
+    ending: tuple[str, str] | None = None
+    """The step's state and the reason, once Slurm is ending it."""
+    exit: Exit | None = None
+    """Of the real srun, once all that it said has been reported."""
+
+
+class StepNews(Message):
+    """The answer to a SrunReport. It is also sent unasked when it changes."""
+
+    step: StepKey | None = None
+    ended_tasks: list[int] = []
+    """Their nodes have seen them end, and no exit is recorded."""
+    terminating: bool = False
+    listed: bool = False
+    """Viewers can find the step in the state folder, or that is not worth waiting for."""
+    archiving: bool = True
+    """The journal is still on its way there."""
+    failing: bool = False
+    """It cannot get there for now."""
 
 
 class Order(Message):
@@ -291,6 +327,14 @@ class Abandon(Message):
     """The hub has given this source up, or does not know its step."""
 
 
+class TasksEnded(Message):
+    """From a node of a real Slurm's step. Only Slurm knows how they ended."""
+
+    step: StepKey
+    source: Natural
+    tasks: list[Natural]
+
+
 class Fed(Message):
     """How much of a feeder's input a source has passed on to its tasks."""
 
@@ -365,12 +409,12 @@ class AgentReply(Message):
 ToHub = (
     GetStatus | ListJobs | ListFolder | ReadFile | Probe
     | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | JoinRun | JoinStep | Shutdown
-    | Hold | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
-    | Attach | Fed | ProbeAnswer | ClaimFiles | AgentReport
+    | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
+    | Attach | TasksEnded | Fed | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip
 FromHub = (
     Done | Waiting | Refusal | FabricStatus | JobList | FolderList | FileData | ProbeReport
-    | Submitted | JobReport | StepStarted | LoggerStarted
+    | Submitted | JobReport | StepStarted | StepNews | LoggerStarted
     | Ack | Abandon | Order | Feed | Fed | Probe | FileClaims | Launch | AgentReply
 )  # fmt: skip
 

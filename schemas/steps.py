@@ -71,6 +71,8 @@ class StepState(Struct, array_like=True, tag=103):
     notices: list[Notice] = []
     """The newest few."""
     outcome: Outcome | None = None
+    reported: int = 0
+    """The number of the last batch that the step's srun has had recorded."""
 
     def source_of(self, stream: int) -> int | None:
         task = task_of(stream)

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from stepwire.daemons.processes import first_environment
-from stepwire.schemas.errors import StepwireError
+from stepwire.daemons.processes import undo_locale_coercion
+from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.text import printable
 
 _ON_EITHER_BACKEND = ("srun", "sattach", "sbatch")
 
 
 def dispatch(name: str | None, argv: list[str]) -> int:
-    _undo_locale_coercion()
+    undo_locale_coercion()
     return guarded(name or "stepwire", lambda: _run(name, argv))
 
 
@@ -32,6 +32,8 @@ def guarded(name: str, run: Callable[[], int]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except LeftToSlurm as left:
+        return left.exit_code
     except StepwireError as error:
         text, code = str(error), error.exit_code
     except OSError as error:
@@ -58,12 +60,3 @@ def _run(name: str | None, argv: list[str]) -> int:
         argv = pass_to_real_slurm(name, argv)
     main: Callable[[list[str]], int] = import_module(f"stepwire.srun.slurm.{name}").main
     return main(argv)
-
-
-def _undo_locale_coercion() -> None:
-    """In the C locale Python sets LC_CTYPE for itself, and tasks would inherit that."""
-    if "LC_CTYPE" in os.environ:
-        if (given := first_environment(os.getpid()).get(b"LC_CTYPE")) is not None:
-            os.environb[b"LC_CTYPE"] = given
-        else:
-            del os.environ["LC_CTYPE"]

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
-import stepwire
 from stepwire.daemons import node
 from stepwire.daemons.home import Home
+from stepwire.daemons.startup import added_paths
 from stepwire.fabric.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.srun.backends.choice import (
@@ -28,17 +28,6 @@ _REFUSAL = b"This job runs on Stepwire, and its id means another job to Slurm: k
 _SHEBANG_BYTES = 120
 
 
-def _added_paths() -> list[str]:
-    """Where this process finds modules beyond its Python's own folders, as through PYTHONPATH."""
-    own = tuple(f"{prefix}/lib" for prefix in (sys.prefix, sys.base_prefix))
-    paths = [os.path.abspath(path) for path in sys.path]
-    # The first is the folder of the script, or the current one.
-    added = [path for path in paths[1:] if not path.startswith(own) and os.path.exists(path)]
-    if os.path.dirname(stepwire.__path__[0]) == paths[0]:
-        added.insert(0, paths[0])
-    return list(dict.fromkeys(added))
-
-
 def _shim(name: str, paths: list[str]) -> bytes:
     """With -E, a script's PYTHONHOME and PYTHONPATH do not apply to us."""
     python = sys.executable
@@ -49,6 +38,12 @@ def _shim(name: str, paths: list[str]) -> bytes:
     command = "" if name == "stepwire" else repr(name)
     finding = f"import sys\nsys.path[1:1] = {paths!a}\n"
     return os.fsencode(f"{head}{finding}from stepwire.srun.entry import main\nmain({command})\n")
+
+
+def shim_files(names: Iterable[str]) -> dict[str, bytes]:
+    """The content of a folder of these commands."""
+    paths = added_paths()
+    return {SHIM_MARK: b"", **{name: _shim(name, paths) for name in names}}
 
 
 def own_commands() -> str:
@@ -80,16 +75,12 @@ def with_own_commands(environ: Mapping[str, str]) -> dict[str, str]:
 
 def install_shims(parent: str, names: Iterable[str]) -> str:
     """Returns their folder, which is another one for each Python environment and set of names."""
-    names, paths = list(names), _added_paths()
+    names, paths = list(names), added_paths()
     folder = f"{parent}/{xxh3_64_hexdigest(os.fsencode(' '.join([sys.executable, *paths, *names])))[:8]}"
     if ":" in folder:
         raise StepwireError(f"{folder} cannot be on PATH: set STEPWIRE_HOME to a path without a colon")
     try:
-        for name, content in [
-            (SHIM_MARK, b""),
-            (REFUSING_CONF, _REFUSAL),
-            *((name, _shim(name, paths)) for name in names),
-        ]:
+        for name, content in {REFUSING_CONF: _REFUSAL, **shim_files(names)}.items():
             if read_file(f"{folder}/{name}") != content:
                 replace_file(f"{folder}/{name}", content, mode=0o700)
     except OSError as error:

@@ -34,6 +34,8 @@ class HostedStep:
         self.unsynced: set[str] = set()
         self.syncing = False
         self.synced = False
+        self.sealed_at = live.writer.end
+        """Where the end record begins, once there is one."""
         self.job_ending = False
         self.cancelled = False
         """By somebody who now waits for its end."""
@@ -74,7 +76,7 @@ class HostedStep:
             detached=self.stored.detached,
             viewers=self.live.viewers,
             journal_bytes=writer.size_bytes,
-            unread_bytes=max(0, writer.end - min(self.live.pins.values(), default=writer.end)),
+            unread_bytes=self.live.unread_bytes,
             quota_bytes=quota_bytes,
             stalled=self.live.stalled,
         )

@@ -47,7 +47,8 @@ class StepHost:
         self.on_ended: list[Callable[[HostedStep], None]] = []
         self.on_released: list[Callable[[HostedStep], None]] = []
         self.recoverable = True
-        """Whether steps are stored for a successor."""
+        self.durable = True
+        """Whether journals are synced. A copy that is only passing through need not be."""
         self._home = home
         self._server = server
         self._dispatcher = dispatcher
@@ -153,8 +154,10 @@ class StepHost:
         if step.outcome or step.held_open or not step.live.complete:
             return
         if step.synced:
+            step.sealed_at = step.live.writer.end
             if self.collector.seal(step.live, step.decide_outcome()):
-                self.syncer.sync([step.live.writer.path], lambda error: None, final=False)
+                if self.durable:
+                    self.syncer.sync([step.live.writer.path], lambda error: None, final=False)
                 self._ended(step)
         elif not step.syncing:
             step.syncing = True
@@ -163,7 +166,10 @@ class StepHost:
                 self.notice(step, "cancel", verdict.notice)
             writer = step.live.writer
             paths = [*step.unsynced, *writer.unsynced, writer.path, step.key.folder]
-            self.syncer.sync(paths, partial(self._synced, step), final=True)
+            if self.durable:
+                self.syncer.sync(paths, partial(self._synced, step), final=True)
+            else:
+                self._synced(step, None)
 
     def abandon(self, step: HostedStep, reason: str) -> None:
         """Ends a step whose journal cannot take an end record. Viewers are told that it is unfinished."""
@@ -175,6 +181,8 @@ class StepHost:
     def sync_full_segments(self, live: LiveStep) -> None:
         step = self.steps[live.key]
         paths, live.writer.unsynced = live.writer.unsynced, []
+        if not self.durable:
+            return
         step.unsynced.update(paths)
         self.syncer.sync(
             paths, lambda error: None if error else step.unsynced.difference_update(paths), final=False
@@ -275,12 +283,10 @@ class StepHost:
             for callback in self.on_released:
                 callback(step)
             self._unsaved.discard(step.key)
-            if self.recoverable:
-                remove_file(self._path(step.key))
+            remove_file(self._path(step.key))
 
     def _path(self, key: StepKey) -> str:
         return f"{self._home.steps}/{key.folder.replace('/', '.')}"
 
     def _write(self, stored: StoredStep) -> None:
-        if self.recoverable:
-            replace_file(self._path(stored.info.key), STEP_FORMAT.dumps(stored))
+        replace_file(self._path(stored.info.key), STEP_FORMAT.dumps(stored))

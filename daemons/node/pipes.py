@@ -52,11 +52,12 @@ class OutputPipes:
         self.publishing = True
         self.mirror: Callable[[int, memoryview], bool] | None = None
         """Gets each piece as well, and returns False if its stream should close."""
+        self.on_close: Callable[[int], None] = lambda stream: None
         self._publisher = publisher
         self._by_fd: dict[int, _Pipe] = {}
         self._by_stream: dict[int, _Pipe] = {}
         self._draining: set[int] = set()
-        self._after_drain: dict[int, Frame] = {}
+        self._after_drain: dict[int, Frame | None] = {}
         self._buffer = memoryview(mmap.mmap(-1, limits.FRAME_BYTES, mmap.MAP_PRIVATE))  # costs only when used
         self._turn = 0
         self._closed_channels: set[int] = set()
@@ -77,7 +78,7 @@ class OutputPipes:
         os.set_blocking(fd, False)
         self._by_fd[fd] = self._by_stream[stream] = _Pipe(stream, fd, _capacity(fd))
 
-    def task_exited(self, task: int, event: Frame) -> None:
+    def task_exited(self, task: int, event: Frame | None) -> None:
         """Publishes the event once all that the task wrote has been read."""
         self._after_drain[task] = event
         for pipe in self._pipes_of(task):
@@ -163,6 +164,7 @@ class OutputPipes:
         os.close(pipe.fd)
         del self._by_fd[pipe.fd], self._by_stream[pipe.stream]
         self._draining.discard(pipe.fd)
+        self.on_close(pipe.stream)
         if self.publishing:
             self._publisher.end_stream(pipe.stream)
         self._settle(pipe.stream >> 1)
@@ -170,5 +172,5 @@ class OutputPipes:
     def _settle(self, task: int) -> None:
         if task in self._after_drain and not any(pipe.fd in self._draining for pipe in self._pipes_of(task)):
             event = self._after_drain.pop(task)
-            if self.publishing:
+            if self.publishing and event:
                 self._publisher.add(event)

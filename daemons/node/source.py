@@ -22,6 +22,7 @@ from stepwire.schemas.messages import (
     Feed,
     FileClaims,
     FromHub,
+    JoinStep,
     Order,
     Probe,
     ProbeAnswer,
@@ -58,9 +59,12 @@ class Source:
         node: str,
         tasks: Sequence[int],
         files: Sequence[FileReader],
+        *,
+        publisher: Publisher | None = None,
+        join: JoinStep | None = None,
     ) -> None:
-        self.uplink = Uplink(contact, step, index, time.monotonic())
-        self.publisher = self.uplink.publisher
+        self.publisher = publisher or Publisher(step, index, time.monotonic())
+        self.uplink = Uplink(contact, self.publisher, time.monotonic(), join)
         self.pipes = OutputPipes(self.publisher)
         self.pids: dict[int, int] = {}
         """The process of each task that runs."""

@@ -1,62 +1,28 @@
 """Standing in for one task of another launcher: same descriptors, same signals, same way of ending."""
 
 import os
-import resource
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import NoReturn
 
 from stepwire.daemons import processes
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
 from stepwire.daemons.node.source import Source
+from stepwire.daemons.node.standing_in import become
+from stepwire.daemons.node.witness import Witness
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import Order
-from stepwire.schemas.text import printable
 
 _RELAYED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGALRM, signal.SIGXCPU, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
 )
-_WITNESS_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _LEFTOVER_SECONDS = 1.0
 _CHECK_SECONDS = 1.0
-
-
-class _Witness:
-    """An idle child that tells a signal meant for us alone from one that the task has had as well."""
-
-    def __init__(self) -> None:
-        self._process = self._start()
-
-    def was_signalled(self) -> bool:
-        if self._process is None:
-            return False
-        try:
-            self._process.wait(_WITNESS_SECONDS)
-        except subprocess.TimeoutExpired:
-            return False
-        self.close()
-        self._process = self._start()
-        return True
-
-    def close(self) -> None:
-        if self._process and self._process.stdin:
-            self._process.stdin.close()
-            self._process.kill()
-            self._process.wait()
-
-    def _start(self) -> "subprocess.Popen[bytes] | None":
-        nothing = subprocess.DEVNULL
-        try:
-            command = ["/bin/sh", "-c", "ulimit -c 0; read _"]
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, env={})
-        except OSError:
-            return None
 
 
 class WrappedTask:
@@ -80,7 +46,7 @@ class WrappedTask:
         heeded = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]
         signals = processes.signal_pipe([signal.SIGCHLD, *heeded])
         self._start(argv, environment, heeded)
-        self._witness = _Witness()
+        self._witness = Witness()
         self._source = source = join()
         source.pids[self._task] = self._pid
         source.readers[signals] = self._signalled
@@ -103,7 +69,7 @@ class WrappedTask:
             elif now >= self._kill_at:
                 self._signal_family(signal.SIGKILL)
             if not source.done:
-                source.turn(now + (_WITNESS_SECONDS if self._exit else _CHECK_SECONDS))
+                source.turn(now + (_POLL_SECONDS if self._exit else _CHECK_SECONDS))
         self._witness.close()
         return self._exit or Exit(code=1)
 
@@ -124,7 +90,7 @@ class WrappedTask:
         """A slow reader holds the task up, but must not make the hub think that we are dead."""
         assert self._mirror
         written = self._mirror.submit(write_through, stream, data)
-        while not wait([written], _WITNESS_SECONDS * 4).done:
+        while not wait([written], _POLL_SECONDS * 4).done:
             self._source.keep_alive()
             if self._relay_signals():
                 os.kill(os.getpid(), signal.SIGCHLD)  # the loop reaps, once the write is through
@@ -134,8 +100,8 @@ class WrappedTask:
         """Returns whether there were any."""
         numbers = processes.read_available(self._signals)
         relayed = [number for number in dict.fromkeys(numbers) if number != signal.SIGCHLD]
-        if relayed and not self._exit and not self._witness.was_signalled():
-            for number in relayed:
+        for number in relayed:
+            if not (self._exit or self._witness.also_got(number)):
                 processes.signal_all([self._pid], number)
         return bool(numbers)
 
@@ -154,24 +120,3 @@ class WrappedTask:
 
     def _signal_family(self, number: int) -> None:
         processes.signal_all(processes.family([self._pid]), number)
-
-
-def become(argv: Sequence[bytes], environment: Mapping[bytes, bytes]) -> NoReturn:
-    """Replaces this process with the command, or ends it as a shell would."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvpe(argv[0], list(argv), environment)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        os.write(2, f"stepwire: error: cannot run {printable(argv[0])}: {cause}\n".encode())
-        os._exit(126 if isinstance(error, PermissionError) else 127)
-
-
-def end_like(exit: Exit) -> NoReturn:
-    if exit.signal:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if exit.signal != signal.SIGKILL:
-            signal.signal(exit.signal, signal.SIG_DFL)
-        os.kill(os.getpid(), exit.signal)
-    os._exit(exit.shell_code)

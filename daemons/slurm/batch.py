@@ -1,41 +1,57 @@
-"""What a real sbatch runs in place of the user's script: the script, with its output on the fabric."""
+"""The parent of a real Slurm's batch script. It passes signals on, and lets the journal be completed.
+
+The script writes to Slurm's files itself. Slurm kills all of a job's processes the moment that its first
+one ends, so only a parent can keep the collector for the script's last lines.
+"""
 
 import os
 import signal
 import sys
-import tempfile
 import time
-from functools import partial
+from contextlib import suppress
+from typing import NoReturn
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons import processes
-from stepwire.daemons.home import Home, host_name
-from stepwire.daemons.node.bypass import warn
-from stepwire.daemons.node.forwarder import Forwarder
-from stepwire.daemons.node.job_output import job_output_variables
-from stepwire.daemons.node.source import Source
+from stepwire.daemons.home import host_name
+from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
-from stepwire.daemons.node.wrapped import WrappedTask, become, end_like
-from stepwire.daemons.slurm.link import from_text, job_number, join_request
-from stepwire.daemons.slurm.records import live_hubs
-from stepwire.daemons.slurm.step_hub import StepHub
+from stepwire.daemons.node.standing_in import become, end_like
+from stepwire.daemons.node.witness import Witness
+from stepwire.daemons.slurm.job_folder import (
+    SCRIPT_END,
+    SCRIPT_LAUNCH,
+    SETUP,
+    JobFolder,
+    JobSetup,
+    LaunchRecord,
+    ScriptEnd,
+    ScriptSetup,
+)
+from stepwire.daemons.slurm.job_keeper import ensure_keeper
+from stepwire.daemons.slurm.link import SCRIPTS, from_text
 from stepwire.fabric.disk import read_file, remove_file, replace_file
-from stepwire.fabric.net.client import Client
 from stepwire.schemas import wire
-from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH
-from stepwire.schemas.messages import StepStarted
-from stepwire.schemas.specs import FileRoute, Forwarding, LoggerSpec, Process, StepSpec
+from stepwire.schemas.specs import Forwarding
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.text import printable
 
+HOOK = f"{SCRIPTS}/batch_hook.sh"
+TASK_VARIABLE = "SLURM_STEPWIRE_BATCH"
+DISCARD_VARIABLE = "STEPWIRE_JOB_DISCARDS"
+"""Names the pipes that stand in for /dev/null, to which a step's lines need not be written."""
 TASK_MARK = b"#STEPWIRE-SETTINGS "
 SCRIPT_MARK = b"#STEPWIRE: the submitted script follows\n"
-_JOIN_SECONDS = 20.0
-_STEPS_SECONDS = 20.0
-_HUB_SECONDS = 60.0
+_CHECK_SECONDS = 1.0
+_TOGETHER_SECONDS = 1.0
+_COLLECTOR_SILENCE_SECONDS = 4.0
+_SENT_BY_TIMER = -2
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class BatchTask(Struct, frozen=True, kw_only=True):
@@ -43,108 +59,208 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     settings: Settings
     forwarding: Forwarding
     variables: dict[bytes, bytes]
-    commands: bytes
-    """A folder with our srun in it."""
+    commands: bytes = b""
+    """A folder with our srun in it, for want of `programs`."""
+    programs: dict[str, bytes] = {}
+    """Our commands, by name. They are put on the node, as the state folder may fail."""
+    token: int = 0
+    submitted_ns: int = 0
 
 
-def _serve(task: BatchTask, spec: StepSpec, contact_pipe: int, lifeline: int) -> None:
-    signals = processes.signal_pipe(
-        [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT]
+class _Script:
+    def __init__(self, program: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> None:
+        self.program, self.argv, self.environment = program, argv, environment
+        self.outputs: dict[int, int] = {}
+        self.pid = 0
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._witness: Witness | None = None
+        self._got: dict[int, float] = {}
+
+    def become(self) -> NoReturn:
+        for target, fd in self.outputs.items():
+            os.dup2(fd, target)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        become(self.argv, self.environment | {b"SLURM_TASK_PID": b"%d" % os.getpid()}, self.program)
+
+    def start(self) -> None:
+        self._witness = Witness()
+        self.pid = os.fork()
+        if not self.pid:
+            processes.die_with_parent()
+            self.become()
+
+    def wait(self, seconds: float) -> Exit | None:
+        assert self._witness
+        if (got := signal.sigtimedwait(_SIGNALS, seconds)) and got.si_code != _SENT_BY_TIMER:
+            self._got[got.si_signo] = time.monotonic()
+            ours = got.si_signo == signal.SIGCHLD and got.si_code > 0
+            if not (ours or self._witness.also_got(got.si_signo)):
+                os.kill(self.pid, got.si_signo)
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if not pid:
+            return None
+        self._witness.close()
+        return Exit.from_returncode(os.waitstatus_to_exitcode(status))
+
+    def is_ended_by_slurm(self) -> bool:
+        """To end a job, Slurm sends SIGCONT and then SIGTERM. Any other SIGTERM comes alone."""
+        times = self._got | dict.fromkeys(signal.sigpending(), time.monotonic())
+        apart = times.get(signal.SIGTERM, float("inf")) - times.get(signal.SIGCONT, float("-inf"))
+        return abs(apart) < _TOGETHER_SECONDS
+
+
+def _identity() -> str:
+    """As task.sh words it."""
+    get = os.environ.get
+    job = f"{os.environ['SLURM_JOB_ID']} {BATCH} {get('SLURM_RESTART_COUNT') or 0}"
+    array = f"{get('SLURM_ARRAY_JOB_ID', '')} {get('SLURM_ARRAY_TASK_ID', '')}"
+    return f"{job} 1 1 0 {array} 0 {get('SLURMD_NODENAME') or host_name()}"
+
+
+def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
+    commands = task.commands or os.fsencode(f"{folder.path}/bin")
+    for name, content in task.programs.items():
+        replace_file(f"{folder.path}/bin/{name}", content, mode=0o700)
+    if os.access(commands + b"/srun", os.X_OK):  # which it is not where /tmp allows no programs
+        path = script.environment.get(b"PATH", os.fsencode(os.defpath))
+        script.environment |= {b"PATH": commands + b":" + path, b"STEPWIRE_COMMANDS": commands}
+    else:
+        _warn(f"no program can run from {folder.path}: set STEPWIRE_RUNTIME_DIR, or write `stepwire srun`")
+
+
+def _pipe_discarded(script: _Script, folder: JobFolder) -> None:
+    """What the job's owner sends to /dev/null is still for the journal. We hold the pipes open."""
+    for fd in (1, 2):
+        if os.path.samestat(os.fstat(fd), os.stat(os.devnull)):
+            os.mkfifo(folder.discard_path(fd), 0o600)
+            os.open(folder.discard_path(fd), os.O_RDWR)
+            script.outputs[fd] = os.open(folder.discard_path(fd), os.O_WRONLY)
+    if script.outputs:
+        script.environment[DISCARD_VARIABLE.encode()] = os.fsencode(folder.path)
+
+
+def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSetup, int]:
+    """Returns the pipe whose closing tells the follower to look for the script's end."""
+    name = printable(os.environ.get("SLURM_JOB_NAME", "batch"))[:1024]
+    files = {fd: found for fd in (1, 2) if (found := reopen_for_reading(fd))}
+    me = processes.this_process()
+    setup = JobSetup(
+        home=task.home,
+        settings=task.settings,
+        kind="sbatch",
+        name=name,
+        token=task.token,
+        submitted_ns=task.submitted_ns,
     )
+    folder.remove()  # an earlier attempt's
+    folder.enter(setup)
+    folder.write_launch(SCRIPT_LAUNCH, LaunchRecord(name="batch", launcher=me, attendants=(me,)))
+    os.mkfifo(folder.script_lifeline, 0o600)
+    _keep_commands(script, folder, task)
+    _pipe_discarded(script, folder)
+    script.environment |= echo_variables(echo_folder(folder.path), (1, 2))
+    starts = {fd: size for fd, (_, size) in files.items()}
+    following = ScriptSetup(
+        parent=me,
+        identity=_identity(),
+        starts=starts,
+        discarded=tuple(script.outputs),
+        forwarding=task.forwarding,
+    )
+    return replace(setup, script=following), os.open(folder.script_lifeline, os.O_RDWR)
+
+
+def _await_collector(folder: JobFolder) -> None:
+    """It touches its folder for as long as it has something to finish, and removes it at the end."""
+    touched, deadline = 0, 0.0
+    with suppress(FileNotFoundError):
+        while (latest := os.stat(folder.path).st_mtime_ns) != touched or time.monotonic() < deadline:
+            if latest != touched:
+                touched, deadline = latest, time.monotonic() + _COLLECTOR_SILENCE_SECONDS
+                ensure_keeper(folder)
+            time.sleep(0.005)
+    folder.remove()
+
+
+def _warn(text: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"stepwire: warning: {printable(text)}\n".encode())
+
+
+def _run(script: _Script, task: BatchTask) -> Exit:
+    folder = JobFolder.of_job(task.home, os.environ["SLURM_JOB_ID"])
+    plain = dict(script.environment)
     try:
-        home = Home(os.fsdecode(task.home))
-        home.prepare()
-        hub = StepHub(home, task.settings, spec, None, "sbatch")
-    except (StepwireError, OSError) as error:
-        warn(printable(f"this job's output takes Slurm's own path: {error}"))
-        return
-
-    processes.log_to(home.log)
-
-    def script_ended() -> None:
-        del hub.hub.readers[lifeline]
-        hub.launcher_ended(None)
-
-    def signalled() -> None:
-        if signal.SIGTERM in processes.read_available(signals):
-            hub.slurm_is_ending_the_job()
-
-    hub.hub.readers |= {lifeline: script_ended, signals: signalled}
-    os.write(contact_pipe, wire.pack(hub.hub.contact))
-    os.close(contact_pipe)
-    hub.serve()
-    hub.close()
-
-
-def _await(pids: set[int], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while any(processes.start_time(pid) for pid in pids) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def _end_background_steps(home: Home, hub: int) -> None:
-    """Slurm is about to kill them. Ending them now lets their hubs complete the journals."""
-    ours = processes.family([os.getpid()]) - processes.family([hub]) - {os.getpid()}
-    hubs = ours & live_hubs(home, job_number())
-    processes.signal_all(hubs, signal.SIGHUP)
-    _await(hubs, _STEPS_SECONDS)
+        setup, lifeline = _set_up(script, folder, task)
+        replace_file(folder.setup_path, SETUP.dumps(setup))
+        ensure_keeper(folder)
+        if task.forwarding:
+            folder.await_follower()  # it leaves out what the files hold when it starts
+            if task.forwarding.ray:
+                script.environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
+        script.start()
+    except (OSError, StepwireError) as error:
+        _warn(f"this job's output takes Slurm's own path only: {error}")
+        folder.remove()
+        script.environment, script.outputs = plain, {}
+        script.become()
+    with suppress(OSError):
+        replace_file(folder.script_pid_path, b"%d" % script.pid)
+    timer = processes.ResumeTimer()
+    while (exit := script.wait(_CHECK_SECONDS)) is None:
+        timer.postpone()
+        ensure_keeper(folder)
+    with suppress(OSError):
+        if os.path.isdir(folder.path):
+            replace_file(
+                folder.script_end_path, SCRIPT_END.dumps(ScriptEnd(exit, script.is_ended_by_slurm()))
+            )
+            os.close(lifeline)
+            _await_collector(folder)
+    folder.remove()
+    return exit
 
 
-def _run(task: BatchTask, argv: list[bytes], environment: dict[bytes, bytes], script_path: str) -> None:
-    """Returns only if the script has to run without the fabric."""
-    paths = [b"/proc/%d/fd/%d" % (os.getpid(), fd) for fd in (1, 2)]
-    stdout, stderr = (FileRoute(pattern=path, literal=True, append=True) for path in paths)
-    spec = StepSpec(name="batch", process=Process(), logger=LoggerSpec(stdout=stdout, stderr=stderr))
-    (contact_out, contact_in), (lifeline_out, lifeline_in) = os.pipe(), os.pipe()
-    hub = processes.fork(
-        "hub", partial(_serve, task, spec, contact_in, lifeline_out), keep=[contact_in, lifeline_out]
-    )
-    os.close(contact_in)
-    os.close(lifeline_out)
-    if not (answer := os.read(contact_out, 65536)):
-        return
-    contact = wire.Codec[Contact](Contact).unpack(answer)
-    request = join_request(BATCH, 1, 1, printable(os.environ.get("SLURM_JOB_NAME", "batch"))[:1024])
+def _extract_script(text: bytes, beside: str) -> str:
+    """Beside Slurm's own copy, it is removed with the job."""
+    path = os.path.join(os.path.dirname(beside), "stepwire_script")
     try:
-        with Client(contact) as client:
-            step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
-    except StepwireError as error:
-        warn(printable(f"this job's output takes Slurm's own path: {error}"))
-        return
-    processes.become_subreaper()
-    forwarder = (
-        Forwarder(task.forwarding, step.job, environment, os.fsdecode(task.home)) if task.forwarding else None
-    )
-    script = WrappedTask(0, merge_stderr=os.path.samestat(os.fstat(1), os.fstat(2)))
-    environment = environment | job_output_variables(script.theirs, paths)
-    if task.forwarding.ray:
-        environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
-    node = os.environ.get("SLURMD_NODENAME") or host_name()
-    exit = script.run(
-        argv, environment, lambda: Source(contact, step, 0, node, [0], [forwarder] if forwarder else [])
-    )
-    _end_background_steps(Home(os.fsdecode(task.home)), hub)
-    os.close(lifeline_in)
-    _await({hub}, _HUB_SECONDS)
-    # Once we are gone, a Slurm that tracks processes by their parents would lose sight of these.
-    processes.signal_all(processes.family([os.getpid()]) - {os.getpid()}, signal.SIGKILL)
-    remove_file(script_path)
-    end_like(exit)
+        replace_file(path, text, mode=0o700)
+    except OSError:
+        import tempfile
+
+        path = os.path.join(tempfile.gettempdir(), f"stepwire-script-{os.urandom(8).hex()}")
+        replace_file(path, text, mode=0o700)
+    return path
 
 
 def main() -> None:
-    """Arguments: the file that Slurm runs, and the script's own."""
-    head, _, script = (read_file(sys.argv[1]) or b"").partition(SCRIPT_MARK)
-    task = wire.Codec[BatchTask](BatchTask).decode(from_text(head.rpartition(TASK_MARK)[2].decode()))
-    # Beside Slurm's own copy, it is removed with the job.
-    path = os.path.join(os.path.dirname(sys.argv[1]), "stepwire_script")
-    try:
-        replace_file(path, script, mode=0o700)
-    except OSError:
-        path = os.path.join(tempfile.gettempdir(), f"stepwire-script-{os.urandom(8).hex()}")
-        replace_file(path, script, mode=0o700)
-    argv = [*script_command(script, os.fsencode(path)), *map(os.fsencode, sys.argv[2:])]
-    environment = processes.first_environment(os.getpid()) | task.variables  # as Slurm gave it
-    environment[b"PATH"] = task.commands + b":" + environment.get(b"PATH", os.fsencode(os.defpath))
-    _run(task, argv, environment, path)
-    become(argv, environment)
+    """Arguments: --shell, bash and its own words; or a file that has the script in it, and the script's."""
+    environment = processes.first_environment(os.getpid())  # as Slurm gave it
+    settings = environment.pop(TASK_VARIABLE.encode(), b"")
+    for name in (b"SLURM_STEPWIRE_PYTHON", b"SLURM_STEPWIRE_BOOT"):
+        environment.pop(name, None)
+    words, extracted = [os.fsencode(word) for word in sys.argv[1:]], ""
+    if words[0] == b"--shell":
+        program, argv = words[1], words[2:]
+        if environment.setdefault(b"SLURM_STEPWIRE_STARTED", b"plain") == b"login":
+            argv.insert(1, b"--noprofile")
+    else:
+        head, _, text = (read_file(sys.argv[1]) or b"").partition(SCRIPT_MARK)
+        settings = settings or head.rpartition(TASK_MARK)[2]  # where the first release put them
+        extracted = _extract_script(text, sys.argv[1])
+        argv = [*script_command(text, os.fsencode(extracted)), *words[1:]]
+        program = argv[0]
+    task = wire.Codec[BatchTask](BatchTask).decode(from_text(settings.decode()))
+    environment |= task.variables
+    if (
+        extracted
+        and (keeping := environment.pop(b"SLURM_STEPWIRE_NEXT", b""))
+        and b"bash" in text[:80].split(b"\n")[0]
+    ):
+        environment |= {b"STEPWIRE_BASH_ENV": environment[b"BASH_ENV"]} if b"BASH_ENV" in environment else {}
+        environment[b"BASH_ENV"] = keeping
+    exit = _run(_Script(program, argv, environment), task)
+    if extracted:
+        remove_file(extracted)
+    end_like(exit)

@@ -1,160 +1,189 @@
-"""The one publisher on a node of a real Slurm's step. task.sh starts it, and talks to it through pipes."""
+"""The one publisher on a node of a real Slurm's step. task.sh starts it, and epilog.sh waits for it.
+
+It is not the tasks' parent, and they do not depend on it: see guard.sh.
+"""
 
 import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons import processes
-from stepwire.daemons.home import host_name
-from stepwire.daemons.node.bypass import bypass_if_cut_off, warn
-from stepwire.daemons.node.source import Source
-from stepwire.daemons.reaching import first_reachable
-from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text, join_request
-from stepwire.fabric.disk import list_folder, read_file, remove_file
-from stepwire.fabric.net.client import Client
-from stepwire.schemas.errors import NotFound, StepwireError
-from stepwire.schemas.frames import Exit
+from stepwire.daemons.node.pipes import enlarge
+from stepwire.daemons.node.source import FileReader, Source
+from stepwire.daemons.slurm import slurm_path
+from stepwire.daemons.slurm.guarded_task import GuardedTask
+from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
+from stepwire.fabric.disk import list_folder, remove_file
+from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.schemas.contact import Contact
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Fed, Feed, Order, StepStarted
-from stepwire.schemas.text import printable
+from stepwire.schemas.messages import Fed, Feed, JoinStep, Order, TasksEnded
 from stepwire.schemas.wire import Codec
 
-_JOIN_SECONDS = 10.0
 _CHECK_SECONDS = 0.5
-_LEFTOVER_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 0.05
-_LATE_TASK_SECONDS = 60.0
-_UNREMARKED_SIGNALS = (signal.SIGINT, signal.SIGPIPE)
+_LAST_WORDS_SECONDS = 0.3
+"""How long Slurm's news of a task's end may wait for that task's output, while other tasks run on."""
 
 
-class _Shell(Struct):
-    """The shell that waits for one task."""
+class _Diversion:
+    """Sends batches through a task's stdout as Slurm made it, without ever blocking."""
 
-    pid: int
-    started: int | None
-    answers: int
-    terminal: int | None = None
-    exit: Exit | None = None
-    release_at: float = float("inf")
-    released: bool = False
+    def __init__(self, source: Source, publisher: DivertingPublisher, identity: str) -> None:
+        self._source = source
+        self._publisher = publisher
+        self._identity: str | None = identity
+        self._pending = bytearray()
+        self.fd: int | None = None
 
-
-class _Requests:
-    def __init__(self, folder: str) -> None:
-        self.fd = os.open(f"{folder}/requests", os.O_RDWR | os.O_NONBLOCK)
-        self._rest = b""
-
-    def take(self) -> list[tuple[str, int, int]]:
-        *lines, self._rest = (self._rest + processes.read_available(self.fd)).split(b"\n")
-        return [(what.decode(), int(task), int(value)) for what, task, value in map(bytes.split, lines)]
+    def pump(self) -> None:
+        publisher = self._publisher
+        if self.fd is None or not (publisher.diverted or self._pending):
+            return
+        if self._identity:
+            why: slurm_path.Why = "stalled" if publisher.answered else "unreachable"
+            self._pending += slurm_path.hello_packet(why, self._identity)
+            self._identity = None
+        while publisher.diverted:
+            self._pending += slurm_path.batch_packet(publisher.diverted.pop(0))
+        if publisher.ending:
+            enlarge(self.fd)  # Slurm reads the pipe to its end, also once it has killed us
+        try:
+            del self._pending[: os.write(self.fd, self._pending)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._pending.clear()
+        publisher.diversion_full = bool(self._pending)
+        self._source.writers.pop(self.fd, None)
+        if self._pending:
+            self._source.writers[self.fd] = self.pump
 
 
 class NodePublisher:
-    def __init__(self, folder: str, link: NodeLink, tasks: list[int], source: Source) -> None:
+    def __init__(self, folder: str, link: NodeLink, identity: str) -> None:
         self._folder = folder
         self._link = link
-        self._tasks = tasks
-        self._source = source
-        self._requests = _Requests(folder)
-        self._shells: dict[int, _Shell] = {}
-        self._kill_at = self._finish_at = float("inf")
-        self._checked = self._changed = time.monotonic()
-        source.readers[self._requests.fd] = self._serve
+        self._identity = identity
+        self._starter: int | None = os.getppid()
+        join = slurm_path.parse_identity(link.launch, identity)
+        self._publisher = DivertingPublisher(
+            join.step, join.source, time.monotonic(), lossless=not link.mirrored
+        )
+        self._source = source = Source(
+            _contact(link, join),
+            join.step,
+            join.source,
+            join.node,
+            join.tasks,
+            _file_readers(link, join),
+            publisher=self._publisher,
+            join=join,
+        )
+        self._diversion = _Diversion(source, self._publisher, identity)
+        self._expected = set(join.tasks)
+        """Those that have neither started nor ended."""
+        self._tasks: dict[int, GuardedTask] = {}
+        self._ended: dict[int, tuple[float, int | None]] = {}
+        """Tasks whose epilog waits: until when, and for which batch."""
+        self._stepd = 0
+        self._kill_at = float("inf")
+        self._requests = os.open(f"{folder}/requests", os.O_RDWR | os.O_NONBLOCK)
+        self._unfinished_request = b""
+        source.readers[self._requests] = self._serve
         source.on_order = self._obey
         source.on_feed = self._refuse_input
+        source.pipes.on_close = lambda stream: self._tasks[stream >> 1].close_channel(stream & 1)
+        if link.mirrored:
+            source.pipes.mirror = lambda stream, data: self._tasks[stream >> 1].mirror(stream & 1, data)
 
     def run(self) -> None:
-        source = self._source
-        while not source.done:
+        source, publisher, timer, check_at = self._source, self._publisher, processes.ResumeTimer(), 0.0
+        while not (source.done and publisher.delivered):
             now = time.monotonic()
-            if now >= self._checked + _CHECK_SECONDS:
-                self._checked = now
+            if now >= check_at:
+                check_at = now + _CHECK_SECONDS
+                timer.postpone()
                 self._check(now)
-            if now >= self._kill_at:
-                self._kill_at = now + _CHECK_SECONDS
-                self._signal(signal.SIGKILL)
-            deadline = min(self._checked + _CHECK_SECONDS, self._kill_at, self._release_early(now))
-            if not source.done:
-                source.turn(deadline)
-        for shell in self._shells.values():
-            self._release(shell)
-
-    def _release_early(self, now: float) -> float:
-        """Slurm must hear of each exit soon, for -K and -W. Only the last task waits for the journal."""
-        source = self._source
-        if len(self._shells) == len(self._tasks) and not source.pids:
-            self._finish_at = min(self._finish_at, now + _LEFTOVER_SECONDS)
-            if now >= self._finish_at or not source.pipes.fds:
-                source.finish()
-                return float("inf")
-            return self._finish_at
-        waiting = {task: shell for task, shell in self._shells.items() if shell.exit and not shell.released}
-        for task, shell in waiting.items():
-            if not source.pipes.exit_pending(task):
-                delay = _LAST_WORDS_SECONDS if shell.exit and shell.exit.failed else 0
-                shell.release_at = min(shell.release_at, now + delay)
-                if now >= shell.release_at:
-                    self._release(shell)
-        return min(
-            (shell.release_at for shell in waiting.values() if not shell.released), default=float("inf")
-        )
-
-    def _check(self, now: float) -> None:
-        bypass_if_cut_off(self._source)
-        for task, shell in self._shells.items():
-            if not shell.exit and processes.start_time(shell.pid) != shell.started:
-                self._exited(task, Exit(signal=signal.SIGKILL))  # nothing else ends it without a word
-        if len(self._shells) < len(self._tasks) and not self._source.pids:
-            if now - self._changed > _LATE_TASK_SECONDS:
-                self._source.finish()
+            source.turn(min(check_at, self._release_ended(now)))
+            if self._link.mirrored:
+                publisher.diverted.clear()
+            self._diversion.pump()
+        for task in self._tasks.values():
+            task.dismiss_guard()
+        self._dismiss_starter()
+        # The last epilog goes on as we exit. If we stayed, Slurm would spend a second on killing us.
+        for name in list_folder(self._folder):
+            remove_file(f"{self._folder}/{name}")
+        os.rmdir(self._folder)
 
     def _serve(self) -> None:
-        self._changed = time.monotonic()
-        for what, task, value in self._requests.take():
-            if what == "start":
-                self._start(task, value)
+        text = self._unfinished_request + processes.read_available(self._requests)
+        *lines, self._unfinished_request = text.split(b"\n")
+        for what, task, pid in map(bytes.split, lines):
+            if what == b"start":
+                self._start(int(task), int(pid))
             else:
-                self._exited(task, self._exit_from(task, value))
+                self._end(int(task))
+        if not self._expected:
+            self._dismiss_starter()
 
-    def _start(self, task: int, pid: int) -> None:
-        own = f"{self._folder}/{task}"
-        shell = self._shells[task] = _Shell(pid, processes.start_time(pid), os.open(f"{own}.go", os.O_RDWR))
-        path = ""
-        if self._link.unbuffered and os.access("/dev/ptmx", os.W_OK):
-            from stepwire.daemons.node.spawn import open_terminal
+    def _start(self, number: int, pid: int) -> None:
+        self._expected.discard(number)
+        self._stepd = self._stepd or int((processes.stat_fields(pid) or [b"", b"0"])[1])
+        task = self._tasks[number] = GuardedTask(f"{self._folder}/{number}", pid)
+        if self._diversion.fd is None and not self._link.mirrored:
+            self._diversion.fd = task.open_slurms(STDOUT, os.O_NONBLOCK)
+        marks = slurm_path.plain_marks("killed", self._identity) if not self._link.mirrored else (b"", b"")
+        pipes = task.start(marks, mirrored=self._link.mirrored)
+        for channel, fd in zip((STDOUT, STDERR), pipes, strict=True):
+            self._source.pipes.add(task_stream(number, channel), fd)
+        self._source.pids[number] = pid
 
-            stdout, shell.terminal = open_terminal(None, cooked=False)
-            path = os.ttyname(shell.terminal)
-        else:
-            stdout = os.open(f"{own}.out", os.O_RDONLY | os.O_NONBLOCK)
-        self._source.pipes.add(task_stream(task, STDOUT), stdout)
-        self._source.pipes.add(task_stream(task, STDERR), os.open(f"{own}.err", os.O_RDONLY | os.O_NONBLOCK))
-        self._source.pids[task] = pid
-        os.write(shell.answers, f"publish {path}\n".encode())
+    def _end(self, number: int) -> None:
+        self._expected.discard(number)
+        if self._source.pids.pop(number, None) is not None:
+            self._tasks[number].close_terminal()
+            self._source.pipes.task_exited(number, None)
+            self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+        if not (self._expected or self._source.pids):
+            self._ended.clear()
+            self._publisher.ending = True
+            self._source.finish()
 
-    def _exit_from(self, task: int, status: int) -> Exit:
-        number = status - 128
-        if 0 < number < signal.NSIG and (
-            number in _UNREMARKED_SIGNALS or read_file(f"{self._folder}/{task}.said")
-        ):
-            return Exit(signal=number)
-        return Exit(code=status)
+    def _release_ended(self, now: float) -> float:
+        """Slurm must hear of each end soon, for -K and -W. Returns when to call again."""
+        publisher, released = self._publisher, []
+        for number, (deadline, batch) in self._ended.items():
+            if batch is None and not self._source.pipes.exit_pending(number):
+                self._ended[number] = deadline, (batch := publisher.ask_for_receipt())
+            if now >= deadline or (batch is not None and publisher.has_passed_on(batch)):
+                released.append(number)
+        for number in released:
+            del self._ended[number]
+            self._tasks[number].release_epilog()
+        if released:
+            self._source.uplink.send(TasksEnded(publisher.step, publisher.source, released))
+        return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
-    def _exited(self, task: int, exit: Exit) -> None:
-        shell = self._shells[task]
-        shell.exit = exit
-        if shell.terminal is not None:
-            os.close(shell.terminal)
-        self._source.task_exited(task, exit)
+    def _check(self, now: float) -> None:
+        """For ends that no epilog tells of. Without cgroups, nothing else would end this process."""
+        for number in [number for number in self._source.pids if self._tasks[number].has_long_gone(now)]:
+            self._end(number)
+        if self._stepd and processes.start_time(self._stepd) is None:
+            for number in list(self._expected):
+                self._end(number)
+        if now >= self._kill_at:
+            self._signal(signal.SIGKILL)
 
-    def _release(self, shell: _Shell) -> None:
-        if not shell.released:
-            shell.released = True
-            by_signal = shell.exit and shell.exit.signal
-            os.write(shell.answers, b"signal %d\n" % by_signal if by_signal else b"exit\n")
+    def _dismiss_starter(self) -> None:
+        """The shell that would answer the tasks in our place."""
+        if self._starter == os.getppid():
+            processes.signal_all([self._starter], signal.SIGKILL)
+        self._starter = None
 
     def _obey(self, order: Order) -> None:
         if order.action == "terminate":
@@ -163,67 +192,47 @@ class NodePublisher:
             self._signal(order.signal)
 
     def _signal(self, number: int) -> None:
-        """Spares the shells, so that each can still report how its task ended."""
-        shells = set(self._source.pids.values())
-        processes.signal_all(processes.family(shells) - shells, number)
+        pids = [pid for task, pid in self._source.pids.items() if self._tasks[task].runs()]
+        processes.signal_all(processes.family(pids), number)
 
     def _refuse_input(self, feed: Feed) -> None:
         """Input is Slurm's to carry."""
-        self._source.uplink.send(Fed(feed.step, self._source.publisher.source, feed.feeder, 0, closed=True))
+        self._source.uplink.send(Fed(feed.step, self._publisher.source, feed.feeder, 0, closed=True))
 
 
-def _join(link: NodeLink, tasks: list[int]) -> Source:
-    environ = os.environ
-    likely = [
-        environ[name] for name in ("SLURM_LAUNCH_NODE_IPADDR", "SLURM_SRUN_COMM_HOST") if environ.get(name)
-    ]
-    contact = first_reachable(link.contact, likely)
-    request = join_request(
-        int(environ.get("SLURM_STEP_ID") or environ["SLURM_STEPID"]),
-        int(environ.get("SLURM_STEP_NUM_NODES") or environ["SLURM_NNODES"]),
-        int(environ.get("SLURM_STEP_NUM_TASKS") or environ["SLURM_NTASKS"]),
-        link.job_name,
+def _contact(link: NodeLink, join: JoinStep) -> Contact:
+    """An address is the user's choice. For a host name, the address that Slurm itself uses is safer."""
+    if link.local_contact and link.collector_node == join.node:
+        if os.path.exists(link.local_contact.control.removeprefix("ipc://")):
+            return link.local_contact
+    contact, address = link.contact, os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
+    if not (link.listens_everywhere and address.replace(".", "").isdecimal()):
+        return contact
+    control, ingest, feed = (
+        f"tcp://{address}:{each.rpartition(':')[2]}"
+        for each in (contact.control, contact.ingest, contact.feed)
     )
-    with Client(contact) as client:
-        step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
-    forwarder = None
-    if link.forwarding:
-        from stepwire.daemons.node.forwarder import Forwarder
-
-        forwarder = Forwarder(link.forwarding, step.job, os.environb, os.fsdecode(link.home))
-    node = environ.get("SLURMD_NODENAME") or host_name()
-    return Source(contact, step, int(environ["SLURM_NODEID"]), node, tasks, [forwarder] if forwarder else [])
+    return replace(contact, control=control, ingest=ingest, feed=feed)
 
 
-def _answer_all(folder: str, count: int, answer: bytes) -> None:
-    import select
+def _file_readers(link: NodeLink, join: JoinStep) -> list[FileReader]:
+    if not link.forwarding:
+        return []
+    from stepwire.daemons.node.forwarder import Forwarder
 
-    requests = _Requests(folder)
-    while count > 0 and select.select([requests.fd], [], [], _LATE_TASK_SECONDS)[0]:
-        for _, task, _ in requests.take():
-            count -= 1
-            os.write(os.open(f"{folder}/{task}.go", os.O_RDWR), answer)
+    return [Forwarder(link.forwarding, join.step.job, os.environb, os.fsdecode(link.home))]
 
 
 def main() -> None:
-    folder, tasks = sys.argv[1], [int(task) for task in os.environ["SLURM_GTIDS"].split(",")]
+    """Arguments: the folder with the tasks' pipes, and the node's place in the step."""
+    folder, identity = sys.argv[1:]
+    processes.ignore_signals()
     processes.close_descriptors()
     os.setsid()
     processes.raise_file_limit()
-    os.mkdir(f"{folder}/began")  # from here on, task.sh leaves the answers to us
-    try:
+    processes.use_all_cpus()
+    if not os.path.exists(f"{folder}/off"):  # the tasks have waited in vain, and run without us
         link = Codec[NodeLink](NodeLink).decode(from_text(os.environ[LINK_VARIABLE]))
-        source = _join(link, tasks)
-    except NotFound:  # the hub has called the step off, and srun says why
-        _answer_all(folder, len(tasks), b"abort\n")
-    except Exception as error:
-        cause = str(error) if isinstance(error, StepwireError) else repr(error)
-        node = os.environ.get("SLURMD_NODENAME") or host_name()
-        warn(printable(f"the output of {node} takes Slurm's own path: {cause}"))
-        _answer_all(folder, len(tasks), b"direct\n")
-    else:
-        NodePublisher(folder, link, tasks, source).run()
-    for name in list_folder(folder):
-        (os.rmdir if name == "began" else remove_file)(f"{folder}/{name}")
-    os.rmdir(folder)
+        with suppress(FileNotFoundError):  # a cleaner of /tmp has taken the folder
+            NodePublisher(folder, link, identity).run()
     os._exit(0)

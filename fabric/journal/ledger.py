@@ -102,7 +102,8 @@ def apply_frame(state: StepState, source: int, frame: Frame, position: int, time
         stream.size = frame.size
         stream.ended = True
     elif isinstance(frame, TaskExited):
-        state.tasks[frame.task] = TaskState(source, frame.exit, time_ns)
+        known = state.tasks.get(frame.task)  # an srun reports the exits of every source
+        state.tasks[frame.task] = TaskState(known.source if known else source, frame.exit, time_ns)
     elif isinstance(frame, SourceJoined):
         state.sources[source].node = frame.node
         state.sources[source].joined_ns = time_ns
@@ -126,5 +127,7 @@ def apply_batch(state: StepState, batch: Batch, position: int, time_ns: int) -> 
         if batch.number > source.batches + 1:
             source.holed = True
         source.batches = batch.number
+    elif batch.number:
+        state.reported = batch.number
     for frame in batch.frames:
         apply_frame(state, batch.source, frame, position, time_ns)

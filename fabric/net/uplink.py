@@ -9,7 +9,6 @@ from stepwire.fabric.net.client import REPLY
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Ack, Attach, FromHub, Request, ToHub
 from stepwire.schemas.wire import Buffer
 
@@ -19,8 +18,10 @@ _WATCH_AFTER_SECONDS = 1.0  # which spares short steps the cost
 
 
 class Uplink:
-    def __init__(self, contact: Contact, step: StepKey, source: int, now: float) -> None:
-        self.publisher = Publisher(step, source, now)
+    def __init__(self, contact: Contact, publisher: Publisher, now: float, join: ToHub | None = None) -> None:
+        """`join` is for a step that the collector may not know yet. It is repeated until answered."""
+        self.publisher = publisher
+        self._join = join
         self._contact = contact
         self._lane: lane.Lane | None = None
         self.events: sockets.Socket | None = None
@@ -56,6 +57,9 @@ class Uplink:
             if isinstance(body, Ack):
                 self._reconnect_seconds = limits.LINK_SILENCE_SECONDS
                 self.publisher.acknowledge(body)
+                if self._join:
+                    self._join = None
+                    self.publisher.resend()  # what overtook the join was dropped
             else:
                 messages.append(body)
         return messages
@@ -97,4 +101,6 @@ class Uplink:
 
     def _attach(self, now: float) -> None:
         self._attached = now
+        if self._join:
+            self.send(self._join)
         self.send(Attach(self.publisher.step, self.publisher.source, os.getpid()))

@@ -7,7 +7,8 @@ import click
 
 from stepwire.daemons.node.bypass import warn
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.node.wrapped import WrappedTask, become, end_like
+from stepwire.daemons.node.standing_in import become, end_like
+from stepwire.daemons.node.wrapped import WrappedTask
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError

@@ -53,9 +53,9 @@ class SlurmBackend:
         cwd: bytes,
         on_wait: Callable[[str], None],
     ) -> StepKey:
-        from stepwire.srun.backends.slurm.launching import launch_afresh, launch_task
+        from stepwire.srun.backends.slurm.launching import launch_afresh
 
-        return launch_afresh(launch_task(options, wiring, environ, cwd, relays=False), on_wait)
+        return launch_afresh(options, wiring.owned, environ, on_wait)
 
     def submit(
         self,

@@ -4,72 +4,85 @@ import os
 import re
 from collections.abc import Mapping
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from stepwire.daemons.jobs.environment import encoded
-from stepwire.daemons.slurm.link import JOB_NAME_VARIABLE, TOKEN_VARIABLE, bootstrap, node_python
-from stepwire.schemas.specs import FileRoute, LoggerSpec
+from stepwire.daemons.slurm.link import (
+    LINK_VARIABLE,
+    SCRIPTS,
+    NodeLink,
+    bootstrap,
+    node_python,
+    shell_script,
+    to_text,
+)
+from stepwire.schemas.patterns import is_per_task
+from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.backends.choice import without_own_job
 from stepwire.srun.backends.passing import require_real
 from stepwire.srun.options import Options
+from stepwire.srun.options.table import scanner_of
+
+_JOB_FIELD = re.compile(rb"%j")
 
 
-def _task_script() -> bytes:
-    from stepwire.daemons import slurm
+class Route(Struct, frozen=True, kw_only=True):
+    """How a step's output is to travel."""
 
-    with open(os.path.join(os.path.dirname(slurm.__file__), "task.sh"), "rb") as file:
-        lines = (line.strip() for line in file)
-        return b"\n".join(line for line in lines if line and not line.startswith(b"#"))
-
-
-def _shell(options: Options) -> list[bytes]:
-    """Bash, unlike dash, hands exported functions on. A container may have only sh."""
-    contained = any(word.startswith(b"--container") for word in options.passthrough)
-    return [b"/bin/sh"] if contained or not os.path.exists("/bin/bash") else [b"/bin/bash", b"-p"]
+    published: bool
+    """Each node has a publisher. Without one, all output takes Slurm's path."""
+    mirrored: bool
+    """The real srun gets the user's -o, -e and -l, and the publishers only copy what passes."""
+    labelled: bool
+    """The real srun labels lines for us, so that we can tell the tasks apart."""
 
 
-def _fallback_file(route: FileRoute | None) -> bytes | None:
-    """The same file for the real srun to append to, if a node has to use Slurm's path."""
-    if route is None or route.literal or route.pattern.startswith(b"/proc/"):
-        return None
-    folder = os.path.dirname(os.path.join(route.base, route.pattern))
-    if b"\\" in route.pattern or b"%" in folder or b"\\" in folder:
-        return None
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError:
-        return None  # the logger says what is wrong
-    return os.path.join(route.base, route.pattern)
+def real_flag(options: Options, name: str) -> str | None:
+    """The last value of a flag that is Slurm's alone; empty if it has none, and None if it is not there."""
+    words = [os.fsdecode(word) for word in options.passthrough]
+    found, _ = scanner_of(options.command).scan(words, tolerant=True)
+    uses = [use.value or "" for option, use in found if option and option.names[0] == name]
+    return uses[-1] if uses else None
 
 
-def emptied_now(logger: LoggerSpec) -> LoggerSpec:
-    """Files whose names are known are truncated before the launch, since both paths may append to them."""
-
-    def emptied(route: FileRoute | None) -> FileRoute | None:
-        path = _fallback_file(route)
-        if route is None or path is None or route.append or b"%" in path:
-            return route
-        if os.path.isfile(path) and os.access(path, os.W_OK):
-            os.truncate(path, 0)
-        return replace(route, append=True)
-
-    return replace(logger, stdout=emptied(logger.stdout), stderr=emptied(logger.stderr))
+def in_container(options: Options) -> bool:
+    return any(word.startswith(b"--container") for word in options.passthrough)
 
 
-def named_descriptors(options: Options) -> tuple[int, ...]:
-    found = re.findall(rb"/dev/fd/([0-9]{1,6})", b" ".join(options.passthrough))
-    return tuple({int(fd) for fd in found if int(fd) > 2 and os.path.exists(b"/dev/fd/" + fd)})
+def _makes_folder(path: bytes, job: int | None) -> bool:
+    """Slurm 22.05 makes none. False if it depends on what only the step will know."""
+    folder = os.path.dirname(path)
+    folder = _JOB_FIELD.sub(b"%d" % job, folder) if job else folder
+    if b"%" not in folder:
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError:
+            pass  # it may exist on the nodes
+    return b"%" not in folder
 
 
-def _fallback_flags(options: Options, logger: LoggerSpec | None) -> list[bytes]:
-    flags = [b"--label"] if options.label else []
-    routes = (logger.stdout, logger.stderr) if logger else (None, None)
-    for flag, value, route in zip(
-        (b"--output=", b"--error="), (options.output, options.error), routes, strict=True
-    ):
-        if value:
-            flags.append(flag + (_fallback_file(route) or b"all" if route else value))
-    return [*flags, b"--open-mode=append"] if options.output or options.error else flags
+def _has_one_task(options: Options) -> bool:
+    if options.ntasks is not None and ("ntasks" not in options.inherited or options.jobid is None):
+        return options.ntasks == 1
+    known = ("ntasks", "nodes", "ntasks_per_node")
+    spreads = any(
+        word.startswith((b"-w", b"-F", b"--nodel", b"--nodef", b"--ntasks-per", b"--gpus", b"-G", b"--jobid"))
+        for word in options.passthrough
+    )
+    ones = all(getattr(options, name) in (None, 1, (1, 1)) for name in known)
+    return ones and not spreads and (options.jobid is None or options.nodes is not None)
+
+
+def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
+    """Files for each task are opened by Slurm on the task's node, unless they need what only we can do."""
+    routes = [route for route in (logger.stdout, logger.stderr) if route] if logger else []
+    mirrored = (
+        any(map(is_per_task, routes))
+        and not (options.label_format or options.forward_files or options.forward_ray)
+        and all(_makes_folder(os.path.join(route.base, route.pattern), options.jobid) for route in routes)
+    )
+    labelled = not (mirrored or _has_one_task(options))
+    return Route(published=not in_container(options), mirrored=mirrored, labelled=labelled)
 
 
 def step_name(options: Options, in_job: bool) -> str:
@@ -77,35 +90,60 @@ def step_name(options: Options, in_job: bool) -> str:
     return given or os.path.basename(options.argv[0]).decode(errors="replace")[:1024] or "step"
 
 
-def real_srun(
-    options: Options, logger: LoggerSpec | None, environ: Mapping[str, str]
-) -> tuple[tuple[bytes, ...], dict[bytes, bytes]]:
-    environment = {b"PYTHONUNBUFFERED": b"1"} | encoded(without_own_job(environ)) | dict(options.set_env)
-    if not environment[b"PYTHONUNBUFFERED"]:
-        del environment[b"PYTHONUNBUFFERED"]
-    if options.forward_ray:
-        environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
-    environment[TOKEN_VARIABLE.encode()] = os.urandom(12).hex().encode()
-    naming = []
-    if not options.job_name or "job_name" in options.inherited:
-        # Slurm would name the step after our shell. This changes the tasks' variable, which is put back.
-        naming = [b"--job-name=" + step_name(options, options.jobid is not None).encode()]
-        if job_name := environment.get(b"SLURM_JOB_NAME"):
-            environment[JOB_NAME_VARIABLE.encode()] = job_name
-    task = [*_shell(options), b"-c", _task_script(), b"stepwire-task", os.fsencode(node_python())]
-    task += [bootstrap("stepwire.daemons.slurm.publisher").encode(), *options.argv]
-    flags = [*naming, *options.passthrough, *_fallback_flags(options, logger)]
-    return (os.fsencode(require_real("srun")), *flags, *task), environment
-
-
-def plain_srun_arguments(options: Options) -> list[bytes]:
-    """The user's own words, without Stepwire's flags."""
-    served = {
+def _output_flags(options: Options) -> list[bytes]:
+    """The user's own."""
+    given = {
         b"--output=": options.output,
         b"--error=": options.error,
         b"--open-mode=": (options.open_mode or "").encode(),
     }
-    flags = [flag + value for flag, value in served.items() if value] + (
-        [b"--label"] if options.label else []
+    flags = [flag + value for flag, value in given.items() if value]
+    return [*flags, b"--label"] if options.label else flags
+
+
+def plain_srun_arguments(options: Options) -> list[bytes]:
+    """The user's own words, without Stepwire's flags."""
+    return [*_output_flags(options), *options.passthrough, *options.argv]
+
+
+def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[bytes, bytes]:
+    environment = {b"PYTHONUNBUFFERED": b"1"} | encoded(without_own_job(environ)) | dict(options.set_env)
+    if not environment[b"PYTHONUNBUFFERED"]:
+        del environment[b"PYTHONUNBUFFERED"]
+    return environment
+
+
+def real_srun(
+    options: Options, route: Route, link: NodeLink, environ: Mapping[str, str]
+) -> tuple[list[bytes], dict[bytes, bytes]]:
+    """task.sh reads the SLURM_STEPWIRE_ variables, and removes them."""
+    environment = _caller_environment(options, environ)
+    runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
+    told = {"FOLDER": f"{runtime}/stepwire-{link.launch:x}", "SCRIPTS": SCRIPTS}
+    told["EPILOG"] = real_flag(options, "task-epilog") or environ.get("SLURM_TASK_EPILOG", "")
+    told["LABELIO"] = "1" if options.label else environ.get("SLURM_LABELIO", "")
+    flags = list(options.passthrough)
+    if not options.job_name or "job_name" in options.inherited:
+        # Slurm would name the step after our shell.
+        flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())
+        told["JOB_NAME"] = environ.get("SLURM_JOB_NAME", "")
+    if route.mirrored:
+        flags += _output_flags(options)
+    else:
+        told["MARKS"] = "1"
+        environment.pop(b"SLURM_LABELIO", None)
+        flags += [b"--label"] if route.labelled else []
+        flags += [b"--%b=all" % name.encode() for name in ("output", "error") if name in options.inherited]
+    if route.published:
+        environment[LINK_VARIABLE.encode()] = to_text(link).encode()
+        flags.append(os.fsencode(f"--task-epilog={SCRIPTS}/epilog.sh"))
+        if options.forward_ray:
+            environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
+    environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
+    # Bash, unlike dash, hands exported functions on. A container may have only sh.
+    shell = (
+        [b"/bin/sh"] if in_container(options) or not os.path.exists("/bin/bash") else [b"/bin/bash", b"-p"]
     )
-    return [*flags, *options.passthrough, *options.argv]
+    task = [*shell, b"-c", shell_script("task.sh"), b"stepwire-task", os.fsencode(node_python())]
+    task += [bootstrap("stepwire.daemons.slurm.publisher").encode(), *options.argv]
+    return [os.fsencode(require_real("srun")), *flags, *task], environment

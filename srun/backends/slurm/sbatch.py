@@ -1,4 +1,8 @@
-"""Submitting to the real sbatch, with the script wrapped so that its output is on the fabric."""
+"""Submitting to the real sbatch, so that the script's output and its steps are on the fabric.
+
+Slurm gets a bash script unchanged, and bash starts us through BASH_ENV. No other interpreter offers that,
+so such a script is sent inside one of ours, unless it asks Slurm about itself and would notice.
+"""
 
 import os
 import re
@@ -7,112 +11,232 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.home import Home, slurm_root
 from stepwire.daemons.jobs.building import user_name
 from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.settings import read_settings
 from stepwire.daemons.slurm import records
-from stepwire.daemons.slurm.batch import SCRIPT_MARK, TASK_MARK, BatchTask
+from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
-from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.choice import without_own_job
 from stepwire.srun.backends.passing import require_real
+from stepwire.srun.backends.slurm.command import real_flag
 from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
 from stepwire.srun.options.process import work_dir
+from stepwire.srun.options.script import directives
 from stepwire.srun.options.specs import forwarding_variables
 from stepwire.srun.options.table import scanner_of
-from stepwire.srun.shims import install_shims
+from stepwire.srun.shims import KEEP_COMMANDS, install_shims, shim_files
 
-_SERVED = ("wrap", "wait", "parsable", "quiet")
+_MODULE = "stepwire.daemons.slurm.batch"
+_COMMANDS = ("srun", "stepwire")
+_SERVED = ("wait", "parsable", "quiet")
+_BASH = re.compile(
+    rb"#! *(?:\S*/env +(?:-S +)?)?\S*\bbash((?: +(?:-[efluxE]+|--login|-e?o +\w+|-euo +\w+))*) *\n"
+)
+_LOGIN = re.compile(rb" -[a-zE]*l| --login")
+_ASKS_ABOUT_ITSELF = re.compile(rb"scontrol\b.*\b(?:job|batch_script)|squeue\b.*(?:%[0-9.]*o|[Cc]ommand)")
+_ONLY_STEPS = (
+    b"sbatch: only this script's steps will be journalled; with #!/bin/bash, its own lines are too\n"
+)
 _STARTER = """\
-if {python} -E -c {probe} 2>/dev/null; then exec {python} -E -c {code} "$0" "$@"; fi
-echo "stepwire: warning: Stepwire is not installed on this node: output takes Slurm's own path" >&2
+[ -z "$SLURM_STEPWIRE_FAILED" ] && {python} -E -S -c '' 2>/dev/null && exec {python} -E -c {code} "$0" "$@"
+echo "stepwire: warning: Stepwire cannot be started on this node: output takes Slurm's own path" >&2
 script=$(mktemp) && sed '1,/^#STEPWIRE: /d' "$0" >"$script" && chmod +x "$script" && exec "$script" "$@"
 exit 1
 """
+# If our packages cannot be loaded on the node, the shell that started us goes on as if Python had failed.
+_BACK_TO_HOOK = (
+    "import os; os.environ['SLURM_STEPWIRE_PYTHON'] = 'false'; os.execv(sys.argv[2], sys.argv[3:])"
+)
+_BACK_TO_STARTER = (
+    "import os; os.environ['SLURM_STEPWIRE_FAILED'] = '1'; os.execl('/bin/sh', 'sh', *sys.argv[1:])"
+)
 
 
-def _wrapped(script: bytes, task: BatchTask) -> bytes:
-    module = "stepwire.daemons.slurm.batch"
-    words = {"python": node_python(), "probe": bootstrap(module, run=False), "code": bootstrap(module)}
-    starter = _STARTER.format(**{name: shlex.quote(word) for name, word in words.items()})
-    settings = TASK_MARK + to_text(task).encode() + b"\n"  # in the file, as arguments are public
+def _wrapped(script: bytes) -> bytes:
+    code = bootstrap(_MODULE, otherwise=_BACK_TO_STARTER)
+    starter = _STARTER.format(python=shlex.quote(node_python()), code=shlex.quote(code))
     header = without_own_directives(script).partition(b"\n")[2].rstrip(b"\n")
-    return b"#!/bin/bash\n" + header + b"\n" + os.fsencode(starter) + settings + SCRIPT_MARK + script
+    return b"#!/bin/sh\n" + header + b"\n" + os.fsencode(starter) + SCRIPT_MARK + script
 
 
-def _flags(options: Options) -> list[str]:
+def _flags(options: Options, served: tuple[str, ...]) -> list[str]:
     found, _ = scanner_of("sbatch").scan([os.fsdecode(word) for word in options.passthrough], tolerant=True)
-    return [word for option, use in found if not (option and option.field in _SERVED) for word in use.words]
+    return [word for option, use in found if not (option and option.field in served) for word in use.words]
+
+
+def _is_given(name: str, options: Options, script: bytes | None) -> bool:
+    in_script = script is not None and any(
+        option and option.names[0] == name for option, _ in directives(script, True)
+    )
+    return in_script or real_flag(options, name) is not None
 
 
 def _make_folders(options: Options, cwd: bytes) -> None:
     for path in filter(None, (options.output, options.error)):
         if b"%" not in (folder := os.path.dirname(path)):
-            try:
+            with suppress(OSError):  # it may exist on the nodes
                 os.makedirs(os.path.join(work_dir(options, cwd), folder), exist_ok=True)
-            except OSError:
-                pass  # it may exist on the nodes
+
+
+class _Submission:
+    def __init__(
+        self, options: Options, script: bytes | None, environ: Mapping[str, str], cwd: bytes
+    ) -> None:
+        self.token, self.time_ns = int.from_bytes(os.urandom(8), "little") >> 1 or 1, time.time_ns()
+        self.environment = encoded(without_own_job(environ))
+        self.flags: list[str] = []
+        self.script = script
+        self._options = options
+        self._forwarding = forwarding(options, cwd)
+        own = {name: text for name, text in self.environment.items() if name.startswith(b"STEPWIRE_")}
+        inherited = (b"STEPWIRE_JOB_", b"STEPWIRE_COMMANDS", b"STEPWIRE_BASH_ENV")
+        self._variables = {name: text for name, text in own.items() if not name.startswith(inherited)}
+        self._variables[b"PYTHONUNBUFFERED"] = self.environment.get(b"PYTHONUNBUFFERED", b"1")
+        self._variables |= dict(options.set_env) | forwarding_variables(self._forwarding)
+        self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
+        self._exported = [word.upper() for word in (options.export or b"ALL").split(b",")]
+        self._environ = environ
+
+    def can_hook(self) -> bool:
+        script = self.script or b""
+        shebang = _BASH.match(script)
+        if shebang is None or b"NIL" in self._exported or re.search(r"[,$`\\]", HOOK):
+            return False
+        # Where a profile sets BASH_ENV, as Lmod's does, a login shell never reads ours.
+        overridden = _LOGIN.search(shebang[1]) and self._environ.get("BASH_ENV")
+        named = any(word.startswith(b"BASH_ENV") for word in self._exported)
+        return not (overridden or named or _is_given("export-file", self._options, script))
+
+    def hook(self) -> None:
+        code = bootstrap(_MODULE, otherwise=_BACK_TO_HOOK)
+        told = {"BASH_ENV": HOOK, "SLURM_STEPWIRE_PYTHON": node_python(), "SLURM_STEPWIRE_BOOT": code}
+        self._variables[b"SLURM_STEPWIRE_NEXT"] = os.fsencode(KEEP_COMMANDS)
+        if (export := self._options.export) and b"ALL" not in self._exported:
+            names = [] if b"NONE" in self._exported else [os.fsdecode(export)]
+            self.flags.append(f"--export={','.join([*names, 'BASH_ENV'])}")
+            self._variables[b"SLURM_EXPORT_ENV"] = export
+        elif "BASH_ENV" in self._environ:
+            told["STEPWIRE_BASH_ENV"] = self._environ["BASH_ENV"]
+        self.environment |= encoded(told)
+        self._add_task()
+
+    def wrap(self) -> None:
+        self.script = _wrapped(self.script or wrap_script(self._options.wrap or b""))
+        self._variables[b"SLURM_STEPWIRE_NEXT"] = os.fsencode(KEEP_COMMANDS)
+        self._add_task()
+
+    def leave_unchanged(self) -> None:
+        """Each srun of the script then starts a collector, and the script's own lines are not kept."""
+        self.environment |= self._variables
+        with suppress(StepwireError):
+            commands = os.fsencode(install_shims(f"{slurm_root()}/bin", _COMMANDS))
+            self.environment[b"PATH"] = commands + b":" + self.environment.get(b"PATH", b"")
+
+    def _add_task(self) -> None:
+        if b"ALL" in self._exported:  # one variable holds too little for all that --set-env can give
+            self.environment |= {
+                name: self._variables.pop(name) for name, _ in dict(self._options.set_env).items()
+            }
+        task = BatchTask(
+            home=os.fsencode(slurm_root()),
+            settings=read_settings(self._environ),
+            forwarding=self._forwarding,
+            variables=self._variables,
+            programs=shim_files(_COMMANDS),
+            token=self.token,
+            submitted_ns=self.time_ns,
+        )
+        self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()
+
+
+def _is_as_saved(script: bytes, path: bytes) -> bool:
+    """False once Windows line ends have been removed, and for a pipe, which cannot be read again."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(len(script) + 1) == script
+    return False
 
 
 def submit(
     options: Options, script: bytes | None, script_path: bytes, environ: Mapping[str, str], cwd: bytes
 ) -> int:
-    home = Home.slurm()
-    home.prepare()
-    forwarded = forwarding(options, cwd)
-    variables = {b"PYTHONUNBUFFERED": os.fsencode(environ.get("PYTHONUNBUFFERED", "1"))}
-    variables |= encoded(
-        {name: text for name, text in without_own_job(environ).items() if name.startswith("STEPWIRE_")}
-    )
-    variables |= dict(options.set_env) | forwarding_variables(forwarded) | {b"STEPWIRE_BACKEND": b"slurm"}
-    task = BatchTask(
-        home=os.fsencode(home.root),
-        settings=read_settings(environ),
-        forwarding=forwarded,
-        variables={name: text for name, text in variables.items() if not name.startswith(b"STEPWIRE_JOB_")},
-        commands=os.fsencode(install_shims(f"{home.root}/bin", ["srun"])),
-    )
+    """Raises LeftToSlurm where the real sbatch has the whole say."""
+    submission = _Submission(options, script, environ, cwd)
+    original = script or b""
+    has_own_lines = not original.startswith(without_own_directives(original))
+    asks = bool(script_path and _ASKS_ABOUT_ITSELF.search(original))
+    if submission.can_hook():
+        submission.hook()
+    elif asks and not has_own_lines:
+        submission.leave_unchanged()
+        if not options.quiet:
+            os.write(2, _ONLY_STEPS)
+    else:
+        submission.wrap()
+    text = submission.script or b""
+    if has_own_lines and text == original:
+        header = without_own_directives(original)
+        text = header + b"".join(original.splitlines(keepends=True)[header.count(b"\n") :])
     name = "wrap" if script is None else os.fsdecode(os.path.basename(script_path)) or "sbatch"
     _make_folders(options, cwd)
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := f"{folder}/{name}", "wb") as file:  # Slurm names the job after the file
-            file.write(_wrapped(wrap_script(options.wrap or b"") if script is None else script, task))
-        job = _real_sbatch([*_flags(options), path, *map(os.fsdecode, options.argv[1:])], environ)
-    _record(
-        home,
-        Job(
-            id=job,
-            name=options.job_name or printable(name),
-            user=user_name(),
-            kind="sbatch",
-            submitted_ns=time.time_ns(),
-        ),
+    elsewhere = _is_given("clusters", options, script) or environ.get("SBATCH_CLUSTERS")
+    left = bool(elsewhere or _is_given("test-only", options, script))
+    flags = [*_flags(options, ("wrap",) if left else ("wrap", *_SERVED)), *submission.flags]
+    with ExitStack() as stack:
+        stdin = stack.enter_context(tempfile.TemporaryFile())
+        if script is None:
+            flags += (
+                ["--wrap=" + os.fsdecode(text.partition(b"\n")[2])] if len(text) < 100_000 else ["-Jwrap"]
+            )
+        if script_path and not _is_as_saved(text, script_path):
+            script_path = os.fsencode(f"{stack.enter_context(tempfile.TemporaryDirectory())}/{name}")
+            with open(script_path, "wb") as file:  # Slurm names the job after the file
+                file.write(text)
+        stdin.write(text)
+        stdin.seek(0)
+        command = [
+            *map(os.fsencode, flags),
+            *([b"--", script_path, *options.argv[1:]] if script_path else []),
+        ]
+        if left:
+            real = [os.fsencode(require_real("sbatch")), *command]
+            raise LeftToSlurm(subprocess.run(real, stdin=stdin, env=submission.environment).returncode)
+        job = _real_sbatch(command, stdin.fileno(), submission.environment)
+    record = Job(
+        id=job,
+        name=options.job_name or printable(name),
+        user=user_name(),
+        kind="sbatch",
+        submitted_ns=submission.time_ns,
     )
+    _record(slurm_root(), StoredJob(job=record, token=submission.token))
     return job
 
 
-def _record(home: Home, job: Job) -> None:
-    """So that the job can be named, and followed, while it is queued. If it runs already, that stands."""
-    try:
-        os.mkdir(f"{home.jobs}/{job.id}", 0o700)
-        records.write_job(home, job)
-    except OSError:
-        pass
+def _record(root: str, stored: StoredJob) -> None:
+    """A state folder that hangs must not keep the job's id from its owner."""
+    import threading
+
+    thread = threading.Thread(target=lambda: records.record_submission(Home(root), stored), daemon=True)
+    thread.start()
+    thread.join(2)
 
 
-def _real_sbatch(arguments: list[str], environ: Mapping[str, str]) -> int:
-    command = [require_real("sbatch"), "--parsable", *arguments]
+def _real_sbatch(arguments: list[bytes], stdin: int, environment: dict[bytes, bytes]) -> int:
+    command = [os.fsencode(require_real("sbatch")), b"--parsable", *arguments]
+    environment = {name: text for name, text in environment.items() if name != b"SBATCH_WAIT"}
     with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            env=without_own_job(environ),
+            command, stdin=stdin, stdout=subprocess.PIPE, stderr=errors, env=environment
         ) as sbatch:
             assert sbatch.stdout
             match = next(

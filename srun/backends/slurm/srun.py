@@ -1,34 +1,45 @@
-"""The srun command on top of a real Slurm: the same printing, with input and scheduling left to Slurm."""
+"""The srun command on top of a real Slurm. Input, signals, exit codes and their messages stay Slurm's."""
 
 import os
 import select
 import signal
 import threading
+from contextlib import suppress
+from functools import partial
+from types import FrameType
 from typing import NoReturn
 
-from msgspec.structs import replace
-
-from stepwire.daemons.slurm.step_hub import NEVER_JOINED
-from stepwire.fabric.disk import write_all
+from stepwire.daemons.home import slurm_root
+from stepwire.daemons.node.witness import Witness
+from stepwire.fabric.disk import LocalDisk, write_all
 from stepwire.schemas.errors import UsageError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.text import printable
 from stepwire.srun.backends.passing import exec_real
-from stepwire.srun.backends.slurm.backend import SlurmBackend
-from stepwire.srun.backends.slurm.command import plain_srun_arguments
-from stepwire.srun.backends.slurm.launching import NotOnFabric, launch_by_fork, launch_task
-from stepwire.srun.console.attachment import InputSource
-from stepwire.srun.console.owner import Interrupted, Owner
-from stepwire.srun.console.wiring import plan_streams
+from stepwire.srun.backends.slurm.command import plain_srun_arguments, real_flag
+from stepwire.srun.backends.slurm.real_srun import Launched, NoCollector, plan_output
 from stepwire.srun.options import Options, parse_command_line
 from stepwire.srun.slurm.common import answer_help, current_directory, say
-from stepwire.srun.slurm.srun import announce_detached, await_script_output, summarize
+
+# Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
+_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
+_STUCK_SECONDS = 8.0
+
+
+def _only_asks_slurm(options: Options) -> bool:
+    lists = any(
+        real_flag(options, name) in ("list", "help")
+        for name in ("mpi", "cpu-bind", "mem-bind", "hint", "gres")
+    )
+    return lists or not options.argv or real_flag(options, "test-only") is not None
 
 
 def _left_to_slurm(options: Options) -> str | None:
     if options.pty:
         return "--pty"
-    for flag in ("--multi-prog", "--bcast"):  # both would take our shell for the program
-        if any(word.startswith(flag.encode()) for word in options.passthrough):
-            return flag
+    for name in ("multi-prog", "bcast", "het-group"):  # the first two would take our shell for the program
+        if real_flag(options, name) is not None:
+            return f"--{name}"
     return "a heterogeneous job" if b":" in options.argv else None
 
 
@@ -41,52 +52,126 @@ def _become_plain_srun(options: Options) -> NoReturn:
 
 def _relay_terminal(pipe: int) -> None:
     """The real srun is in another session, where it would take keys from the foreground."""
+    from stepwire.srun.console.attachment import InputSource
+
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     terminal = InputSource(0)
-    try:
+    with suppress(OSError):
         while True:
-            if (
-                select.select([] if terminal.in_background() else [0], [], [], 0.2)[0]
-                and not terminal.in_background()
-            ):
+            readable = select.select([] if terminal.in_background() else [0], [], [], 0.2)[0]
+            if readable and not terminal.in_background():
                 if (data := terminal.read(65536)) == b"":
                     break
                 write_all(pipe, [data or b""])
-    except OSError:
-        pass
     os.close(pipe)
+
+
+def _spare_discarded_output() -> None:
+    """In a job whose output goes to /dev/null, the script's pipes are for its own lines."""
+    folder = os.environ.get("STEPWIRE_JOB_DISCARDS")
+    for fd in (1, 2) if folder else ():
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(fd), os.stat(f"{folder}/discarded.{fd}")):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+
+class _Signals:
+    """Passes each on to the real srun, unless whoever sent it went through our children too."""
+
+    def __init__(self, launched: Launched) -> None:
+        self._launched = launched
+        self._witness = Witness(own_session=True)
+        self._ending = False
+        for number in _PASSED_ON:
+            signal.signal(number, self._pass_on)
+
+    def close(self) -> None:
+        for number in _PASSED_ON:
+            signal.signal(number, signal.SIG_DFL)
+        self._witness.close()
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        ending = number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+        if ending and self._launched.has_ended():
+            os._exit(128 + number)  # only a slow reader keeps us, and the standby completes the journal
+        if not self._witness.also_got(number):
+            self._launched.signal(number)
+        if ending and not self._ending:
+            self._ending = True
+            threading.Thread(target=self._leave_if_stuck, daemon=True).start()
+
+    def _leave_if_stuck(self) -> None:
+        """An srun that was told to end must do so, even if its reader never moves again."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        stuck_seconds = 0.0
+        while stuck_seconds < _STUCK_SECONDS:
+            threading.Event().wait(0.5)
+            blocked = len(select.select([], [1, 2], [], 0)[1]) < 2
+            stuck_seconds = stuck_seconds + 0.5 if blocked and self._launched.has_ended() else 0
+        os._exit(128 + signal.SIGKILL)
+
+
+def _take_over(launched: Launched, options: Options) -> None:
+    from stepwire.srun.backends.slurm.launching import take_over
+
+    take_over(launched, options)
+
+
+def _summary(key: StepKey) -> list[str]:
+    from stepwire.daemons.jobs.catalog import Catalog
+    from stepwire.srun.diagnosis.summary import failure_summary
+
+    return failure_summary(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key)
+
+
+def _attend(launched: Launched, options: Options) -> int:
+    stdin, keys = os.pipe() if os.isatty(0) else (0, None)
+    if b"%" in (options.input or b""):
+        stdin, keys = launched.idle_input(), None
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    launched.start(stdin, mask, partial(_take_over, launched, options))
+    signals = _Signals(launched)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # Loaded only now, while Slurm launches.
+    from stepwire.srun.backends.slurm.attendant import Attendant
+
+    if keys is not None:
+        threading.Thread(target=_relay_terminal, args=[keys], daemon=True).start()
+    attendant = Attendant(launched)
+    code = attendant.run().shell_code
+    key = attendant.reporter.news.step
+    if attendant.failure:
+        way_out = f"; `stepwire logs {key}` has the output" if key and not code else ""
+        attendant.output.say(f"srun: error: {printable(attendant.failure)}{way_out}")
+    elif attendant.endings.worth_a_summary and key and not (options.quiet or attendant.reporter.news.failing):
+        if attendant.merge and attendant.merge.state.info.task_count > 1 and attendant.reporter.settled:
+            for line in _summary(key):
+                attendant.output.screen.say(line)
+    signals.close()
+    launched.close()
+    return 1 if attendant.failure else code
 
 
 def main(argv: list[str]) -> int:
     options = parse_command_line("srun", argv, os.environ, foreign=True)
     if answer_help(options):
         return 0
+    if _only_asks_slurm(options):
+        _become_plain_srun(options)
     if reason := _left_to_slurm(options):
         if not options.quiet:
             say("srun", f"with {reason}, output takes Slurm's own path")
         _become_plain_srun(options)
-    backend, cwd = SlurmBackend(), current_directory()
-    plan = plan_streams(replace(options, input=b"none"), os.environ, cwd, attached=not options.detach)
-    task = launch_task(options, plan.wiring, os.environ, cwd, relays=not options.detach)
     if options.detach:
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        return announce_detached(launch_by_fork(task, nothing, lambda reason: None), options)
-    stdin, keys = os.pipe() if os.isatty(0) else (0, None)
-    owner = Owner(backend, plan, options.quiet, lambda: None)
-    owner.session.excused_loss = NEVER_JOINED
+        from stepwire.srun.backends.slurm.launching import launch_by_fork
+        from stepwire.srun.slurm.srun import announce_detached
+
+        return announce_detached(launch_by_fork(options), options)
+    cwd = current_directory()
+    _spare_discarded_output()
     try:
-        await_script_output(backend, plan)
-        if keys is not None:
-            threading.Thread(target=_relay_terminal, args=[keys], daemon=True).start()
-        code = owner.follow(launch_by_fork(task, stdin, owner.waiting))
-    except Interrupted as interrupted:
-        return interrupted.exit_code
-    except NotOnFabric as missed:
-        if missed.answer.unusable:
-            say("stepwire", f"warning: output takes Slurm's own path: {missed}")
-            _become_plain_srun(options)
-        if missed.answer.error:
-            raise
-        return missed.answer.exit_code
-    summarize(backend, owner, options)
-    return code
+        launched = Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd)
+    except NoCollector as error:
+        say("stepwire", f"warning: output takes Slurm's own path: {printable(str(error))}")
+        _become_plain_srun(options)
+    return _attend(launched, options)

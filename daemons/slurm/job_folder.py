@@ -1,0 +1,194 @@
+"""The node-local folder through which a job's processes on one host find each other. srun loads this.
+
+Nothing here touches the state folder, which may be frozen.
+"""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from typing import Literal
+
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from stepwire.daemons import processes
+from stepwire.daemons.home import make_runtime_folder, runtime_root
+from stepwire.daemons.settings import local_contact
+from stepwire.fabric.disk import list_folder, read_file, remove_folder, replace_file
+from stepwire.schemas.contact import Contact, KeyPair
+from stepwire.schemas.errors import Malformed, StepwireError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.specs import Forwarding, Owner
+from stepwire.schemas.stored import Settings
+from stepwire.schemas.wire import FileFormat
+
+SCRIPT_LAUNCH = 1
+"""The script's token among those of the job's sruns."""
+_START_SECONDS = 10.0
+_ENTER_SECONDS = 3.0
+_STALE_SECONDS = 3600
+
+
+class ScriptSetup(Struct, frozen=True, kw_only=True):
+    """What the follower of a batch script needs to know."""
+
+    parent: Owner
+    """The process that waits for the script. Its stdout and stderr are the job's files."""
+    identity: str
+    starts: dict[int, int]
+    """For each of those two that is a regular file, its size when the script began."""
+    discarded: tuple[int, ...] = ()
+    """Those that are /dev/null. The script writes to a named pipe instead."""
+    forwarding: Forwarding = Forwarding()
+
+
+class JobSetup(Struct, frozen=True, kw_only=True):
+    home: bytes
+    settings: Settings
+    kind: Literal["sbatch", "salloc", "srun"]
+    """salloc is any job whose end we do not see, and srun one that is a single step."""
+    name: str
+    token: int = 0
+    submitted_ns: int = 0
+    script: ScriptSetup | None = None
+
+
+class Listening(Struct, frozen=True, kw_only=True):
+    """Kept so that a collector that is started again takes the same ports and keys."""
+
+    contact: Contact | None
+    """None where no port could be opened."""
+    server: KeyPair
+    owner: KeyPair
+    node: KeyPair
+    everywhere: bool = False
+    """On all of the host's addresses."""
+
+
+class LaunchRecord(Struct, frozen=True, kw_only=True):
+    """One srun, from just after it has started the real one."""
+
+    name: str
+    launcher: Owner
+    """The real srun."""
+    attendants: tuple[Owner, ...]
+    """The processes that report on it."""
+    prints: bool = False
+    """They read the step's journal, and what its nodes divert."""
+    detached: bool = False
+    warn_silent_seconds: float | None = None
+
+
+class ScriptEnd(Struct, frozen=True):
+    exit: Exit
+    by_slurm: bool
+    """Slurm is ending the whole job, and its steps have their grace time."""
+
+
+SETUP: FileFormat[JobSetup] = FileFormat("setup", 1, JobSetup)
+LISTENING: FileFormat[Listening] = FileFormat("listening", 1, Listening)
+LAUNCH: FileFormat[LaunchRecord] = FileFormat("launch", 1, LaunchRecord)
+SCRIPT_END: FileFormat[ScriptEnd] = FileFormat("ended", 1, ScriptEnd)
+
+
+class JobFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.spool = f"{path}/jobs"
+        self.launches = f"{path}/launches"
+        self.setup_path = f"{path}/setup"
+        self.listening_path = f"{path}/listening"
+        self.script_end_path = f"{path}/ended"
+        self.script_lifeline = f"{path}/script.fifo"
+        self.script_pid_path = f"{path}/script.pid"
+        self.follower_mark = f"{path}/following"
+        self.log = f"{path}/daemons.log"
+        self.contact = local_contact(path)
+        self._users_lock = f"{path}/users.lock"
+
+    @classmethod
+    def of_job(cls, home: bytes, job: str) -> "JobFolder":
+        """`job` is its id or, before it has one, anything unique."""
+        return cls(f"{runtime_root()}/job-{xxh3_64_hexdigest(b' '.join([home, job.encode()]))}")
+
+    def discard_path(self, fd: int) -> str:
+        return f"{self.path}/discarded.{fd}"
+
+    def setup(self) -> JobSetup:
+        return SETUP.loads(read_file(self.setup_path) or b"", self.setup_path)
+
+    def listening(self) -> Listening | None:
+        data = read_file(self.listening_path)
+        return LISTENING.loads(data, self.listening_path) if data else None
+
+    def launch(self, token: int) -> LaunchRecord | None:
+        try:
+            return LAUNCH.loads(read_file(f"{self.launches}/{token}") or b"", self.launches)
+        except Malformed:
+            return None
+
+    def write_launch(self, token: int, record: LaunchRecord) -> None:
+        if os.path.isdir(self.path):  # or this would make the folder of a job that has ended
+            replace_file(f"{self.launches}/{token}", LAUNCH.dumps(record))
+
+    def launch_tokens(self) -> list[int]:
+        return [int(name) for name in list_folder(self.launches) if name.isdecimal()]
+
+    def script_end(self) -> ScriptEnd | None:
+        data = read_file(self.script_end_path)
+        return SCRIPT_END.loads(data, self.script_end_path) if data else None
+
+    def enter(self, setup: JobSetup) -> int:
+        """Makes the folder if need be. While the returned descriptor is open, the collector stays."""
+        deadline = time.monotonic() + _ENTER_SECONDS
+        while time.monotonic() < deadline:
+            make_runtime_folder(self.path)
+            with suppress(FileNotFoundError):
+                lock = os.open(self._users_lock, os.O_RDWR | os.O_CREAT, 0o600)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    if os.path.samestat(os.fstat(lock), os.stat(self._users_lock)):
+                        if not os.path.exists(self.setup_path):
+                            replace_file(self.setup_path, SETUP.dumps(setup))
+                        return os.dup(lock)
+                except BlockingIOError:
+                    time.sleep(0.005)  # a collector is just leaving
+                finally:
+                    os.close(lock)
+        raise StepwireError(f"the last collector of this job has not left {self.path}")
+
+    def lock_out_users(self) -> int | None:
+        """A descriptor that keeps new users out; None while there is one."""
+        return processes.try_lock(self._users_lock)
+
+    def await_listening(self) -> Listening:
+        self._await(self.listening_path)
+        return self.listening() or self.await_listening()
+
+    def await_follower(self) -> None:
+        self._await(self.follower_mark)
+
+    def _await(self, path: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not os.path.exists(path):
+            if time.monotonic() > deadline or not os.path.isdir(self.path):
+                raise StepwireError(f"the job's collector did not start in {self.path}")
+            time.sleep(0.002)
+
+    def remove(self) -> None:
+        """Renames first, so that the name is free for a new folder at once."""
+        with suppress(OSError):
+            os.rename(self.path, gone := f"{self.path}.{os.getpid()}")
+            remove_folder(gone)
+
+
+def remove_stale_folders() -> None:
+    """Those of jobs that Slurm killed, together with whoever would have removed them."""
+    for name in list_folder(runtime_root()):
+        folder = JobFolder(f"{runtime_root()}/{name}")
+        with suppress(OSError):
+            if name.startswith("job-") and time.time() - os.stat(folder.path).st_mtime > _STALE_SECONDS:
+                if (lock := folder.lock_out_users()) is not None:
+                    folder.remove()
+                    os.close(lock)

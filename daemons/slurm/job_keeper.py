@@ -1,0 +1,48 @@
+"""Starts a job's collector and the follower of its script, and starts them again when they die."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from stepwire.daemons import keeper, processes
+from stepwire.daemons.slurm.job_folder import JobFolder, remove_stale_folders
+
+
+def ensure_keeper(folder: JobFolder) -> None:
+    """Cheap while one runs. The keeper is nobody's child, so no signal for the caller's family meets it."""
+    with suppress(OSError):  # the job has ended, or the next call will do
+        if (lock := processes.try_lock(f"{folder.path}/keeper.lock")) is None:
+            return
+        try:
+            os.waitpid(processes.fork("keeper", lambda: None if os.fork() else _keep(folder), keep=[lock]), 0)
+        finally:
+            os.close(lock)
+
+
+def _keep(folder: JobFolder) -> None:
+    os.chdir("/")
+    os.umask(0o077)
+    processes.let_go_of_caller()
+    processes.log_to(folder.log)
+    processes.raise_file_limit()
+    processes.ignore_signals()
+    processes.use_all_cpus()
+    own = os.open(folder.path, os.O_PATH)
+    timer = processes.ResumeTimer()
+
+    def wanted() -> bool:
+        timer.postpone(2 * keeper.CHECK_SECONDS)
+        try:
+            return os.path.samestat(os.fstat(own), os.stat(folder.path))
+        except FileNotFoundError:
+            return False
+
+    from stepwire.daemons.slurm.collector import run_collector
+
+    roles: dict[str, Callable[[], int | None]] = {"collector": lambda: run_collector(folder)}
+    if folder.setup().script:
+        from stepwire.daemons.slurm.script_follower import follow_script
+
+        roles["script"] = lambda: follow_script(folder)
+    keeper.keep(folder.path, roles, wanted, stoppable=False)
+    remove_stale_folders()

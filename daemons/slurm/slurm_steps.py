@@ -1,0 +1,232 @@
+"""The steps of a real Slurm in a collector. Nodes open them and bring the output; srun says how they end."""
+
+import time
+from collections.abc import Callable
+
+from stepwire.daemons import processes
+from stepwire.daemons.hub.dispatch import NODES, Call
+from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
+from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.slurm.archive import Archiver
+from stepwire.daemons.slurm.job_folder import JobFolder, LaunchRecord
+from stepwire.fabric.disk import remove_file
+from stepwire.schemas.errors import NotFound, StepwireError
+from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded
+from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream
+from stepwire.schemas.jobs import JobFacts
+from stepwire.schemas.messages import JoinStep, SrunReport, StepNews, StepStarted, TasksEnded
+from stepwire.schemas.specs import Process, StepSpec
+from stepwire.schemas.steps import Placement, StepInfo
+from stepwire.schemas.stored import StoredStep, Verdict
+
+_STRAGGLER_SECONDS = 0.3
+_KILLED = "Slurm killed the step on {}, its publisher too: output of the last milliseconds may be missing"
+_NEVER_JOINED = "nothing was heard of its tasks"
+_UNATTENDED = "its srun was killed, so how its tasks ended is not known"
+
+
+class _Launch:
+    """One srun, and its step once a node has named that."""
+
+    def __init__(self, token: int, record: LaunchRecord) -> None:
+        self.token = token
+        self.record = record
+        self.step: HostedStep | None = None
+        self.route: bytes | None = None
+        self.told = StepNews()
+        self.ended_tasks: set[int] = set()
+        self.unpublished: set[int] = set()
+        self.over_since: float | None = None
+        """When the real srun was known to have ended."""
+        self.cut_text = _KILLED
+        self.released = False
+
+
+class SlurmSteps:
+    def __init__(
+        self, hub: Hub, folder: JobFolder, archiver: Archiver, describe: Callable[[JoinStep], JobFacts]
+    ) -> None:
+        """`describe` is told of each new step before it opens, and may refuse it."""
+        self._hub = hub
+        self._host = hub.host
+        self._folder = folder
+        self._archiver = archiver
+        self._describe = describe
+        self._launches: dict[int, _Launch] = {}
+        hub.dispatcher.on(JoinStep, self._join, NODES)
+        hub.dispatcher.on(TasksEnded, self._tasks_ended, NODES)
+        hub.dispatcher.on(SrunReport, self._report)
+
+    def recover(self) -> None:
+        for step in list(self._host.steps.values()):
+            if launch := self._find(step.stored.token):
+                self._adopt(launch, step)
+
+    def tick(self) -> None:
+        for token in self._folder.launch_tokens():
+            if launch := self._find(token):
+                self._watch_processes(launch)
+
+    def advance(self) -> None:
+        """To be called after each turn of the hub."""
+        now = time.monotonic()
+        for launch in list(self._launches.values()):
+            if launch.step and launch.over_since is not None and not launch.step.outcome:
+                self._close(launch, launch.step, now - launch.over_since)
+            if launch.released and not (launch.step and not launch.step.outcome):
+                del self._launches[launch.token]
+                remove_file(f"{self._folder.launches}/{launch.token}")
+            elif launch.route and (news := self._news(launch)) != launch.told:
+                launch.told = news
+                self._hub.server.reply(launch.route, 0, news)
+
+    def end(self, verdict: Verdict, cut_text: str, exit: Exit, *, script: bool) -> None:
+        """Closes the script's journal, or those of all other steps, whatever still runs."""
+        for launch in self._launches.values():
+            step = launch.step
+            if step and (step.key.step == BATCH) == script and launch.over_since is None:
+                step.stored.verdict, step.exit = step.stored.verdict or verdict, exit
+                launch.over_since, launch.cut_text = time.monotonic(), cut_text
+                launch.unpublished.clear()
+
+    def _find(self, token: int) -> _Launch | None:
+        if token not in self._launches and (record := self._folder.launch(token)):
+            self._launches[token] = _Launch(token, record)
+        return self._launches.get(token)
+
+    def _adopt(self, launch: _Launch, step: HostedStep) -> None:
+        launch.step = step
+        step.held_open = step.key.step != BATCH  # until the real srun has ended, whose exit code counts
+        step.live.diverts, step.live.relayed = True, launch.record.prints
+        if launch.record.prints:
+            step.live.pins[OWNER_PIN] = 0
+
+    def _open(self, join: JoinStep) -> HostedStep:
+        launch = self._find(join.launch)
+        if launch is None:
+            raise NotFound(f"no srun of this collector has started step {join.step}")
+        if launch.step is None:
+            record = launch.record
+            stored = StoredStep(
+                info=StepInfo(
+                    key=join.step, name=record.name, task_count=join.task_count, started_ns=time.time_ns()
+                ),
+                placements=[Placement()] * join.source_count,
+                spec=StepSpec(
+                    name=record.name, process=Process(), warn_silent_seconds=record.warn_silent_seconds
+                ),
+                facts=self._describe(join),
+                token=join.launch,
+                run="slurm",
+                launched=True,
+                detached=record.detached,
+                started_clock=time.monotonic(),
+            )
+            self._adopt(launch, self._host.open(stored))
+        assert launch.step
+        if launch.step.key != join.step or join.source >= len(launch.step.state.sources):
+            raise StepwireError(f"this srun has started step {launch.step.key}")
+        return launch.step
+
+    def _join(self, call: Call, join: JoinStep) -> StepStarted:
+        return StepStarted(self._open(join).key)
+
+    def _tasks_ended(self, call: Call, ended: TasksEnded) -> None:
+        step = self._host.running(ended.step)
+        step.check_sender(call, ended.source)
+        if launch := self._find(step.stored.token):
+            launch.ended_tasks.update(task for task in ended.tasks if task < step.state.info.task_count)
+
+    def _report(self, call: Call, report: SrunReport) -> StepNews:
+        launch = self._find(report.launch)
+        if launch is None:
+            return StepNews(archiving=False)
+        launch.route = call.peer.route
+        recorded = all(map(self._place, report.joins))
+        if step := launch.step:
+            if not step.outcome and recorded:
+                collector, now_ns = self._host.collector, time.time_ns()
+                recorded = all(collector.relay(step.live, batch, now_ns) for batch in report.batches)
+            if OWNER_PIN in step.live.pins:
+                self._host.pin(step, OWNER_PIN, report.position)
+            if report.ending and not step.stored.verdict:
+                step.stored.verdict = Verdict(*report.ending)
+        if not recorded:
+            raise StepwireError("the collector's folder is full")
+        launch.unpublished.update(report.unpublished)
+        if report.exit and launch.over_since is None:
+            launch.over_since = time.monotonic()
+            if step:
+                worst = step.state.worst_exit()  # it tells a signal from a code, which srun's does not
+                step.exit = worst if worst.shell_code == report.exit.shell_code else report.exit
+        launch.released = report.position is None and launch.over_since is not None
+        launch.told = self._news(launch)
+        return launch.told
+
+    def _place(self, join: JoinStep) -> bool:
+        """For a node that has introduced itself through Slurm's path."""
+        step = self._open(join)
+        if step.outcome or step.state.sources[join.source].joined_ns:
+            return True
+        tasks = [task for task in join.tasks if task < step.state.info.task_count]
+        joined = SourceJoined(join.node, tasks, time.time_ns())
+        return self._host.collector.speak_for(step.live, join.source, [joined], joined.time_ns)
+
+    def _news(self, launch: _Launch) -> StepNews:
+        step = launch.step
+        if step is None:
+            return StepNews(archiving=False)
+        tasks = step.state.tasks
+        launch.ended_tasks = {task for task in launch.ended_tasks if not (task in tasks and tasks[task].exit)}
+        failing = bool(self._archiver.trouble or step.live.trouble)
+        return StepNews(
+            step.key,
+            sorted(launch.ended_tasks),
+            terminating=any(order.action == "terminate" for order in step.stored.orders),
+            listed=failing or self._archiver.copied(step.key) > 0,
+            archiving=not (self._archiver.complete(step.key) or launch.released),
+            failing=failing,
+        )
+
+    def _watch_processes(self, launch: _Launch) -> None:
+        step, record = launch.step, self._folder.launch(launch.token) or launch.record
+        if step:
+            step.stored.detached = record.detached
+            for source in launch.unpublished & set(range(len(step.live.inflows))):
+                step.live.inflows[source].heard = True
+        if any(processes.is_alive(each) is not False for each in record.attendants):
+            return
+        if step:
+            step.live.relayed = False
+            self._host.pin(step, OWNER_PIN, None)
+        if processes.is_alive(record.launcher) is False:
+            launch.released = True
+            if launch.over_since is None:
+                launch.over_since = time.monotonic()
+                if step and any(not task.exit for task in step.state.tasks.values()):
+                    step.stored.verdict = step.stored.verdict or Verdict("FAILED", _UNATTENDED)
+                    step.exit = Exit(code=1)
+
+    def _close(self, launch: _Launch, step: HostedStep, over_seconds: float) -> None:
+        for index, source in enumerate(step.state.sources):
+            if source.open and index in launch.unpublished:
+                self._close_source(step, index, "")
+            elif source.open and over_seconds > _STRAGGLER_SECONDS:
+                if source.joined_ns:
+                    self._close_source(step, index, launch.cut_text.format(source.node))
+                else:
+                    self._host.lose(step, index, _NEVER_JOINED)
+        step.held_open = False
+        self._host.try_end(step)
+
+    def _close_source(self, step: HostedStep, source: int, cut_text: str) -> None:
+        state, now_ns = step.state, time.time_ns()
+        tasks = [task for task, known in state.tasks.items() if known.source == source]
+        streams = {task_stream(task, channel) for task in tasks for channel in (STDOUT, STDERR)}
+        streams |= {stream for stream in state.streams if state.source_of(stream) == source}
+        frames: list[Frame] = [Notice("cut", cut_text, now_ns, tasks)] if cut_text else []
+        for stream in sorted(streams):
+            known = state.streams.get(stream)
+            if not (known and known.ended):
+                frames.append(StreamEnded(stream, known.size if known else 0))
+        self._host.collector.speak_for(step.live, source, [*frames, SourceDone()], now_ns)

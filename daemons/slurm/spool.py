@@ -1,0 +1,96 @@
+"""A collector's node-local journals. They stay until srun has read them and the state folder has them."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from stepwire.daemons.hub.hosted import HostedStep
+from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.jobs.retention import fair_share
+from stepwire.daemons.slurm.archive import Archiver
+from stepwire.fabric.disk import read_file, remove_folder
+from stepwire.schemas import limits
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import StepKey
+
+SEGMENT_BYTES = 2 * limits.MIB
+_UNREAD_BYTES = 8 * limits.MIB
+"""How far srun may be behind before the tasks wait for it."""
+_ON_DISK_BYTES = 512 * limits.MIB
+_IN_MEMORY_BYTES = 64 * limits.MIB
+"""A memory file system counts against the job's memory limit."""
+
+
+def _capacity_bytes(folder: str) -> int:
+    device = os.stat(folder).st_dev
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    mounts = (read_file("/proc/self/mountinfo") or b"").splitlines()
+    in_memory = any(line.split()[2] == number and b" - tmpfs " in line for line in mounts)
+    space = os.statvfs(folder)
+    return min(_IN_MEMORY_BYTES if in_memory else _ON_DISK_BYTES, space.f_bavail * space.f_frsize // 4)
+
+
+class Spool:
+    """When it is full, what the state folder has not taken goes: that folder never holds the tasks up."""
+
+    def __init__(self, folder: str, host: StepHost, archiver: Archiver) -> None:
+        self._host = host
+        self._archiver = archiver
+        self._capacity_bytes = max(2 * _UNREAD_BYTES, _capacity_bytes(folder))
+        self._released: dict[StepKey, int] = {}
+        """The sizes of steps that only the archiver still needs."""
+        host.durable = False
+        host.collector.unread_limit_bytes = _UNREAD_BYTES
+        host.collector.quota_bytes = self._capacity_bytes
+        host.on_released.append(self._release)
+
+    @property
+    def empty(self) -> bool:
+        return not (self._host.steps or self._released)
+
+    @property
+    def archived(self) -> bool:
+        """The state folder has every step that has ended."""
+        ended = (key for key, step in self._host.steps.items() if step.state.outcome)
+        return all(map(self._archiver.complete, [*self._released, *ended]))
+
+    def recover(self) -> None:
+        catalog = Catalog(self._host.disk)
+        for key in (key for job in catalog.job_ids() for key in catalog.steps(job)):
+            if key not in self._host.steps:
+                self._released[key] = 0
+                try:
+                    end = catalog.reader(key).state_at()[1]
+                except StepwireError:
+                    self._remove(key)
+                else:
+                    self._archiver.offer(key, end, end)
+
+    def offer(self, steps: Mapping[StepKey, HostedStep]) -> None:
+        for step in steps.values():
+            self._offer(step)
+
+    def tidy(self) -> None:
+        for step in self._host.steps.values():
+            if not step.outcome:
+                with suppress(OSError):
+                    step.live.writer.trim(0, min([self._archiver.copied(step.key), *step.live.pins.values()]))
+        for key in [key for key in self._released if self._archiver.complete(key)]:
+            self._remove(key)
+        sizes = [step.live.writer.size_bytes for step in self._host.steps.values()]
+        while self._released and sum(sizes) + sum(self._released.values()) > self._capacity_bytes:
+            self._remove(next(iter(self._released)))
+        self._host.collector.quota_bytes = fair_share(sizes, self._capacity_bytes)
+
+    def _offer(self, step: HostedStep) -> None:
+        self._archiver.offer(step.key, step.live.writer.end, step.sealed_at if step.state.outcome else None)
+
+    def _release(self, step: HostedStep) -> None:
+        self._offer(step)
+        self._released[step.key] = step.live.writer.size_bytes
+
+    def _remove(self, key: StepKey) -> None:
+        del self._released[key]
+        self._archiver.forget(key)
+        remove_folder(f"{self._host.disk.root}/{key.folder}")

@@ -1,0 +1,184 @@
+"""Starting a real srun, with its job's collector and a standby that attends to it if we are killed."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from stepwire.daemons import processes
+from stepwire.daemons.home import slurm_root
+from stepwire.daemons.jobs.building import user_name
+from stepwire.daemons.settings import read_settings
+from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
+from stepwire.daemons.slurm.job_keeper import ensure_keeper
+from stepwire.daemons.slurm.link import NodeLink
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import STDERR, STDOUT
+from stepwire.schemas.jobs import JobFacts
+from stepwire.schemas.specs import Owner
+from stepwire.srun.backends.choice import in_own_job
+from stepwire.srun.backends.slurm.command import choose_route, real_srun, step_name
+from stepwire.srun.console.wiring import Plan, plan_streams
+from stepwire.srun.options import Options, forwarding
+
+
+class NoCollector(StepwireError):
+    """Nothing has been launched."""
+
+
+def plan_output(options: Options, cwd: bytes, *, attached: bool) -> Plan:
+    """Raises if a file whose name is known already cannot be opened. Input is the real srun's."""
+    output, error = (b"all" if value == b"-" else value for value in (options.output, options.error))
+    plan = plan_streams(
+        replace(options, input=b"none", output=output, error=error), {}, cwd, attached=attached
+    )
+    for route in (plan.wiring.logger.stdout, plan.wiring.logger.stderr) if plan.wiring.logger else ():
+        path = os.path.join(route.base, route.pattern) if route else b"%"
+        if not re.search(rb"[%\\]", path) and (
+            os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)
+        ):
+            from stepwire.daemons.logger.files import OutputFile
+
+            OutputFile(path, truncate=False, keep_open=False, environ={})
+    return plan
+
+
+def _job_facts(options: Options, environ: Mapping[str, str], job: int | None, name: str) -> JobFacts:
+    array, index = environ.get("SLURM_ARRAY_JOB_ID", ""), environ.get("SLURM_ARRAY_TASK_ID", "")
+    in_array = job is not None and array.isdecimal() and index.isdecimal()
+    job_name = os.fsencode(environ.get("SLURM_JOB_NAME", "")).decode(errors="replace")[:1024]
+    return JobFacts(
+        id=job or 0,
+        name=(job_name if job else "") or name,
+        user=user_name(),
+        array_job=int(array) if in_array else None,
+        array_index=int(index) if in_array else None,
+    )
+
+
+class Launched:
+    """Made before the launch, which `start` does."""
+
+    def __init__(self, options: Options, plan: Plan, environ: Mapping[str, str], cwd: bytes) -> None:
+        job = None if in_own_job(environ) else options.jobid
+        self.plan = plan
+        self.quiet = options.quiet
+        self.token = int.from_bytes(os.urandom(8), "little") >> 1 | 2
+        self.route = choose_route(options, plan.wiring.logger)
+        self.pipes: dict[int, int] = {}
+        """The reading ends of the real srun's stdout and stderr."""
+        self._options = options
+        self._name = step_name(options, job is not None)
+        self.facts = _job_facts(options, environ, job, self._name)
+        home = os.fsencode(slurm_root())
+        settings = read_settings(environ)
+        self.folder = JobFolder.of_job(home, str(job or f"launch {self.token}"))
+        self.progress_path = f"{self.folder.path}/files/{self.token}"
+        setup = JobSetup(
+            home=home,
+            settings=settings,
+            kind="salloc" if job else "srun",
+            name=self.facts.name,
+            submitted_ns=0 if job else time.time_ns(),
+        )
+        try:
+            self._lock = self.folder.enter(setup)
+            ensure_keeper(self.folder)
+            listening = self.folder.await_listening()
+        except (OSError, StepwireError) as error:
+            raise NoCollector(str(error)) from None
+        link = NodeLink(
+            launch=self.token,
+            contact=replace(listening.contact, keys=listening.node)
+            if listening.contact
+            else self.folder.contact,
+            home=home,
+            collector_node=environ.get("SLURMD_NODENAME", ""),
+            local_contact=self.folder.contact,
+            forwarding=replace(forwarding(options, cwd), never=plan.wiring.never_forward),
+            listens_everywhere=listening.everywhere,
+            mirrored=self.route.mirrored,
+        )
+        self._argv, self._environment = real_srun(options, self.route, link, environ)
+        self._process: Owner | None = None
+        self._standby = self._lifeline = 0
+        self._parent = os.getpid()
+        self._exit: Exit | None = None
+
+    def start(self, stdin: int, mask: set[int | signal.Signals], take_over: Callable[[], None]) -> None:
+        """`mask` is the caller's signal mask. `take_over` runs in the standby, should this process die."""
+        actions, theirs = [(os.POSIX_SPAWN_DUP2, stdin, 0)] if stdin else [], []
+        for channel in (STDERR,) if self.route.mirrored else (STDOUT, STDERR):
+            self.pipes[channel], inner = os.pipe()
+            actions.append((os.POSIX_SPAWN_DUP2, inner, channel + 1))
+            theirs.append(inner)
+        # In a session of its own, it outlives a terminal, and gets no signal both from there and from us.
+        pid = os.posix_spawn(
+            self._argv[0],
+            self._argv,
+            self._environment,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=mask,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        for fd in theirs:
+            os.close(fd)
+        self._process = processes.identify(pid)
+        with suppress(OSError):  # the job goes on without a standby, and without a journal
+            self._start_standby(take_over)
+        self.record(detached=not self.plan.wiring.owned)
+
+    def idle_input(self) -> int:
+        """Slurm 22.05 hangs if srun's own input ends while tasks read from files of their own."""
+        return os.pipe()[0] if b"%" in (self._options.input or b"") else 0
+
+    def record(self, *, detached: bool) -> None:
+        assert self._process
+        attendants = [os.getpid(), *([self._standby] if self._standby else [])]
+        record = LaunchRecord(
+            name=self._name,
+            launcher=self._process,
+            attendants=tuple(map(processes.identify, attendants)),
+            prints=not self.route.mirrored,
+            detached=detached,
+            warn_silent_seconds=self._options.warn_silent,
+        )
+        with suppress(OSError):
+            self.folder.write_launch(self.token, record)
+
+    def signal(self, number: int) -> None:
+        if self._process and not self.has_ended():
+            processes.signal_all([self._process.pid], number)
+
+    def has_ended(self) -> bool:
+        return self._process is None or not processes.is_alive(self._process)
+
+    def wait(self) -> Exit | None:
+        """None for the standby, which is not the real srun's parent."""
+        if self._process and self._exit is None and os.getpid() == self._parent:
+            self._exit = Exit.from_returncode(os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1]))
+        return self._exit
+
+    def close(self) -> None:
+        if self._standby:
+            os.kill(self._standby, signal.SIGKILL)
+            os.waitpid(self._standby, 0)
+        os.close(self._lock)
+
+    def _start_standby(self, take_over: Callable[[], None]) -> None:
+        theirs, self._lifeline = os.pipe()
+
+        def stand_by() -> None:
+            processes.ignore_signals()
+            processes.let_go_of_caller()
+            os.read(theirs, 1)
+            take_over()
+
+        self._standby = processes.fork("standby", stand_by, keep=[theirs, self._lock, *self.pipes.values()])
+        os.close(theirs)
