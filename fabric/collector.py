@@ -10,7 +10,7 @@ from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
-from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost
+from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost, TaskExited
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import Abandon, Ack
 from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
@@ -319,8 +319,12 @@ class Collector:
             self.note(step, Notice("outage", text, time_ns), time_ns)
 
     def _take_report(self, step: LiveStep, batch: Batch, time_ns: int) -> bool:
-        """Output that no publisher has counted goes on where its stream ends."""
+        """Output that no publisher has counted goes on where its stream ends. A node's exits stand."""
         sizes: dict[int, int] = {}
+        exited = {task for task, known in step.state.tasks.items() if known.exit}
+        batch.frames = [
+            frame for frame in batch.frames if not (isinstance(frame, TaskExited) and frame.task in exited)
+        ]
         for frame in batch.frames:
             if isinstance(frame, Output):
                 known = step.state.streams.get(frame.stream)

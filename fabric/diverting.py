@@ -13,7 +13,7 @@ from stepwire.schemas.wire import Buffer
 
 PATIENCE_SECONDS = 3.0
 _SHORT_PATIENCE_SECONDS = 1.5
-"""For a collector that has never answered, and once the tasks have ended and Slurm is about to kill us."""
+"""For a collector that has never answered, and once the tasks have ended and Slurm waits for us."""
 _DIVERTED_BATCH_BYTES = 32 * limits.KIB
 
 

@@ -219,8 +219,6 @@ class StepNews(Message):
     """The answer to a SrunReport. It is also sent unasked when it changes."""
 
     step: StepKey | None = None
-    ended_tasks: list[int] = []
-    """Their nodes have seen them end, and no exit is recorded."""
     terminating: bool = False
     listed: bool = False
     """Viewers can find the step in the state folder, or that is not worth waiting for."""
@@ -327,14 +325,6 @@ class Abandon(Message):
     """The hub has given this source up, or does not know its step."""
 
 
-class TasksEnded(Message):
-    """From a node of a real Slurm's step. Only Slurm knows how they ended."""
-
-    step: StepKey
-    source: Natural
-    tasks: list[Natural]
-
-
 class Fed(Message):
     """How much of a feeder's input a source has passed on to its tasks."""
 
@@ -410,7 +400,7 @@ ToHub = (
     GetStatus | ListJobs | ListFolder | ReadFile | Probe
     | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | JoinRun | JoinStep | Shutdown
     | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
-    | Attach | TasksEnded | Fed | ProbeAnswer | ClaimFiles | AgentReport
+    | Attach | Fed | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip
 FromHub = (
     Done | Waiting | Refusal | FabricStatus | JobList | FolderList | FileData | ProbeReport

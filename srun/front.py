@@ -29,7 +29,8 @@ def socket_path(home: Home) -> str:
 
 def hand_over(argv: list[str]) -> int | None:
     """srun's exit code, or None if this process has to run it."""
-    if _needs_this_process(argv):
+    in_real_job = os.environ.get("SLURM_JOB_ID") != os.environ.get("STEPWIRE_JOB_ID")
+    if in_real_job or _needs_this_process(argv):  # a real job must not wait for the state folder
         return None
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:

@@ -1,4 +1,4 @@
-"""A task of a real Slurm as its node's publisher sees it: its pipes, its guard and its waiting epilog."""
+"""A task of a real Slurm as its node's publisher sees it: its pipes, its guard and its waiting shell."""
 
 import fcntl
 import os
@@ -13,7 +13,6 @@ from stepwire.fabric.disk import remove_file, write_all
 from stepwire.schemas.ids import STDERR, STDOUT
 
 _SUFFIXES = {STDOUT: "out", STDERR: "err"}
-_EPILOG_SECONDS = 1.0
 _GUARD_DESCRIPTORS = 6
 
 
@@ -26,9 +25,8 @@ class GuardedTask:
     def __init__(self, path: str, pid: int) -> None:
         """`path` is the name of its pipes without their endings. Its shell waits for `start`."""
         self._path = path
-        self._pid = pid
+        self.shell = pid
         self._started = processes.start_time(pid)
-        self._gone_since: float | None = None
         self._answers = os.open(f"{path}.go", os.O_RDWR)
         self._terminal: int | None = None
         self._mirrors: list[tuple[int, Echo | None]] = []
@@ -36,7 +34,9 @@ class GuardedTask:
 
     def open_slurms(self, channel: int, flags: int = 0) -> int:
         """Where Slurm has the task write. That can be opened only until the task has its answer."""
-        return os.open(f"/proc/{self._pid}/fd/{channel + 1}", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | flags)
+        return os.open(
+            f"/proc/{self.shell}/fd/{channel + 1}", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | flags
+        )
 
     def start(self, marks: tuple[bytes, bytes], *, mirrored: bool) -> tuple[int, int]:
         """Lets the task run. Returns the descriptors from which to read its stdout and stderr."""
@@ -73,12 +73,7 @@ class GuardedTask:
         return True
 
     def runs(self) -> bool:
-        return processes.start_time(self._pid) == self._started
-
-    def has_long_gone(self, now: float) -> bool:
-        if self._gone_since is None and not self.runs():
-            self._gone_since = now
-        return self._gone_since is not None and now - self._gone_since > _EPILOG_SECONDS
+        return processes.start_time(self.shell) == self._started
 
     def close_channel(self, channel: int) -> None:
         with suppress(OSError):
@@ -89,9 +84,8 @@ class GuardedTask:
             os.close(self._terminal)
             self._terminal = None
 
-    def release_epilog(self) -> None:
-        for suffix in ("go", *_SUFFIXES.values()):
-            remove_file(f"{self._path}.{suffix}")
+    def release_shell(self) -> None:
+        remove_file(f"{self._path}.ended")  # or the shell would tidy up, as it does when we are gone
         os.write(self._answers, b"\n")
 
     def dismiss_guard(self) -> None:
@@ -108,7 +102,15 @@ class GuardedTask:
         try:
             self._guard = os.posix_spawn(
                 "/bin/sh",
-                [b"sh", b"-c", _guard_script(), b"stepwire-guard", b"%d" % self._pid, *marks],
+                [
+                    b"sh",
+                    b"-c",
+                    _guard_script(),
+                    b"stepwire-guard",
+                    b"%d" % self.shell,
+                    f"{self._path}.ended",
+                    *marks,
+                ],
                 {"PATH": f"/usr/bin:/bin:{os.environ.get('PATH', '')}"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(copies)],
             )

@@ -1,4 +1,4 @@
-"""The one publisher on a node of a real Slurm's step. task.sh starts it, and epilog.sh waits for it.
+"""The one publisher on a node of a real Slurm's step. published_task.sh starts it.
 
 It is not the tasks' parent, and they do not depend on it: see guard.sh.
 """
@@ -12,7 +12,6 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwire.daemons import processes
-from stepwire.daemons.node.pipes import enlarge
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm import slurm_path
 from stepwire.daemons.slurm.guarded_task import GuardedTask
@@ -20,8 +19,9 @@ from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.fabric.disk import list_folder, remove_file
 from stepwire.fabric.diverting import DivertingPublisher
 from stepwire.schemas.contact import Contact
+from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Fed, Feed, JoinStep, Order, TasksEnded
+from stepwire.schemas.messages import Fed, Feed, JoinStep, Order
 from stepwire.schemas.wire import Codec
 
 _CHECK_SECONDS = 0.5
@@ -49,8 +49,6 @@ class _Diversion:
             self._identity = None
         while publisher.diverted:
             self._pending += slurm_path.batch_packet(publisher.diverted.pop(0))
-        if publisher.ending:
-            enlarge(self.fd)  # Slurm reads the pipe to its end, also once it has killed us
         try:
             del self._pending[: os.write(self.fd, self._pending)]
         except BlockingIOError:
@@ -88,7 +86,7 @@ class NodePublisher:
         """Those that have neither started nor ended."""
         self._tasks: dict[int, GuardedTask] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
-        """Tasks whose epilog waits: until when, and for which batch."""
+        """Tasks whose shell waits: until when, and for which batch."""
         self._stepd = 0
         self._kill_at = float("inf")
         self._requests = os.open(f"{folder}/requests", os.O_RDWR | os.O_NONBLOCK)
@@ -115,7 +113,7 @@ class NodePublisher:
         for task in self._tasks.values():
             task.dismiss_guard()
         self._dismiss_starter()
-        # The last epilog goes on as we exit. If we stayed, Slurm would spend a second on killing us.
+        # The last task's shell goes on as we exit. If we stayed, Slurm would spend a second on killing us.
         for name in list_folder(self._folder):
             remove_file(f"{self._folder}/{name}")
         os.rmdir(self._folder)
@@ -123,11 +121,12 @@ class NodePublisher:
     def _serve(self) -> None:
         text = self._unfinished_request + processes.read_available(self._requests)
         *lines, self._unfinished_request = text.split(b"\n")
-        for what, task, pid in map(bytes.split, lines):
+        for what, *numbers in map(bytes.split, lines):
+            task, value, signal_number = map(int, numbers)
             if what == b"start":
-                self._start(int(task), int(pid))
+                self._start(task, value)
             else:
-                self._end(int(task))
+                self._end(task, Exit(signal=signal_number) if signal_number else Exit(code=value))
         if not self._expected:
             self._dismiss_starter()
 
@@ -143,11 +142,12 @@ class NodePublisher:
             self._source.pipes.add(task_stream(number, channel), fd)
         self._source.pids[number] = pid
 
-    def _end(self, number: int) -> None:
+    def _end(self, number: int, exit: Exit | None) -> None:
+        """Without `exit`, srun has Slurm's word for it."""
         self._expected.discard(number)
         if self._source.pids.pop(number, None) is not None:
             self._tasks[number].close_terminal()
-            self._source.pipes.task_exited(number, None)
+            self._source.pipes.task_exited(number, exit and TaskExited(number, exit, time.time_ns()))
             self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
         if not (self._expected or self._source.pids):
             self._ended.clear()
@@ -164,18 +164,20 @@ class NodePublisher:
                 released.append(number)
         for number in released:
             del self._ended[number]
-            self._tasks[number].release_epilog()
-        if released:
-            self._source.uplink.send(TasksEnded(publisher.step, publisher.source, released))
+            self._tasks[number].release_shell()
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
-        """For ends that no epilog tells of. Without cgroups, nothing else would end this process."""
-        for number in [number for number in self._source.pids if self._tasks[number].has_long_gone(now)]:
-            self._end(number)
-        if self._stepd and processes.start_time(self._stepd) is None:
-            for number in list(self._expected):
-                self._end(number)
+        """For shells that were killed. Without cgroups, nothing else would end this process."""
+        self._serve()
+        for number in [number for number in self._source.pids if not self._tasks[number].runs()]:
+            self._end(number, None)
+        if self._expected and self._stepd:
+            # All of a node's tasks are forked before any of them starts.
+            others = set(processes.process_tree().get(self._stepd, ()))
+            if not processes.family(others - {task.shell for task in self._tasks.values()}, {}):
+                for number in list(self._expected):
+                    self._end(number, None)
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
 
@@ -192,8 +194,9 @@ class NodePublisher:
             self._signal(order.signal)
 
     def _signal(self, number: int) -> None:
-        pids = [pid for task, pid in self._source.pids.items() if self._tasks[task].runs()]
-        processes.signal_all(processes.family(pids), number)
+        """Spares the shells, so that each can still report how its task ended."""
+        shells = {pid for task, pid in self._source.pids.items() if self._tasks[task].runs()}
+        processes.signal_all(processes.family(shells) - shells, number)
 
     def _refuse_input(self, feed: Feed) -> None:
         """Input is Slurm's to carry."""

@@ -14,7 +14,7 @@ from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream
 from stepwire.schemas.jobs import JobFacts
-from stepwire.schemas.messages import JoinStep, SrunReport, StepNews, StepStarted, TasksEnded
+from stepwire.schemas.messages import JoinStep, SrunReport, StepNews, StepStarted
 from stepwire.schemas.specs import Process, StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import StoredStep, Verdict
@@ -34,7 +34,6 @@ class _Launch:
         self.step: HostedStep | None = None
         self.route: bytes | None = None
         self.told = StepNews()
-        self.ended_tasks: set[int] = set()
         self.unpublished: set[int] = set()
         self.over_since: float | None = None
         """When the real srun was known to have ended."""
@@ -54,7 +53,6 @@ class SlurmSteps:
         self._describe = describe
         self._launches: dict[int, _Launch] = {}
         hub.dispatcher.on(JoinStep, self._join, NODES)
-        hub.dispatcher.on(TasksEnded, self._tasks_ended, NODES)
         hub.dispatcher.on(SrunReport, self._report)
 
     def recover(self) -> None:
@@ -131,12 +129,6 @@ class SlurmSteps:
     def _join(self, call: Call, join: JoinStep) -> StepStarted:
         return StepStarted(self._open(join).key)
 
-    def _tasks_ended(self, call: Call, ended: TasksEnded) -> None:
-        step = self._host.running(ended.step)
-        step.check_sender(call, ended.source)
-        if launch := self._find(step.stored.token):
-            launch.ended_tasks.update(task for task in ended.tasks if task < step.state.info.task_count)
-
     def _report(self, call: Call, report: SrunReport) -> StepNews:
         launch = self._find(report.launch)
         if launch is None:
@@ -176,12 +168,9 @@ class SlurmSteps:
         step = launch.step
         if step is None:
             return StepNews(archiving=False)
-        tasks = step.state.tasks
-        launch.ended_tasks = {task for task in launch.ended_tasks if not (task in tasks and tasks[task].exit)}
         failing = bool(self._archiver.trouble or step.live.trouble)
         return StepNews(
             step.key,
-            sorted(launch.ended_tasks),
             terminating=any(order.action == "terminate" for order in step.stored.orders),
             listed=failing or self._archiver.copied(step.key) > 0,
             archiving=not (self._archiver.complete(step.key) or launch.released),

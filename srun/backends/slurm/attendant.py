@@ -48,7 +48,6 @@ _ARCHIVE_SECONDS = 30.0
 _ESCALATE_SECONDS = 3.0
 _ALWAYS_SAID = ("silent", "files")
 _OWN_NOTICES = ("slurm", "cancel", "disconnect")
-_EPILOG_NOISE = (b"/epilog.sh]", b"TaskEpilog failed status=-1")
 _WARNINGS = {
     "missing": "Stepwire cannot be started on {}, whose output takes Slurm's own path",
     "pipes": "no pipes can be made in the runtime folder of {}, whose output takes Slurm's own path",
@@ -144,11 +143,9 @@ class Attendant:
             self._show([], time.time_ns())  # time passes for unfinished lines
         if self._subscriber:
             self._subscriber.doubt()
-        if quiet:
-            self._report_exits(self.endings.successes(reporter.news.ended_tasks, now))
-            if self._readers and launched.has_ended():  # and something that it started holds its pipes
-                for fd in list(self._readers):
-                    self._take_pieces(self._readers.pop(fd).feed(b""))
+        if quiet and self._readers and launched.has_ended():  # something that it started holds its pipes
+            for fd in list(self._readers):
+                self._take_pieces(self._readers.pop(fd).feed(b""))
         if reporter.overflowed and self.merge:
             reporter.overflowed = False
             self._note_overflow(self.merge.state)
@@ -351,10 +348,7 @@ class Attendant:
 
     def _take_slurms_words(self, words: SlurmText, now_ns: int) -> None:
         """They follow what the tasks wrote before."""
-        lines = words.data.splitlines(keepends=True)
-        text = b"".join(line for line in lines if not any(noise in line for noise in _EPILOG_NOISE))
-        if not text:
-            return
+        text = words.data
         self._catch_up(lambda delivery: delivery.time_ns > now_ns)
         failures = self.endings.read(text)
         self._show([TaskExited(task, exit, now_ns) for task, exit in failures.items()])

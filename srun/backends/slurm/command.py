@@ -9,7 +9,6 @@ from msgspec import Struct
 from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
-    SCRIPTS,
     NodeLink,
     bootstrap,
     node_python,
@@ -82,7 +81,8 @@ def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
         and all(_makes_folder(os.path.join(route.base, route.pattern), options.jobid) for route in routes)
     )
     labelled = not (mirrored or _has_one_task(options))
-    return Route(published=not in_container(options), mirrored=mirrored, labelled=labelled)
+    published = not in_container(options) and os.path.exists("/bin/bash")
+    return Route(published=published, mirrored=mirrored, labelled=labelled)
 
 
 def step_name(options: Options, in_job: bool) -> str:
@@ -119,8 +119,7 @@ def real_srun(
     """task.sh reads the SLURM_STEPWIRE_ variables, and removes them."""
     environment = _caller_environment(options, environ)
     runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
-    told = {"FOLDER": f"{runtime}/stepwire-{link.launch:x}", "SCRIPTS": SCRIPTS}
-    told["EPILOG"] = real_flag(options, "task-epilog") or environ.get("SLURM_TASK_EPILOG", "")
+    told = {"FOLDER": f"{runtime}/stepwire-{link.launch:x}"}
     told["LABELIO"] = "1" if options.label else environ.get("SLURM_LABELIO", "")
     flags = list(options.passthrough)
     if not options.job_name or "job_name" in options.inherited:
@@ -136,14 +135,13 @@ def real_srun(
         flags += [b"--%b=all" % name.encode() for name in ("output", "error") if name in options.inherited]
     if route.published:
         environment[LINK_VARIABLE.encode()] = to_text(link).encode()
-        flags.append(os.fsencode(f"--task-epilog={SCRIPTS}/epilog.sh"))
         if options.forward_ray:
             environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
     environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
     # Bash, unlike dash, hands exported functions on. A container may have only sh.
-    shell = (
-        [b"/bin/sh"] if in_container(options) or not os.path.exists("/bin/bash") else [b"/bin/bash", b"-p"]
-    )
-    task = [*shell, b"-c", shell_script("task.sh"), b"stepwire-task", os.fsencode(node_python())]
+    shell, script = [b"/bin/sh"], shell_script("task.sh")
+    if route.published:
+        shell, script = [b"/bin/bash", b"-p"], script + b"\n" + shell_script("published_task.sh")
+    task = [*shell, b"-c", script, b"stepwire-task", os.fsencode(node_python())]
     task += [bootstrap("stepwire.daemons.slurm.publisher").encode(), *options.argv]
     return [os.fsencode(require_real("srun")), *flags, *task], environment

@@ -18,8 +18,6 @@ CANCELLATION = re.compile(rb"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT [^\n]* 
 _ABORTED = re.compile(rb"^srun: (?:Job step aborted|forcing job termination|sending Ctrl-C)", re.MULTILINE)
 _GAVE_UP = re.compile(rb"^srun: error: (?:Timed out waiting|Node failure|Application launch)", re.MULTILINE)
 OUT_OF_MEMORY = b"Out Of Memory"
-_REPORT_SECONDS = 0.3
-"""How long Slurm's word of a failure may take after the node's word that the task has ended."""
 
 
 @cache
@@ -35,7 +33,6 @@ class Endings:
         """The step's state and the reason, where the exits do not decide that."""
         self.aborted = False
         self._gave_up = self._waited = False
-        self._ended_at: dict[int, float] = {}
 
     @property
     def worth_a_summary(self) -> bool:
@@ -65,15 +62,6 @@ class Endings:
                     continue
         self.exits |= failures
         return failures
-
-    def successes(self, ended: Iterable[int], now: float) -> dict[int, Exit]:
-        """Those of the tasks that their nodes have seen end, of which Slurm has said nothing in time."""
-        self._ended_at = {task: self._ended_at.get(task, now) for task in ended if task not in self.exits}
-        found = {task: Exit() for task, at in self._ended_at.items() if now - at >= _REPORT_SECONDS}
-        if self.aborted:
-            return {}  # it keeps quiet about tasks that it has killed itself
-        self.exits |= found
-        return found
 
     def rest(self, tasks: Iterable[int], srun: Exit) -> dict[int, Exit]:
         """Once the real srun has ended: the other tasks' exits, as far as they can be known."""

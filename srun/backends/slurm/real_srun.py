@@ -56,6 +56,7 @@ def _job_facts(options: Options, environ: Mapping[str, str], job: int | None, na
         id=job or 0,
         name=(job_name if job else "") or name,
         user=user_name(),
+        sluid=environ.get("SLURM_JOB_SLUID", "") if job else "",
         array_job=int(array) if in_array else None,
         array_index=int(index) if in_array else None,
     )
