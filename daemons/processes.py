@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cache
 
+from stepwire.daemons.node.stand_in import first_environment as first_environment
+from stepwire.daemons.node.stand_in import read_proc as read_proc
 from stepwire.schemas.specs import Owner
 
 _PR_SET_PDEATHSIG = 1
@@ -87,20 +89,6 @@ def family(roots: Iterable[int], children: dict[int, list[int]] | None = None) -
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-
-
-def read_proc(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def first_environment(pid: int) -> dict[bytes, bytes]:
-    """What the process was started with, whatever it has changed since."""
-    entries = (entry.partition(b"=") for entry in read_proc(pid, "environ").split(b"\0"))
-    return {name: value for name, equals, value in entries if name and equals}
 
 
 def undo_locale_coercion() -> None:

@@ -46,7 +46,6 @@ class StepHost:
         self.on_event: list[Callable[[HostedStep, Frame], None]] = []
         self.on_ended: list[Callable[[HostedStep], None]] = []
         self.on_released: list[Callable[[HostedStep], None]] = []
-        self.recoverable = True
         self.durable = True
         """Whether journals are synced. A copy that is only passing through need not be."""
         self._home = home

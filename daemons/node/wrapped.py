@@ -10,8 +10,7 @@ from stepwire.daemons import processes
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.node.standing_in import become
-from stepwire.daemons.node.witness import Witness
+from stepwire.daemons.node.stand_in import Witness, become
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import Order
@@ -82,7 +81,7 @@ class WrappedTask:
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(self.theirs[0], 1)
             os.dup2(self.theirs[1], 2)
-            become(argv, environment)
+            become(list(argv), dict(environment))
         for fd in set(self.theirs):
             os.close(fd)
 

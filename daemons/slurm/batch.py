@@ -18,8 +18,7 @@ from stepwire.daemons import processes
 from stepwire.daemons.home import host_name
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
-from stepwire.daemons.node.standing_in import become, end_like
-from stepwire.daemons.node.witness import Witness
+from stepwire.daemons.node.stand_in import CATCHABLE, Witness, become, end_like
 from stepwire.daemons.slurm.job_folder import (
     SCRIPT_END,
     SCRIPT_LAUNCH,
@@ -50,8 +49,6 @@ SCRIPT_MARK = b"#STEPWIRE: the submitted script follows\n"
 _CHECK_SECONDS = 1.0
 _TOGETHER_SECONDS = 1.0
 _COLLECTOR_SILENCE_SECONDS = 4.0
-_SENT_BY_TIMER = -2
-_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class BatchTask(Struct, frozen=True, kw_only=True):
@@ -72,7 +69,7 @@ class _Script:
         self.program, self.argv, self.environment = program, argv, environment
         self.outputs: dict[int, int] = {}
         self.pid = 0
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._witness: Witness | None = None
         self._got: dict[int, float] = {}
 
@@ -91,7 +88,7 @@ class _Script:
 
     def wait(self, seconds: float) -> Exit | None:
         assert self._witness
-        if (got := signal.sigtimedwait(_SIGNALS, seconds)) and got.si_code != _SENT_BY_TIMER:
+        if got := signal.sigtimedwait(CATCHABLE, seconds):
             self._got[got.si_signo] = time.monotonic()
             ours = got.si_signo == signal.SIGCHLD and got.si_code > 0
             if not (ours or self._witness.also_got(got.si_signo)):
@@ -206,9 +203,7 @@ def _run(script: _Script, task: BatchTask) -> Exit:
         script.become()
     with suppress(OSError):
         replace_file(folder.script_pid_path, b"%d" % script.pid)
-    timer = processes.ResumeTimer()
     while (exit := script.wait(_CHECK_SECONDS)) is None:
-        timer.postpone()
         ensure_keeper(folder)
     with suppress(OSError):
         if os.path.isdir(folder.path):
@@ -263,4 +258,4 @@ def main() -> None:
     exit = _run(_Script(program, argv, environment), task)
     if extracted:
         remove_file(extracted)
-    end_like(exit)
+    end_like(exit.code, exit.signal)

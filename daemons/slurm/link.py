@@ -54,8 +54,17 @@ def shell_script(name: str) -> bytes:
         return b"\n".join(line for line in lines if line and not line.startswith(b"#"))
 
 
-def bootstrap(module: str, *, run: bool = True, otherwise: str = "sys.exit(3)") -> str:
+def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
     """Code for `python -E -c`. It finds our packages as this process does, and never the job's own files."""
     quicken = "try: from stepwire.daemons.startup import quicken; quicken()\nexcept ImportError: pass"
     load = f"try: from {module} import main\nexcept ImportError: {otherwise}"
-    return f"import sys\nsys.path[:1] = {added_paths()!a}\n{quicken}\n{load}" + ("\nmain()" if run else "")
+    return f"import sys\nsys.path[:1] = {added_paths()!a}\n{quicken}\n{load}\nmain()"
+
+
+def task_parent_code() -> str:
+    """For `python -E -S -c`. The folder of our package is searched for nothing else."""
+    package = os.path.dirname(sys.modules["stepwire"].__path__[0])
+    return (
+        f"import sys\nsys.path[:1] = {added_paths()!a}\nsys.path.append({package!a})\nimport stepwire\n"
+        "del sys.path[-1]\nfrom stepwire.daemons.slurm.task_parent import main\nmain()"
+    )

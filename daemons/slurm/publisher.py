@@ -1,22 +1,23 @@
-"""The one publisher on a node of a real Slurm's step. published_task.sh starts it.
-
-It is not the tasks' parent, and they do not depend on it: see guard.sh.
-"""
+"""The one publisher on a node of a real Slurm's step. The tasks' parents start it, and can do without it."""
 
 import os
+import select
 import signal
-import sys
+import socket
 import time
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from stepwire.daemons import processes
+from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.source import FileReader, Source
-from stepwire.daemons.slurm import slurm_path
-from stepwire.daemons.slurm.guarded_task import GuardedTask
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
-from stepwire.fabric.disk import list_folder, remove_file
+from stepwire.daemons.slurm.marks import hello_packet
+from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
+from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN
+from stepwire.fabric.disk import remove_file, write_all
 from stepwire.fabric.diverting import DivertingPublisher
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
@@ -32,42 +33,69 @@ _LAST_WORDS_SECONDS = 0.3
 class _Diversion:
     """Sends batches through a task's stdout as Slurm made it, without ever blocking."""
 
-    def __init__(self, source: Source, publisher: DivertingPublisher, identity: str) -> None:
+    def __init__(self, source: Source, publisher: DivertingPublisher, identity: str, fd: int) -> None:
         self._source = source
         self._publisher = publisher
         self._identity: str | None = identity
         self._pending = bytearray()
-        self.fd: int | None = None
+        self._fd = fd
+        self._waiter = select.poll()
+        self._waiter.register(fd, select.POLLOUT)
 
     def pump(self) -> None:
         publisher = self._publisher
-        if self.fd is None or not (publisher.diverted or self._pending):
+        if not (publisher.diverted or self._pending):
             return
         if self._identity:
-            why: slurm_path.Why = "stalled" if publisher.answered else "unreachable"
-            self._pending += slurm_path.hello_packet(why, self._identity)
+            self._pending += hello_packet("stalled" if publisher.answered else "unreachable", self._identity)
             self._identity = None
-        while publisher.diverted:
-            self._pending += slurm_path.batch_packet(publisher.diverted.pop(0))
+        self._pending += b"".join(map(batch_packet, publisher.diverted))
+        publisher.diverted.clear()
         try:
-            del self._pending[: os.write(self.fd, self._pending)]
-        except BlockingIOError:
-            pass
+            # The task's parent shares the descriptor's flags, so it stays blocking, and gets what fits.
+            while self._pending and self._waiter.poll(0):
+                del self._pending[: os.write(self._fd, self._pending[: select.PIPE_BUF])]
         except OSError:
             self._pending.clear()
         publisher.diversion_full = bool(self._pending)
-        self._source.writers.pop(self.fd, None)
+        self._source.writers.pop(self._fd, None)
         if self._pending:
-            self._source.writers[self.fd] = self.pump
+            self._source.writers[self._fd] = self.pump
+
+
+class _Task:
+    def __init__(self, link: socket.socket, slurms: list[int]) -> None:
+        """`slurms` are the stdout and stderr that Slurm has made for it."""
+        self.link = link
+        self.slurms = slurms
+        self._echoes: dict[int, Echo | None] = {}
+
+    def tell(self, word: bytes) -> None:
+        with suppress(OSError):
+            self.link.send(word)
+
+    def mirror(self, channel: int, data: memoryview) -> bool:
+        """False once nothing reads that any more. Any other failure is that of Slurm's file."""
+        if channel not in self._echoes:
+            self._echoes[channel] = Echo.for_descriptor(self.slurms[channel], os.environ)
+        if echo := self._echoes[channel]:
+            echo.note([data])
+        try:
+            write_all(self.slurms[channel], [data])
+        except OSError as error:
+            return not isinstance(error, BrokenPipeError)
+        return True
 
 
 class NodePublisher:
-    def __init__(self, folder: str, link: NodeLink, identity: str) -> None:
-        self._folder = folder
+    def __init__(
+        self, listener: socket.socket, address: str, link: NodeLink, identity: str, stepd: int
+    ) -> None:
+        self._listener = listener
+        self._address = address
         self._link = link
         self._identity = identity
-        self._starter: int | None = os.getppid()
-        join = slurm_path.parse_identity(link.launch, identity)
+        join = parse_identity(link.launch, identity)
         self._publisher = DivertingPublisher(
             join.step, join.source, time.monotonic(), lossless=not link.mirrored
         )
@@ -81,25 +109,24 @@ class NodePublisher:
             publisher=self._publisher,
             join=join,
         )
-        self._diversion = _Diversion(source, self._publisher, identity)
+        self._diversion: _Diversion | None = None
         self._expected = set(join.tasks)
-        """Those that have neither started nor ended."""
-        self._tasks: dict[int, GuardedTask] = {}
+        """Those that have not come yet."""
+        self._tasks: dict[int, _Task] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
-        """Tasks whose shell waits: until when, and for which batch."""
-        self._stepd = 0
+        """Tasks whose parent waits: until when, and for which batch."""
+        self._stepd = stepd
         self._kill_at = float("inf")
-        self._requests = os.open(f"{folder}/requests", os.O_RDWR | os.O_NONBLOCK)
-        self._unfinished_request = b""
-        source.readers[self._requests] = self._serve
+        source.readers[listener.fileno()] = self._accept
         source.on_order = self._obey
         source.on_feed = self._refuse_input
-        source.pipes.on_close = lambda stream: self._tasks[stream >> 1].close_channel(stream & 1)
+        source.pipes.on_close = lambda stream: self._tasks[stream >> 1].tell(b"%d" % (stream & 1))
         if link.mirrored:
             source.pipes.mirror = lambda stream, data: self._tasks[stream >> 1].mirror(stream & 1, data)
 
     def run(self) -> None:
-        source, publisher, timer, check_at = self._source, self._publisher, processes.ResumeTimer(), 0.0
+        source, publisher, timer = self._source, self._publisher, processes.ResumeTimer()
+        check_at = time.monotonic() + _CHECK_SECONDS
         while not (source.done and publisher.delivered):
             now = time.monotonic()
             if now >= check_at:
@@ -107,85 +134,77 @@ class NodePublisher:
                 timer.postpone()
                 self._check(now)
             source.turn(min(check_at, self._release_ended(now)))
-            if self._link.mirrored:
-                publisher.diverted.clear()
-            self._diversion.pump()
-        for task in self._tasks.values():
-            task.dismiss_guard()
-        self._dismiss_starter()
-        # The last task's shell goes on as we exit. If we stayed, Slurm would spend a second on killing us.
-        for name in list_folder(self._folder):
-            remove_file(f"{self._folder}/{name}")
-        os.rmdir(self._folder)
-
-    def _serve(self) -> None:
-        text = self._unfinished_request + processes.read_available(self._requests)
-        *lines, self._unfinished_request = text.split(b"\n")
-        for what, *numbers in map(bytes.split, lines):
-            task, value, signal_number = map(int, numbers)
-            if what == b"start":
-                self._start(task, value)
+            if self._diversion:
+                self._diversion.pump()
             else:
-                self._end(task, Exit(signal=signal_number) if signal_number else Exit(code=value))
+                publisher.diverted.clear()
+        for number in self._ended:
+            self._tasks[number].tell(EXIT_LAST)
+
+    def _accept(self) -> None:
+        link = self._listener.accept()[0]
+        self._source.readers[link.fileno()] = partial(self._start, link)
+
+    def _start(self, link: socket.socket) -> None:
+        del self._source.readers[link.fileno()]
+        try:
+            hello, fds, _, _ = socket.recv_fds(link, 64, 4)
+            number, parent = map(int, hello.split())
+            link.send(b"%b %d" % (RUN, os.getpid()))
+        except (OSError, ValueError):  # its parent has been killed, or has waited in vain
+            return
+        self._tasks[number] = _Task(link, fds[2:])
+        if self._diversion is None and not self._link.mirrored:
+            self._diversion = _Diversion(self._source, self._publisher, self._identity, fds[2])
+        for channel in (STDOUT, STDERR):
+            self._source.pipes.add(task_stream(number, channel), fds[channel])
+        self._source.pids[number] = parent
+        self._source.readers[link.fileno()] = partial(self._end, number)
+        self._expect_no_more({number})
+
+    def _expect_no_more(self, numbers: set[int]) -> None:
+        self._expected -= numbers
         if not self._expected:
-            self._dismiss_starter()
+            self._source.readers.pop(self._listener.fileno(), None)
+            remove_file(self._address)
+            self._finish_if_last()
 
-    def _start(self, number: int, pid: int) -> None:
-        self._expected.discard(number)
-        self._stepd = self._stepd or int((processes.stat_fields(pid) or [b"", b"0"])[1])
-        task = self._tasks[number] = GuardedTask(f"{self._folder}/{number}", pid)
-        if self._diversion.fd is None and not self._link.mirrored:
-            self._diversion.fd = task.open_slurms(STDOUT, os.O_NONBLOCK)
-        marks = slurm_path.plain_marks("killed", self._identity) if not self._link.mirrored else (b"", b"")
-        pipes = task.start(marks, mirrored=self._link.mirrored)
-        for channel, fd in zip((STDOUT, STDERR), pipes, strict=True):
-            self._source.pipes.add(task_stream(number, channel), fd)
-        self._source.pids[number] = pid
+    def _end(self, number: int) -> None:
+        """If its parent was killed, srun has Slurm's word for how it ended."""
+        link, event = self._tasks[number].link, None
+        del self._source.readers[link.fileno()], self._source.pids[number]
+        with suppress(OSError, ValueError):
+            event = TaskExited(number, Exit(*map(int, link.recv(64).split(b" "))), time.time_ns())
+        self._source.pipes.task_exited(number, event)
+        self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+        self._finish_if_last()
 
-    def _end(self, number: int, exit: Exit | None) -> None:
-        """Without `exit`, srun has Slurm's word for it."""
-        self._expected.discard(number)
-        if self._source.pids.pop(number, None) is not None:
-            self._tasks[number].close_terminal()
-            self._source.pipes.task_exited(number, exit and TaskExited(number, exit, time.time_ns()))
-            self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+    def _finish_if_last(self) -> None:
         if not (self._expected or self._source.pids):
-            self._ended.clear()
             self._publisher.ending = True
             self._source.finish()
 
     def _release_ended(self, now: float) -> float:
         """Slurm must hear of each end soon, for -K and -W. Returns when to call again."""
-        publisher, released = self._publisher, []
-        for number, (deadline, batch) in self._ended.items():
+        publisher = self._publisher
+        if publisher.ending:
+            return float("inf")
+        for number, (deadline, batch) in list(self._ended.items()):
             if batch is None and not self._source.pipes.exit_pending(number):
                 self._ended[number] = deadline, (batch := publisher.ask_for_receipt())
             if now >= deadline or (batch is not None and publisher.has_passed_on(batch)):
-                released.append(number)
-        for number in released:
-            del self._ended[number]
-            self._tasks[number].release_shell()
+                del self._ended[number]
+                self._tasks[number].tell(EXIT)
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
-        """For shells that were killed. Without cgroups, nothing else would end this process."""
-        self._serve()
-        for number in [number for number in self._source.pids if not self._tasks[number].runs()]:
-            self._end(number, None)
-        if self._expected and self._stepd:
-            # All of a node's tasks are forked before any of them starts.
-            others = set(processes.process_tree().get(self._stepd, ()))
-            if not processes.family(others - {task.shell for task in self._tasks.values()}, {}):
-                for number in list(self._expected):
-                    self._end(number, None)
+        if self._expected and not self._source.pids:
+            # Slurm forks all of a node's tasks before any starts, so those that are gone will not come.
+            children = processes.process_tree().get(self._stepd, ())
+            if not processes.family(children, {}):
+                self._expect_no_more(set(self._expected))
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
-
-    def _dismiss_starter(self) -> None:
-        """The shell that would answer the tasks in our place."""
-        if self._starter == os.getppid():
-            processes.signal_all([self._starter], signal.SIGKILL)
-        self._starter = None
 
     def _obey(self, order: Order) -> None:
         if order.action == "terminate":
@@ -194,9 +213,9 @@ class NodePublisher:
             self._signal(order.signal)
 
     def _signal(self, number: int) -> None:
-        """Spares the shells, so that each can still report how its task ended."""
-        shells = {pid for task, pid in self._source.pids.items() if self._tasks[task].runs()}
-        processes.signal_all(processes.family(shells) - shells, number)
+        """Spares the parents, so that each can still report how its task ended."""
+        parents = set(self._source.pids.values())
+        processes.signal_all(processes.family(parents) - parents - {os.getpid()}, number)
 
     def _refuse_input(self, feed: Feed) -> None:
         """Input is Slurm's to carry."""
@@ -226,16 +245,13 @@ def _file_readers(link: NodeLink, join: JoinStep) -> list[FileReader]:
     return [Forwarder(link.forwarding, join.step.job, os.environb, os.fsdecode(link.home))]
 
 
-def main() -> None:
-    """Arguments: the folder with the tasks' pipes, and the node's place in the step."""
-    folder, identity = sys.argv[1:]
+def publish(listener: int, address: str, identity: str, slurmstepd: int) -> None:
+    """`listener` is the socket at `address`, to which the parents of the node's tasks connect."""
     processes.ignore_signals()
-    processes.close_descriptors()
+    processes.close_descriptors([listener])
     os.setsid()
+    processes.set_title("stepd")
     processes.raise_file_limit()
     processes.use_all_cpus()
-    if not os.path.exists(f"{folder}/off"):  # the tasks have waited in vain, and run without us
-        link = Codec[NodeLink](NodeLink).decode(from_text(os.environ[LINK_VARIABLE]))
-        with suppress(FileNotFoundError):  # a cleaner of /tmp has taken the folder
-            NodePublisher(folder, link, identity).run()
-    os._exit(0)
+    link = Codec[NodeLink](NodeLink).decode(from_text(os.environ[LINK_VARIABLE]))
+    NodePublisher(socket.socket(fileno=listener), address, link, identity, slurmstepd).run()

@@ -1,30 +1,23 @@
-"""What nodes tell srun through the real srun's own output, and how srun takes that apart. No I/O.
-
-A packet is START, a kind, text without control characters, END and a newline. Slurm may cut it anywhere
-and put labels in. After PLAIN and a newline, all of that stream is the task's own output.
-"""
+"""Taking the real srun's output apart: Slurm's words, the tasks' output, and the nodes' packets. No I/O."""
 
 import base64
 import re
-from typing import Literal
 
 from msgspec import Struct
 
+from stepwire.daemons.slurm.marks import END, PLAIN, START
 from stepwire.schemas import limits
 from stepwire.schemas.errors import Malformed
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.messages import JoinStep
 from stepwire.schemas.wire import Buffer
 
-START, END, PLAIN = b"\x1e", b"\x1f", b"\x1c"
 _PIECE_BYTES = 1024
 _PACKET_BYTES = 2 * limits.BATCH_BYTES
 _MARK = re.compile(b"[%b%b%b]" % (START, END, PLAIN))
 _RUN_OF_ONE_TASK = re.compile(rb"( *([0-9]{1,9}): ).*\n(?:\1.*\n)*|.*\n")
 _FULL_PIECE = re.compile(rb"(?m)^(.{%d})\n" % _PIECE_BYTES)
 _SRUN_LINE = re.compile(rb"(srun: .*\n)")
-
-Why = Literal["unreachable", "stalled", "missing", "pipes", "killed", "chosen"]
 
 
 class Hello(Struct, frozen=True):
@@ -71,15 +64,6 @@ def parse_identity(launch: int, text: str) -> JoinStep:
         )
     except ValueError:
         raise Malformed("the launcher did not tell a task its place in the step") from None
-
-
-def hello_packet(why: Why, identity: str) -> bytes:
-    return START + f"H{why} {identity}".encode() + END + b"\n"
-
-
-def plain_marks(why: Why, identity: str) -> tuple[bytes, bytes]:
-    """What comes before a task's own output, on stdout and on stderr."""
-    return hello_packet(why, identity) + PLAIN + b"\n", PLAIN + b"\n"
 
 
 def batch_packet(batch: Buffer) -> bytes:

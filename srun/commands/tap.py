@@ -7,7 +7,7 @@ import click
 
 from stepwire.daemons.node.bypass import warn
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.node.standing_in import become, end_like
+from stepwire.daemons.node.stand_in import become, end_like
 from stepwire.daemons.node.wrapped import WrappedTask
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas import limits
@@ -53,4 +53,5 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
         become(argv, environment)
 
     join = partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
-    end_like(WrappedTask(me.rank, mirrored=True).run(argv, environment, join))
+    exit = WrappedTask(me.rank, mirrored=True).run(argv, environment, join)
+    end_like(exit.code, exit.signal)

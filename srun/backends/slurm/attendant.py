@@ -50,7 +50,7 @@ _ALWAYS_SAID = ("silent", "files")
 _OWN_NOTICES = ("slurm", "cancel", "disconnect")
 _WARNINGS = {
     "missing": "Stepwire cannot be started on {}, whose output takes Slurm's own path",
-    "pipes": "no pipes can be made in the runtime folder of {}, whose output takes Slurm's own path",
+    "pipes": "no socket can be made in the runtime folder of {}, whose output takes Slurm's own path",
     "unreachable": "{} cannot reach the collector, so its output takes Slurm's own path: "
     "set STEPWIRE_LISTEN to an interface, and STEPWIRE_PORTS to ports, that it can reach",
 }

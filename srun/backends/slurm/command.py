@@ -10,9 +10,9 @@ from stepwire.daemons.jobs.environment import encoded
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
     NodeLink,
-    bootstrap,
     node_python,
     shell_script,
+    task_parent_code,
     to_text,
 )
 from stepwire.schemas.patterns import is_per_task
@@ -81,8 +81,7 @@ def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
         and all(_makes_folder(os.path.join(route.base, route.pattern), options.jobid) for route in routes)
     )
     labelled = not (mirrored or _has_one_task(options))
-    published = not in_container(options) and os.path.exists("/bin/bash")
-    return Route(published=published, mirrored=mirrored, labelled=labelled)
+    return Route(published=not in_container(options), mirrored=mirrored, labelled=labelled)
 
 
 def step_name(options: Options, in_job: bool) -> str:
@@ -119,7 +118,7 @@ def real_srun(
     """task.sh reads the SLURM_STEPWIRE_ variables, and removes them."""
     environment = _caller_environment(options, environ)
     runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
-    told = {"FOLDER": f"{runtime}/stepwire-{link.launch:x}"}
+    told = {"SOCKET": f"{runtime}/stepwire-{link.launch:x}"}
     told["LABELIO"] = "1" if options.label else environ.get("SLURM_LABELIO", "")
     flags = list(options.passthrough)
     if not options.job_name or "job_name" in options.inherited:
@@ -139,9 +138,9 @@ def real_srun(
             environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
     environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
     # Bash, unlike dash, hands exported functions on. A container may have only sh.
-    shell, script = [b"/bin/sh"], shell_script("task.sh")
-    if route.published:
-        shell, script = [b"/bin/bash", b"-p"], script + b"\n" + shell_script("published_task.sh")
-    task = [*shell, b"-c", script, b"stepwire-task", os.fsencode(node_python())]
-    task += [bootstrap("stepwire.daemons.slurm.publisher").encode(), *options.argv]
+    shell = (
+        [b"/bin/sh"] if in_container(options) or not os.path.exists("/bin/bash") else [b"/bin/bash", b"-p"]
+    )
+    task = [*shell, b"-c", shell_script("task.sh"), b"stepwire-task", os.fsencode(node_python())]
+    task += [task_parent_code().encode(), *options.argv]
     return [os.fsencode(require_real("srun")), *flags, *task], environment

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NoReturn
 
 from stepwire.daemons.home import slurm_root
-from stepwire.daemons.node.witness import Witness
+from stepwire.daemons.node.stand_in import Witness
 from stepwire.fabric.disk import LocalDisk, write_all
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.ids import StepKey

@@ -1,0 +1,122 @@
+"""For a process that a launcher takes for the task: passing signals on, and ending as the task has.
+
+Each task on Slurm has such a process, so this imports next to nothing. `signal` would bring `enum` along.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+CATCHABLE: set[int] = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
+_SPREAD_SECONDS = 0.02
+"""How long a sender may take to go from one process of a family to the next."""
+
+
+def read_proc(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def first_environment(pid: int) -> dict[bytes, bytes]:
+    """What the process was started with, whatever it has changed since."""
+    entries = (entry.partition(b"=") for entry in read_proc(pid, "environ").split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+class Witness:
+    """Tells a signal that was meant for this process alone from one that its child has had as well.
+
+    It is an idle child, placed as the other one is. It blocks all signals, so /proc lists those it got.
+    """
+
+    def __init__(self, *, own_session: bool = False) -> None:
+        self._own_session = own_session
+        self._unclaimed: set[int] = set()
+        self._pid, self._input = self._start()
+
+    def also_got(self, number: int) -> bool:
+        """To be asked once for each signal that this process gets."""
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)  # no handler may ask meanwhile
+        if number not in self._unclaimed:
+            time.sleep(_SPREAD_SECONDS)
+            if pending := self._pending():
+                successor = self._start()
+                self._unclaimed |= pending | self._pending()
+                self.close()
+                self._pid, self._input = successor
+        got = number in self._unclaimed
+        self._unclaimed.discard(number)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        return got
+
+    def close(self) -> None:
+        if self._pid:
+            os.close(self._input)
+            try:
+                if not os.waitpid(self._pid, os.WNOHANG)[0]:
+                    os.kill(self._pid, _signal.SIGKILL)
+                    os.waitpid(self._pid, 0)
+            except ChildProcessError:
+                pass  # somebody has killed it, and it was reaped
+            self._pid = 0
+
+    def _pending(self) -> set[int]:
+        words = read_proc(self._pid, "status").partition(b"ShdPnd:")[2].split()
+        mask = int(words[0], 16) if words else 0
+        return {number for number in CATCHABLE if mask >> number - 1 & 1}
+
+    def _start(self) -> tuple[int, int]:
+        theirs, ours = os.pipe()
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, theirs, 0),
+            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ]
+        try:
+            pid = os.posix_spawn(
+                "/bin/cat", ["cat"], {}, file_actions=actions, setsid=self._own_session, setsigmask=CATCHABLE
+            )
+        except OSError:
+            os.close(ours)
+            return 0, -1
+        finally:
+            os.close(theirs)
+        return pid, ours
+
+
+def restore_signals() -> None:
+    """Before an exec: Python ignores these two, and the command would inherit that."""
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
+
+
+def become(argv: list[bytes], environment: dict[bytes, bytes], program: bytes = b"") -> "NoReturn":
+    """Replaces this process with the command, or ends it as a shell would."""
+    restore_signals()
+    try:
+        os.execvpe(program or argv[0], argv, environment)
+    except (OSError, ValueError) as error:
+        from stepwire.schemas.text import printable
+
+        cause = getattr(error, "strerror", error)
+        os.write(2, f"stepwire: error: cannot run {printable(argv[0])}: {cause}\n".encode())
+        os._exit(126 if isinstance(error, PermissionError) else 127)
+
+
+def end_like(code: int, signal: int) -> "NoReturn":
+    if signal:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would take the place of the task's
+        if signal in CATCHABLE:
+            _signal.signal(signal, _signal.SIG_DFL)
+            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [signal])
+        os.kill(os.getpid(), signal)
+    os._exit(128 + signal if signal else code)
