@@ -153,8 +153,6 @@ class LoggerPool:
                 os.close(lock)
 
     def _be_logger(self, task: LoggerTask) -> None:
-        if not self._host.recoverable:  # no hub will come to take its report
-            processes.die_with_parent()
         run_logger(self._home, task)
 
     def _take(self, report: LoggerReport) -> Done:

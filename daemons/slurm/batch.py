@@ -4,6 +4,7 @@ The script writes to Slurm's files itself. Slurm kills all of a job's processes 
 one ends, so only a parent can keep the collector for the script's last lines.
 """
 
+import fcntl
 import os
 import signal
 import sys
@@ -49,6 +50,7 @@ SCRIPT_MARK = b"#STEPWIRE: the submitted script follows\n"
 _CHECK_SECONDS = 1.0
 _TOGETHER_SECONDS = 1.0
 _COLLECTOR_SILENCE_SECONDS = 4.0
+_LEAVE_SECONDS = 0.5
 
 
 class BatchTask(Struct, frozen=True, kw_only=True):
@@ -169,7 +171,7 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
 
 def _await_collector(folder: JobFolder) -> None:
     """It touches its folder for as long as it has something to finish, and removes it at the end."""
-    touched, deadline = 0, 0.0
+    touched, deadline, keeper = 0, 0.0, os.open(folder.keeper_lock, os.O_RDWR)
     with suppress(FileNotFoundError):
         while (latest := os.stat(folder.path).st_mtime_ns) != touched or time.monotonic() < deadline:
             if latest != touched:
@@ -177,6 +179,13 @@ def _await_collector(folder: JobFolder) -> None:
                 ensure_keeper(folder)
             time.sleep(0.005)
     folder.remove()
+    # If Slurm still finds a process of ours, it sleeps for a second.
+    deadline = time.monotonic() + _LEAVE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.003)
+        with suppress(BlockingIOError):
+            fcntl.flock(keeper, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            deadline = min(deadline, time.monotonic() + 0.001)
 
 
 def _warn(text: str) -> None:

@@ -103,6 +103,7 @@ class JobFolder:
         self.script_lifeline = f"{path}/script.fifo"
         self.script_pid_path = f"{path}/script.pid"
         self.follower_mark = f"{path}/following"
+        self.keeper_lock = f"{path}/keeper.lock"
         self.log = f"{path}/daemons.log"
         self.contact = local_contact(path)
         self._users_lock = f"{path}/users.lock"

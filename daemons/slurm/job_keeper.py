@@ -11,7 +11,7 @@ from stepwire.daemons.slurm.job_folder import JobFolder, remove_stale_folders
 def ensure_keeper(folder: JobFolder) -> None:
     """Cheap while one runs. The keeper is nobody's child, so no signal for the caller's family meets it."""
     with suppress(OSError):  # the job has ended, or the next call will do
-        if (lock := processes.try_lock(f"{folder.path}/keeper.lock")) is None:
+        if (lock := processes.try_lock(folder.keeper_lock)) is None:
             return
         try:
             os.waitpid(processes.fork("keeper", lambda: None if os.fork() else _keep(folder), keep=[lock]), 0)

@@ -9,12 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwire.daemons.home import Home
-from stepwire.daemons.hub.trash import Trash
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.daemons.jobs.retention import Retention
-from stepwire.daemons.processes import is_alive
 from stepwire.fabric.disk import (
-    LocalDisk,
     list_folder,
     make_private_folder,
     read_file,
@@ -24,13 +19,9 @@ from stepwire.fabric.disk import (
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import Owner
-from stepwire.schemas.stored import JOB_FORMAT, Settings, StoredJob
+from stepwire.schemas.stored import JOB_FORMAT, StoredJob
 from stepwire.schemas.wire import FileFormat
-
-_SWEEP_SECONDS = 600
-_ABANDONED_SECONDS = 30 * 86400
 
 
 class HubAddress(Struct, frozen=True):
@@ -64,16 +55,6 @@ def read_address(home: Home, owner: StepKey | int) -> HubAddress | None:
         )
     except (OSError, Malformed):
         return None
-
-
-def live_hubs(home: Home, job: int) -> set[int]:
-    """The process ids of the job's hubs on this host."""
-    addresses = (read_address(home, step) for step in Catalog(LocalDisk(home.jobs)).steps(job))
-    return {address.process.pid for address in addresses if address and is_alive(address.process)}
-
-
-def write_job(home: Home, job: Job) -> None:
-    replace_file(f"{home.jobs}/{job.id}/job", JOB_FORMAT.dumps(StoredJob(job=job)))
 
 
 def read_job(home: Home, job: int) -> StoredJob | None:
@@ -153,23 +134,3 @@ def set_aside(home: Home, folder: str, mark: int = 0) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
             raise
-
-
-def sweep(home: Home, settings: Settings, trash: Trash) -> None:
-    """Applies the total quota. No daemon is there to do it, so a hub does as it ends, every few minutes."""
-    stamp = f"{home.root}/swept"
-    if os.path.exists(stamp) and abs(time.time() - os.stat(stamp).st_mtime) < _SWEEP_SECONDS:
-        return
-    replace_file(stamp, b"")
-    catalog, busy = Catalog(LocalDisk(home.jobs)), set()
-    jobs = catalog.job_ids()
-    for step in (step for job in jobs for step in catalog.steps(job)):
-        path = address_path(home, step)
-        if (
-            os.path.exists(path)
-            and time.time() - os.stat(os.path.dirname(path)).st_mtime < _ABANDONED_SECONDS
-        ):
-            busy.add(step)
-    retention = Retention(home.jobs, settings, trash)
-    retention.survey(jobs, {step.job for step in busy}, busy)
-    retention.enforce(0, max(jobs, default=0))

@@ -91,7 +91,7 @@ class Attendant:
         """Returns how the real srun ended, once the job's own output is complete."""
         while self._readers:
             self._turn()
-        self._exit = exit = self._launched.wait() or self._worst_exit()
+        self._exit = exit = self.endings.of_srun(self._launched.wait() or self._worst_exit())
         self._report_end(exit)
         self._await_journal()
         self.output.close()
@@ -234,7 +234,8 @@ class Attendant:
         if not isinstance(item, Notice):
             return not self._launched.route.mirrored
         if item.kind == "cut":
-            first = self._exit is not None and "cut" not in self._said and not self.reporter.unpublished
+            unexpected = not (self.endings.forced or self.reporter.unpublished)
+            first = unexpected and self._exit is not None and "cut" not in self._said
             self._said |= {"cut"} if first else set()
             return first
         if item.kind in _OWN_NOTICES or item.text in self._said:

@@ -32,6 +32,9 @@ class Endings:
         self.verdict: tuple[str, str] | None = None
         """The step's state and the reason, where the exits do not decide that."""
         self.aborted = False
+        self.forced = False
+        """The real srun was told to end the step."""
+        self._interrupted = False
         self._gave_up = self._waited = False
 
     @property
@@ -51,6 +54,8 @@ class Endings:
                 self.verdict = self.verdict or ("CANCELLED", "ended by Slurm")
         self._gave_up = self._gave_up or bool(_GAVE_UP.search(text))
         self._waited = self._waited or b"srun: First task exited" in text
+        self.forced = self.forced or b"srun: forcing job termination" in text
+        self._interrupted = self._interrupted or b"srun: sending Ctrl-C" in text
         failures: dict[int, Exit] = {}
         for tasks, how in _FAILURE.findall(text):
             code = _CODE.fullmatch(how)
@@ -62,6 +67,11 @@ class Endings:
                     continue
         self.exits |= failures
         return failures
+
+    def of_srun(self, exit: Exit) -> Exit:
+        """After a double Ctrl-C, SIGKILL follows so closely that it meets the tasks' parents, not the tasks."""
+        killed = exit == Exit(code=128 + signal.SIGKILL)
+        return Exit(code=128 + signal.SIGINT) if killed and self._interrupted else exit
 
     def rest(self, tasks: Iterable[int], srun: Exit) -> dict[int, Exit]:
         """Once the real srun has ended: the other tasks' exits, as far as they can be known."""
