@@ -19,7 +19,7 @@ _DIVERTED_BATCH_BYTES = 32 * limits.KIB
 
 class DivertingPublisher(Publisher):
     def __init__(self, step: StepKey, source: int, now: float, *, lossless: bool) -> None:
-        """Unless the other way is `lossless`, it is taken only when the tasks would otherwise wait."""
+        """Unless `lossless`, there is no other way, and batches are dropped rather than have tasks wait."""
         super().__init__(step, source, now)
         self.pace = Pace(now, eager=True)
         self.diverted: list[bytearray] = []
@@ -57,6 +57,10 @@ class DivertingPublisher(Publisher):
             return 0 if self.blocked else _DIVERTED_BATCH_BYTES - self._frame_bytes
         return super().room(now, paced=paced)
 
+    def finish(self) -> None:
+        self.ending = True
+        super().finish()
+
     def ask_for_receipt(self) -> int:
         """Has the collector answer at once. Returns the batch that will hold the last byte written."""
         self.doubt()
@@ -87,7 +91,7 @@ class DivertingPublisher(Publisher):
                 self._acknowledged if self._diverted_after is None else self._diverted_after
             )
         if self.diverting and self._kept:
-            self.diverted += self._kept
+            self.diverted += self._kept if self._lossless else ()
             self._kept.clear()
             self._outbox.clear()
             self.unacknowledged_bytes = 0

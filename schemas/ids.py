@@ -7,6 +7,9 @@ from msgspec import Struct
 BATCH = -1
 """The step number of a job's batch script."""
 
+FIRST_TAPPED_STEP = 100_000_000
+"""In a real Slurm's job, the runs of other launchers have numbers from here on."""
+
 COLLECTOR = -1
 """The source number of records that the collector writes itself."""
 

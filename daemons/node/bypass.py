@@ -2,13 +2,11 @@
 
 from stepwire.daemons.node.source import Source
 from stepwire.fabric.disk import write_all
-from stepwire.schemas.frames import Batch, Output
-from stepwire.schemas.ids import is_file, is_stderr
-from stepwire.schemas.wire import Codec
+from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.schemas.ids import is_stderr
 
 WARNING = "stepwire: warning: "
 PATIENCE_SECONDS = 20.0
-_BATCH: Codec[Batch] = Codec(Batch)
 
 
 def warn(text: str) -> None:
@@ -28,15 +26,8 @@ def write_through(stream: int, data: memoryview) -> bool:
 
 
 def bypass_if_cut_off(source: Source, patience_seconds: float = PATIENCE_SECONDS) -> None:
-    """Bytes that were sent but not acknowledged are written too: better twice than never."""
-    if not source.pipes.publishing or source.done:
+    if not source.pipes.publishing or source.done or isinstance(source.publisher, DivertingPublisher):
         return
     if source.abandoned or source.silent_seconds() > patience_seconds:
         warn("the collector is lost: from here on, output takes the launcher's own path only")
-        if source.pipes.mirror is None:
-            for message in source.publisher.unacknowledged():
-                for frame in _BATCH.decode(message).frames:
-                    if isinstance(frame, Output) and not is_file(frame.stream):
-                        write_through(frame.stream, frame.data)
-        source.pipes.mirror = write_through
         source.stop_publishing()

@@ -25,13 +25,12 @@ _CHECK_SECONDS = 1.0
 
 
 class WrappedTask:
-    def __init__(self, task: int, *, merge_stderr: bool = False, mirrored: bool = False) -> None:
-        """With `mirrored`, output goes to our own stdout and stderr as well."""
-        self._mirror = ThreadPoolExecutor(1) if mirrored else None
+    def __init__(self, task: int) -> None:
+        """Its output goes to our own stdout and stderr as well."""
+        self._mirror = ThreadPoolExecutor(1)
         self._task = task
-        self._merge_stderr = merge_stderr
         stdout = spawn.open_terminal(None, cooked=False) if os.isatty(1) else os.pipe()
-        stderr = stdout if merge_stderr else os.pipe()
+        stderr = os.pipe()
         self._ours = stdout[0], stderr[0]
         self.theirs = stdout[1], stderr[1]
         self._pid = 0
@@ -51,12 +50,9 @@ class WrappedTask:
         source.readers[signals] = self._signalled
         source.on_order = self._obey
         self._signals = signals
-        source.pipes.mirror = self._write_through if self._mirror else None
+        source.pipes.mirror = self._write_through
         source.pipes.add(task_stream(self._task, STDOUT), self._ours[0])
-        if self._merge_stderr:
-            source.publisher.end_stream(task_stream(self._task, STDERR))
-        else:
-            source.pipes.add(task_stream(self._task, STDERR), self._ours[1])
+        source.pipes.add(task_stream(self._task, STDERR), self._ours[1])
         finish_at = float("inf")
         while not source.done:
             now = time.monotonic()
@@ -87,7 +83,6 @@ class WrappedTask:
 
     def _write_through(self, stream: int, data: memoryview) -> bool:
         """A slow reader holds the task up, but must not make the hub think that we are dead."""
-        assert self._mirror
         written = self._mirror.submit(write_through, stream, data)
         while not wait([written], _POLL_SECONDS * 4).done:
             self._source.keep_alive()

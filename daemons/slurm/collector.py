@@ -26,7 +26,7 @@ from stepwire.fabric.net.keys import new_pair
 from stepwire.schemas.contact import Identity
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit, Frame, TaskExited
-from stepwire.schemas.ids import BATCH
+from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP
 from stepwire.schemas.jobs import ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.messages import FabricStatus, GetStatus, JoinStep
 from stepwire.schemas.status import DaemonStatus
@@ -135,7 +135,8 @@ class JobCollector:
         )
         if stored.job.id != key.job:
             raise StepwireError(f"this collector serves job {stored.job.id}")
-        stored.next_step = max(stored.next_step, key.step + 1)
+        if key.step < FIRST_TAPPED_STEP:
+            stored.next_step = max(stored.next_step, key.step + 1)
         self._record(stored)
         return JobFacts.of(stored.job)
 

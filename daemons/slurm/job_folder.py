@@ -77,6 +77,8 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     prints: bool = False
     """They read the step's journal, and what its nodes divert."""
     detached: bool = False
+    tapped: bool = False
+    """Its launcher is rank 0 of `tap`, which the other ranks may outlive."""
     warn_silent_seconds: float | None = None
 
 

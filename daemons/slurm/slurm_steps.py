@@ -21,6 +21,8 @@ from stepwire.schemas.stored import StoredStep, Verdict
 
 _STRAGGLER_SECONDS = 0.3
 _KILLED = "Slurm killed the step on {}, its publisher too: output of the last milliseconds may be missing"
+_SILENT_RANK_SECONDS = 10.0
+_RANK_VANISHED = "a rank on {} was killed together with its tap: its last output may be missing"
 _NEVER_JOINED = "nothing was heard of its tasks"
 _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 
@@ -94,7 +96,8 @@ class SlurmSteps:
 
     def _adopt(self, launch: _Launch, step: HostedStep) -> None:
         launch.step = step
-        step.held_open = step.key.step != BATCH  # until the real srun has ended, whose exit code counts
+        # Until the real srun has ended, whose exit code counts.
+        step.held_open = step.key.step != BATCH and not launch.record.tapped
         step.live.diverts, step.live.relayed = True, launch.record.prints
         if launch.record.prints:
             step.live.pins[OWNER_PIN] = 0
@@ -183,6 +186,11 @@ class SlurmSteps:
             step.stored.detached = record.detached
             for source in launch.unpublished & set(range(len(step.live.inflows))):
                 step.live.inflows[source].heard = True
+        if record.tapped and step and not step.outcome:
+            silences = (step.silences[index] for index, each in enumerate(step.state.sources) if each.open)
+            if min(silences, default=0) > _SILENT_RANK_SECONDS and launch.over_since is None:
+                launch.over_since, launch.cut_text = time.monotonic(), _RANK_VANISHED
+            return
         if any(processes.is_alive(each) is not False for each in record.attendants):
             return
         if step:

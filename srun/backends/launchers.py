@@ -45,6 +45,7 @@ class Rank(Struct, frozen=True):
     size: int
     run: str
     node: str
+    by_slurm: bool = False
 
 
 def _number(environ: Mapping[str, str], variable: str) -> int:
@@ -79,4 +80,10 @@ def find_rank(environ: Mapping[str, str], size: int | None, run: str | None) -> 
     name = run or " ".join(environ.get(variable, "") for variable in launcher.run)
     if launcher.rank == "JOB_COMPLETION_INDEX" and not run:
         name = node.rpartition("-")[0]
-    return Rank(rank, size, ascii(f"{launcher.rank} {name}")[: limits.NAME_CHARACTERS], node)
+    return Rank(
+        rank,
+        size,
+        ascii(f"{launcher.rank} {name}")[: limits.NAME_CHARACTERS],
+        node,
+        launcher.rank == "SLURM_PROCID",
+    )

@@ -1,6 +1,7 @@
 """stepwire tap"""
 
 import os
+from collections.abc import Callable
 from functools import partial
 
 import click
@@ -14,10 +15,19 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.messages import JoinRun, StepStarted
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.launchers import find_rank
+from stepwire.srun.backends.choice import in_real_job
+from stepwire.srun.backends.launchers import Rank, find_rank
 from stepwire.srun.backends.local import connect
+from stepwire.srun.backends.slurm.tapped_run import TappedRun, is_published_already
 
 _JOIN_SECONDS = 20.0
+
+
+def _join_fabric(me: Rank, name: str) -> Callable[[], Source]:
+    with connect() as client:
+        request = JoinRun(new_token(), me.run, name, me.size, me.rank)
+        step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
+    return partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -43,15 +53,19 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
     argv = [os.fsencode(word) for word in command]
     environment = {b"PYTHONUNBUFFERED": b"1", **os.environb}
     name = printable(job_name or os.path.basename(command[0]))[: limits.NAME_CHARACTERS]
+    on_slurm = (
+        in_real_job() and not os.environ.get("STEPWIRE_KEY") and os.environ.get("STEPWIRE_BACKEND") != "local"
+    )
+    if on_slurm and is_published_already():
+        become(argv, environment)
     try:
         me = find_rank(os.environ, size, run)
-        with connect() as client:
-            request = JoinRun(new_token(), me.run, name, me.size, me.rank)
-            step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
-    except StepwireError as error:
+        tapped = TappedRun(me, name) if on_slurm else None
+        join = tapped.source if tapped else _join_fabric(me, name)
+    except (StepwireError, OSError) as error:
         warn(f"running without the fabric: {printable(str(error))}")
         become(argv, environment)
-
-    join = partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
-    exit = WrappedTask(me.rank, mirrored=True).run(argv, environment, join)
+    exit = WrappedTask(me.rank).run(argv, environment, join)
+    if tapped:
+        tapped.leave(exit)
     end_like(exit.code, exit.signal)

@@ -8,7 +8,7 @@ from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.frames import Notice, SourceLost
-from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.api.targets import Target, resolve
@@ -82,7 +82,11 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
             wanted = max(wanted, newest)
         keys = [key for key in keys if key.attempt == wanted]
         missing = (
-            [] if found.step is not None else _missing_steps(job, keys, begun if wanted == newest else 0)
+            []
+            if found.step is not None
+            else _missing_steps(
+                job, [key for key in keys if key.step < FIRST_TAPPED_STEP], begun if wanted == newest else 0
+            )
         )
         for names in missing:
             click.echo(f"step {job.display_id}.{names}: NOT WHOLE: {_NO_JOURNAL}")

@@ -1,9 +1,14 @@
-"""sbatch: submits a script, whose output a logger writes to the job's files."""
+"""sbatch: submits a script, and perhaps waits for it."""
 
 import os
+import time
 
 from stepwire.srun.api.jobs import submit_arguments
+from stepwire.srun.backends.choice import backend_name
 from stepwire.srun.slurm.common import answer_help, say
+
+_REQUEUED_SECONDS = 20.0
+"""By then the listing that waits share has the requeue."""
 
 
 def main(argv: list[str]) -> int:
@@ -18,6 +23,12 @@ def main(argv: list[str]) -> int:
     if not options.wait:
         return 0
     ended = job.wait()
+    if backend_name(options.backend) == "slurm":
+        from stepwire.srun.backends.slurm.waiting import slurm_agrees_on_end
+
+        while not slurm_agrees_on_end(job.id):
+            time.sleep(_REQUEUED_SECONDS)
+            ended = job.wait()
     if ended.state != "COMPLETED" and ended.reason != "NonZeroExitCode":
         say(
             "sbatch",

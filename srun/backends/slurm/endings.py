@@ -69,7 +69,7 @@ class Endings:
         return failures
 
     def of_srun(self, exit: Exit) -> Exit:
-        """After a double Ctrl-C, SIGKILL follows so closely that it meets the tasks' parents, not the tasks."""
+        """After a double Ctrl-C, SIGKILL follows so closely that it meets the tasks' parents instead."""
         killed = exit == Exit(code=128 + signal.SIGKILL)
         return Exit(code=128 + signal.SIGINT) if killed and self._interrupted else exit
 

@@ -4,16 +4,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from stepwire.schemas.errors import NotFound
+from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.jobs import Job
 from stepwire.srun.backends.slurm.catalog import SlurmCatalog
-from stepwire.srun.backends.slurm.queue import shared_queue
+from stepwire.srun.backends.slurm.queue import run_real, shared_queue
 from stepwire.srun.backends.slurm.standing import unrecorded
 
 _SHORTEST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
 _CHECK_SECONDS = 0.1
 _LEAVING_SECONDS = 5.0
+_CONFIRMING_SECONDS = (0.1, 0.3, 1.0, 2.0)
 
 
 def wait_for_job(catalog: SlurmCatalog, job: int, on_wait: Callable[[str], None]) -> Job:
@@ -53,6 +54,22 @@ def wait_for_job(catalog: SlurmCatalog, job: int, on_wait: Callable[[str], None]
         with suppress(NotFound):  # it has left no record, and Slurm has forgotten it
             ended[member] = await_end(member)
     return max(ended.values(), key=lambda each: (each.state != "COMPLETED", each.exit.severity))
+
+
+def slurm_agrees_on_end(job: int) -> bool:
+    """For `sbatch --wait`, after which scripts ask Slurm themselves. False if the job was requeued.
+
+    The fabric knows of the end a moment before Slurm does.
+    """
+    for seconds in _CONFIRMING_SECONDS:
+        time.sleep(seconds)
+        try:
+            states = run_real("squeue", "-h", "-j", str(job), "-t", "PD,R,CG", "-o", "%T").split()
+        except StepwireError:
+            break  # it has forgotten the job, or is away
+        if not states or "PENDING" in states:
+            return not states
+    return True
 
 
 def _job_or_listed(catalog: SlurmCatalog, job: int) -> Job:
