@@ -30,6 +30,23 @@ def first_environment(pid: int) -> dict[bytes, bytes]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
+def _pending(pid: int) -> set[int]:
+    words = read_proc(pid, "status").partition(b"ShdPnd:")[2].split()
+    mask = int(words[0], 16) if words else 0
+    return {number for number in CATCHABLE if mask >> number - 1 & 1}
+
+
+def _dismiss(pid: int, its_input: int) -> None:
+    if pid:
+        os.close(its_input)
+        try:
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, _signal.SIGKILL)
+                os.waitpid(pid, 0)
+        except ChildProcessError:
+            pass  # somebody has killed it, and it was reaped
+
+
 class Witness:
     """Tells a signal that was meant for this process alone from one that its child has had as well.
 
@@ -40,16 +57,21 @@ class Witness:
         self._own_session = own_session
         self._unclaimed: set[int] = set()
         self._pid, self._input = self._start()
+        self._former: tuple[int, int, set[int]] = 0, -1, set()
+        """The one before, with what it has told. A sender may have listed the family while it served."""
 
     def also_got(self, number: int) -> bool:
         """To be asked once for each signal that this process gets."""
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)  # no handler may ask meanwhile
         if number not in self._unclaimed:
             time.sleep(_SPREAD_SECONDS)
-            if pending := self._pending():
+            former, former_input, told = self._former
+            if news := _pending(self._pid) | (_pending(former) - told):
                 successor = self._start()
-                self._unclaimed |= pending | self._pending()
-                self.close()
+                news |= _pending(self._pid)
+                self._unclaimed |= news
+                _dismiss(former, former_input)
+                self._former = self._pid, self._input, news
                 self._pid, self._input = successor
         got = number in self._unclaimed
         self._unclaimed.discard(number)
@@ -57,20 +79,9 @@ class Witness:
         return got
 
     def close(self) -> None:
-        if self._pid:
-            os.close(self._input)
-            try:
-                if not os.waitpid(self._pid, os.WNOHANG)[0]:
-                    os.kill(self._pid, _signal.SIGKILL)
-                    os.waitpid(self._pid, 0)
-            except ChildProcessError:
-                pass  # somebody has killed it, and it was reaped
-            self._pid = 0
-
-    def _pending(self) -> set[int]:
-        words = read_proc(self._pid, "status").partition(b"ShdPnd:")[2].split()
-        mask = int(words[0], 16) if words else 0
-        return {number for number in CATCHABLE if mask >> number - 1 & 1}
+        _dismiss(self._pid, self._input)
+        _dismiss(*self._former[:2])
+        self._pid, self._former = 0, (0, -1, set())
 
     def _start(self) -> tuple[int, int]:
         theirs, ours = os.pipe()

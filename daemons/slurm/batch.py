@@ -51,6 +51,7 @@ _CHECK_SECONDS = 1.0
 _TOGETHER_SECONDS = 1.0
 _COLLECTOR_SILENCE_SECONDS = 4.0
 _LEAVE_SECONDS = 0.5
+_SENT_BY_KERNEL = 0x80
 
 
 class BatchTask(Struct, frozen=True, kw_only=True):
@@ -72,7 +73,6 @@ class _Script:
         self.outputs: dict[int, int] = {}
         self.pid = 0
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-        self._witness: Witness | None = None
         self._got: dict[int, float] = {}
 
     def become(self) -> NoReturn:
@@ -82,23 +82,36 @@ class _Script:
         become(self.argv, self.environment | {b"SLURM_TASK_PID": b"%d" % os.getpid()}, self.program)
 
     def start(self) -> None:
-        self._witness = Witness()
+        """As under Slurm, the script leads its process group: `kill -- -$$` relies on that."""
+        self._in_family, self._in_group = Witness(own_session=True), Witness()
         self.pid = os.fork()
+        with suppress(OSError):  # both do it, and either may be first
+            os.setpgid(self.pid, 0)
         if not self.pid:
             processes.die_with_parent()
             self.become()
 
+    def _pass_on(self, number: int) -> None:
+        """Slurm signals this process alone, its group (`scancel -f`), or all of its descendants."""
+        family, group = self._in_family.also_got(number), self._in_group.also_got(number)
+        if not family:
+            with suppress(OSError):
+                (os.killpg if group else os.kill)(self.pid, number)
+
     def wait(self, seconds: float) -> Exit | None:
-        assert self._witness
-        if got := signal.sigtimedwait(CATCHABLE, seconds):
+        # Not sigtimedwait: in a job that is suspended beyond its deadline, Python makes a signal up.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        got = signal.sigwaitinfo(CATCHABLE)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if (got.si_signo, got.si_code) != (signal.SIGALRM, _SENT_BY_KERNEL):
             self._got[got.si_signo] = time.monotonic()
-            ours = got.si_signo == signal.SIGCHLD and got.si_code > 0
-            if not (ours or self._witness.also_got(got.si_signo)):
-                os.kill(self.pid, got.si_signo)
+            if not (got.si_signo == signal.SIGCHLD and got.si_code > 0):  # news of our own children
+                self._pass_on(got.si_signo)
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         if not pid:
             return None
-        self._witness.close()
+        self._in_family.close()
+        self._in_group.close()
         return Exit.from_returncode(os.waitstatus_to_exitcode(status))
 
     def is_ended_by_slurm(self) -> bool:

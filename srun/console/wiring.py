@@ -73,7 +73,7 @@ def file_route(path: bytes, base: bytes, append: bool) -> FileRoute:
 
 
 def _destination(value: bytes | None, options: Options, cwd: bytes) -> Shown | FileRoute:
-    if value is None or value.lower() == b"all":
+    if value is None or value.lower() in (b"all", b"-"):
         return Shown()
     if value.lower() == b"none":
         return NOTHING

@@ -33,10 +33,7 @@ class NoCollector(StepwireError):
 
 def plan_output(options: Options, cwd: bytes, *, attached: bool) -> Plan:
     """Raises if a file whose name is known already cannot be opened. Input is the real srun's."""
-    output, error = (b"all" if value == b"-" else value for value in (options.output, options.error))
-    plan = plan_streams(
-        replace(options, input=b"none", output=output, error=error), {}, cwd, attached=attached
-    )
+    plan = plan_streams(replace(options, input=b"none"), {}, cwd, attached=attached)
     for route in (plan.wiring.logger.stdout, plan.wiring.logger.stderr) if plan.wiring.logger else ():
         path = os.path.join(route.base, route.pattern) if route else b"%"
         if not re.search(rb"[%\\]", path) and (

@@ -1,0 +1,59 @@
+"""How a step ended, from the real srun's words."""
+
+import pytest
+
+from stepwire.schemas.frames import Exit
+from stepwire.srun.backends.slurm.endings import Endings
+
+CANCELLED = b"slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00%b ***\n"
+
+
+def after(*lines):
+    endings = Endings()
+    for line in lines:
+        endings.read(line)
+    return endings
+
+
+@pytest.mark.parametrize(
+    ("words", "exits"),
+    [
+        (b"task 3: Exited with exit code 2", {3: Exit(code=2)}),
+        (b"tasks 0-1,5: Killed", dict.fromkeys([0, 1, 5], Exit(signal=9))),
+        (b"task 0: Segmentation fault (core dumped)", {0: Exit(signal=11)}),
+        (b"task 0: Out Of Memory", {0: Exit(signal=9)}),
+        (b"task 0: Real-time signal 1", {0: Exit(signal=35)}),
+        (b"task 0: something new", {}),
+        (b"tasks ,-: Killed", {}),
+    ],
+)
+def test_failures(words, exits):
+    assert Endings().read(b"srun: error: gpu-1: %b\n" % words) == exits
+
+
+def test_tasks_that_slurm_does_not_name_have_succeeded():
+    assert after().rest([0, 1], Exit()) == {0: Exit(), 1: Exit()}
+    endings = after(b"srun: error: n1: task 1: Exited with exit code 2\n")
+    assert endings.rest([0, 1], Exit(code=2)) == {0: Exit()} and endings.worth_a_summary
+
+
+def test_no_exit_is_made_up():
+    assert after().rest([0, 1], Exit(signal=9)) == after().rest([0, 1], Exit(code=1)) == {}
+    assert after(b"srun: error: Node failure on n2\n").rest([0], Exit()) == {}
+
+
+def test_a_cancelled_step_needs_no_summary():
+    endings = after(CANCELLED % b"", b"srun: error: n1: task 0: Terminated\n")
+    assert endings.verdict[0] == "CANCELLED" and not endings.worth_a_summary
+    assert after(CANCELLED % b"").rest([0], Exit(code=137)) == {0: Exit(signal=9)}
+    assert after(CANCELLED % b" DUE TO TIME LIMIT").verdict[0] == "TIMEOUT"
+
+
+def test_a_step_that_is_ended_for_a_bad_exit_has_failed():
+    endings = after(b"srun: error: n1: task 0: Exited with exit code 3\n", CANCELLED % b"")
+    assert endings.verdict is None and endings.worth_a_summary
+
+
+def test_only_a_double_ctrl_c_turns_a_kill_into_an_interrupt():
+    assert after(b"srun: sending Ctrl-C to StepId=7.0\n").of_srun(Exit(code=137)) == Exit(code=130)
+    assert after().of_srun(Exit(code=137)) == Exit(code=137)
