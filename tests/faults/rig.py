@@ -177,6 +177,29 @@ class SmallDisk:
             subprocess.run(["umount", "--lazy", self.folder], check=True)
 
 
+class LoopDisk(SmallDisk):
+    """An ext4 in a file of the test's own. Unlike a tmpfs, it can be frozen."""
+
+    def __init__(self, folder, mebibytes):
+        self.folder, image = folder, folder.with_suffix(".image")
+        folder.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["mkfs.ext4", "-q", "-m0", "-b4096", image, f"{mebibytes}m"], capture_output=True)
+        mount = ["mount", "-o", "loop,noatime", image, folder]
+        self.mounted = subprocess.run(mount, capture_output=True).returncode == 0
+
+    def freeze(self):
+        assert self.mounted  # or this would freeze the disk around it
+        subprocess.run(["fsfreeze", "--freeze", self.folder], check=True)
+
+    def thaw(self):
+        subprocess.run(["fsfreeze", "--unfreeze", self.folder], check=True)
+
+    def remount(self, mode):
+        """It is refused while a file is open for writing."""
+        command = ["mount", "-o", f"remount,{mode}", self.folder]
+        wait_until(lambda: not subprocess.run(command, capture_output=True).returncode, 10, "a remount")
+
+
 class WallClock:
     """Moves the time of day for the Python processes that have `env`, and for no others."""
 

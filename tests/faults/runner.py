@@ -24,9 +24,16 @@ from tests.faults.rig import Relay, SmallDisk, WallClock, contact_for, daemons, 
 from tests.support import Fabric, wait_until
 
 TASKS = 3
-FAULTS_PER_STEP = 100
 _REST_SECONDS = 2.0
 """Between two faults of one link, or together they would be a dead node."""
+KINDS = (
+    *(
+        f"{action} {what}"
+        for action in ("kill", "stop")
+        for what in ("controller", "agent", "logger", "viewer")
+    ),
+    *("stop stepd", "cut link", "black_hole link", "forget link", "jump clock", "fill home", "fill output"),
+)
 
 
 def send(processes, number):
@@ -115,7 +122,12 @@ class ResumingViewer(Viewer):
         return ["".join(each["text"] for each in lines if each["task"] == n).encode() for n in range(TASKS)]
 
 
-class Runner:
+class Dealer:
+    """Deals the faults that a subclass plans, to the steps that it runs."""
+
+    kinds = ()
+    faults_per_step = 100
+
     def __init__(self, folder, seed):
         self.dealt = Counter()
         self.checked_bytes = 0
@@ -124,12 +136,54 @@ class Runner:
         self._mends = []
         self._busy_until = {}
         self._kinds = []
+        self._misses = 0
 
     def run(self, count):
         with contextlib.ExitStack() as stack:
             self._set_up(stack)
             while (left := count - self.dealt.total()) > 0:
-                self._run_step(min(left, FAULTS_PER_STEP))
+                self._run_step(min(left, self.faults_per_step))
+
+    def summary(self):
+        return f"{self.checked_bytes:,} bytes reached each reader once and in order"
+
+    def _deal(self, count):
+        goal = self.dealt.total() + count
+        while self.dealt.total() < goal:
+            self._strike()
+            self._pass_time(self._rng.uniform(0, 0.6))
+
+    def _pass_time(self, seconds):
+        end = time.monotonic() + seconds
+        while (now := time.monotonic()) < end:
+            time.sleep(min(0.02, end - now))
+            self._mend(time.monotonic())
+
+    def _mend(self, now):
+        while self._mends and self._mends[0][0] <= now:
+            heapq.heappop(self._mends)[2]()
+
+    def _strike(self):
+        """Deals from a shuffled deck, so that a short run has every kind too."""
+        if not self._kinds or self._misses > 2:  # what is left may have no target in this job
+            self._kinds = self._rng.sample(self.kinds, len(self.kinds))
+        self._misses += 1
+        now = time.monotonic()
+        for kind in self._kinds * 2 + (list(self.kinds) if len(self._kinds) < 4 else []):
+            if fault := self._plan(*kind.split(" ", 1)):
+                target, strike, mend, seconds, rest = fault
+                if now > self._busy_until.get(target, 0) and all(each[3] != target for each in self._mends):
+                    strike()
+                    self._busy_until[target] = now + seconds + rest
+                    heapq.heappush(self._mends, (now + seconds, self.dealt.total(), mend, target))
+                    self._kinds = [each for each in self._kinds if each != kind]
+                    self.dealt[kind] += 1
+                    self._misses = 0
+                    return
+
+
+class Runner(Dealer):
+    kinds = KINDS
 
     def _set_up(self, stack):
         def own(thing):
@@ -162,10 +216,7 @@ class Runner:
             Viewer(fabric, "remote", "logs", "-f", "--label-format", "{task}: ", step, env=far),
             ResumingViewer(fabric, "json", "logs", "-f", "--json", step),
         ]
-        goal = self.dealt.total() + count
-        while self.dealt.total() < goal:
-            self._strike()
-            self._pass_time(self._rng.uniform(0, 0.6))
+        self._deal(count)
         fabric.touch(stop)  # the step ends amid the last faults
         while self._mends:
             self._pass_time(0.1)
@@ -177,31 +228,6 @@ class Runner:
         assert [(files / str(task)).read_bytes() for task in range(TASKS)] == written, "the files differ"
         fabric.run("verify", step)
         self.checked_bytes += sum(map(len, written))
-
-    def _pass_time(self, seconds):
-        end = time.monotonic() + seconds
-        while (now := time.monotonic()) < end:
-            time.sleep(min(0.02, end - now))
-            self._mend(time.monotonic())
-
-    def _mend(self, now):
-        while self._mends and self._mends[0][0] <= now:
-            heapq.heappop(self._mends)[2]()
-
-    def _strike(self):
-        """Deals from a shuffled deck, so that a short run has every kind too."""
-        self._kinds = self._kinds or self._rng.sample(KINDS, len(KINDS))
-        now = time.monotonic()
-        for kind in self._kinds * 2 + (list(KINDS) if len(self._kinds) < 4 else []):
-            if fault := self._plan(*kind.split(" ", 1)):
-                target, strike, mend, seconds, rest = fault
-                if now > self._busy_until.get(target, 0) and all(each[3] != target for each in self._mends):
-                    strike()
-                    self._busy_until[target] = now + seconds + rest
-                    heapq.heappush(self._mends, (now + seconds, self.dealt.total(), mend, target))
-                    self._kinds = [each for each in self._kinds if each != kind]
-                    self.dealt[kind] += 1
-                    return
 
     def _plan(self, action, what):
         """The target, how to break and to mend it, for how long, and how long to leave it alone after."""
@@ -231,24 +257,15 @@ class Runner:
         return target, partial(send, processes, number), partial(send, processes, signal.SIGCONT), seconds, 0
 
 
-KINDS = (
-    *(
-        f"{action} {what}"
-        for action in ("kill", "stop")
-        for what in ("controller", "agent", "logger", "viewer")
-    ),
-    *("stop stepd", "cut link", "black_hole link", "forget link", "jump clock", "fill home", "fill output"),
-)
+def main(kind):
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        runner = kind(Path(scratch), int(sys.argv[2]) if len(sys.argv) > 2 else 0)
+        runner.run(int(sys.argv[1]))
+    for fault, times in sorted(runner.dealt.items()):
+        print(f"{times:5} {fault}")
+    print(f"{runner.dealt.total()} faults in {time.monotonic() - started:.0f} s; {runner.summary()}")
 
 
 if __name__ == "__main__":
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
-        runner = Runner(Path(scratch), int(sys.argv[2]) if len(sys.argv) > 2 else 0)
-        runner.run(int(sys.argv[1]))
-    for kind, times in sorted(runner.dealt.items()):
-        print(f"{times:5} {kind}")
-    print(
-        f"{runner.dealt.total()} faults in {time.monotonic() - started:.0f} s; "
-        f"{runner.checked_bytes:,} bytes reached each reader once and in order"
-    )
+    main(Runner)

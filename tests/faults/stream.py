@@ -1,4 +1,7 @@
-"""A task that writes checksummed lines until the file argv[1] exists, and then says how many."""
+"""A task that writes checksummed lines until the file argv[1] exists, and then says how many.
+
+It also says how long its slowest write took.
+"""
 
 import hashlib
 import os
@@ -16,15 +19,17 @@ def lines(task, first, end):
 
 
 def main(stop_file):
-    task, count = int(os.environ["SLURM_PROCID"]), 0
+    task, count, longest = int(os.environ["SLURM_PROCID"]), 0, 0
     while not os.path.exists(stop_file):
-        burst = count % 23 + 1
+        burst, began = count % 23 + 1, time.monotonic()
         sys.stdout.buffer.write(lines(task, count, count + burst))
         sys.stdout.buffer.flush()
-        count += burst
+        count, longest = count + burst, max(longest, time.monotonic() - began)
         time.sleep(0.04)
     with open(f"{stop_file}.{task}", "w") as file:
         file.write(str(count))
+    with open(f"{stop_file}.{task}.pause", "w") as file:
+        file.write(str(longest))
 
 
 if __name__ == "__main__":
