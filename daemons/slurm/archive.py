@@ -13,7 +13,7 @@ from stepwire.daemons.slurm import nearby, records
 from stepwire.daemons.slurm.mirror import Mirror
 from stepwire.daemons.slurm.quota import SharedQuota
 from stepwire.daemons.slurm.records import HubAddress
-from stepwire.daemons.slurm.reuse import claim_folder
+from stepwire.daemons.slurm.reuse import ask_submission_time, claim_folder
 from stepwire.fabric.disk import remove_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
@@ -202,8 +202,7 @@ class Archiver:
             return False
         stored, address = described
         if not self._claimed:
-            self._busy_since = None  # it may wait for Slurm, which says nothing about the state folder
-            claim_folder(self._home, stored)
+            claim_folder(self._home, stored, self._ask_slurm)
             self._claimed = True
         self._answered()
         self._check(stored)
@@ -219,6 +218,12 @@ class Archiver:
         if self._quota.report_due:
             self._quota.report()
         return behind
+
+    def _ask_slurm(self, job: int) -> int | None:
+        self._busy_since = None  # a slow controller says nothing about the state folder
+        submitted = ask_submission_time(job)
+        self._answered()
+        return submitted
 
     def _check(self, stored: StoredJob) -> None:
         """Notices a deletion while nothing is written, and a change that another collector has undone."""

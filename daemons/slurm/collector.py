@@ -42,6 +42,8 @@ _FOLLOWER_SECONDS = 3.0
 _ENDING_JOB_SECONDS = 2.0
 _LONE_STEP_SECONDS = 600.0
 """How long the state folder may fail before the journals are given up: with a job waiting, and without."""
+_SLOW_FOLDER_SECONDS = 30.0
+"""How long a job's end waits for a state folder that works, but slowly."""
 _CLOSE_SECONDS = 2.0
 
 
@@ -63,7 +65,7 @@ class JobCollector:
         self._steps = SlurmSteps(hub, folder, self._archiver, self._describe)
         self._job: StoredJob | None = None
         self._script_end: ScriptEnd | None = None
-        self._script_over_seconds = self._idle_seconds = self._trouble_seconds = 0.0
+        self._script_over_seconds = self._idle_seconds = self._trouble_seconds = self._behind_seconds = 0.0
         self._timer = processes.ResumeTimer()
         hub.readers[self._archiver.fd] = self._archived
         hub.on_tick.append(self._tick)
@@ -177,6 +179,7 @@ class JobCollector:
         self._watch_script(seconds)
         unused = not self._folder.launch_tokens()
         self._idle_seconds = self._idle_seconds + seconds if unused else 0
+        self._behind_seconds += seconds if self._script_end and not self._spool.archived else 0
         waited_for = self._archiver.trouble and (self._script_end or unused)
         self._trouble_seconds = self._trouble_seconds + seconds if waited_for else 0
 
@@ -206,7 +209,7 @@ class JobCollector:
             if running or (steps and not late):
                 return False
             archived = self._spool.archived and (self._job is not None or late)
-            return archived or self._trouble_seconds > patience
+            return archived or self._trouble_seconds > patience or self._behind_seconds > _SLOW_FOLDER_SECONDS
         if kind == "sbatch" or not (self._spool.empty or self._trouble_seconds > patience):
             return False
         waited = self._idle_seconds >= _IDLE_SECONDS or (kind == "srun" and self._job is not None)

@@ -1,6 +1,7 @@
 """Telling a job from an earlier one that had the same id."""
 
 import os
+from collections.abc import Callable
 
 from stepwire.daemons.home import Home
 from stepwire.daemons.processes import is_alive
@@ -18,14 +19,17 @@ def predates(job: Job, submitted_seconds: int) -> bool:
     return latest_ns / 1e9 < submitted_seconds - _CLOCK_SLACK_SECONDS
 
 
-def claim_folder(home: Home, stored: StoredJob) -> None:
-    """For a collector that starts: sets aside what an earlier job left under this id."""
+def claim_folder(home: Home, stored: StoredJob, ask: Callable[[int], int | None] | None = None) -> None:
+    """For a collector that starts: sets aside what an earlier job left under this id.
+
+    `ask` stands in for `ask_submission_time`.
+    """
     kept = records.read_job(home, stored.job.id)
-    if kept and not _is_same_job(home, kept, stored):
+    if kept and not _is_same_job(home, kept, stored, ask or ask_submission_time):
         records.set_job_aside(home, kept)
 
 
-def _is_same_job(home: Home, kept: StoredJob, new: StoredJob) -> bool:
+def _is_same_job(home: Home, kept: StoredJob, new: StoredJob, ask: Callable[[int], int | None]) -> bool:
     if kept.token and new.token:
         return kept.token == new.token
     if kept.job.submitted_ns == new.job.submitted_ns:
@@ -40,11 +44,11 @@ def _is_same_job(home: Home, kept: StoredJob, new: StoredJob) -> bool:
         return True
     if not kept.job.active and kept.job.ended_ns < new.job.submitted_ns:
         return False
-    submitted = _ask_submission_time(new.job.id)
+    submitted = ask(new.job.id)
     return submitted is None or not predates(kept.job, submitted)
 
 
-def _ask_submission_time(job: int) -> int | None:
+def ask_submission_time(job: int) -> int | None:
     import subprocess
 
     environment = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}

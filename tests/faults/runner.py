@@ -168,8 +168,8 @@ class Dealer:
         if not self._kinds or self._misses > 2:  # what is left may have no target in this job
             self._kinds = self._rng.sample(self.kinds, len(self.kinds))
         self._misses += 1
-        now = time.monotonic()
-        for kind in self._kinds * 2 + (list(self.kinds) if len(self._kinds) < 4 else []):
+        now, spare = time.monotonic(), self._rng.sample(self.kinds, len(self.kinds))
+        for kind in self._kinds * 2 + (spare if len(self._kinds) < 4 else []):
             if fault := self._plan(*kind.split(" ", 1)):
                 target, strike, mend, seconds, rest = fault
                 if now > self._busy_until.get(target, 0) and all(each[3] != target for each in self._mends):

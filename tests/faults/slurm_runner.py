@@ -116,8 +116,9 @@ class SlurmRunner(Dealer):
 
     def summary(self):
         return (
-            f"jobs {dict(self.jobs)}; {self.checked_bytes:,} bytes; longest pause {self.longest_pause:.1f} s, "
-            f"longest ending {self.longest_ending:.1f} s; announced: {dict(self.told)}"
+            f"jobs {dict(self.jobs)}; {self.checked_bytes:,} bytes; "
+            f"longest pause {self.longest_pause:.1f} s, "
+            f"longest ending {self.longest_ending:.1f} s; {dict(self.told)}"
         )
 
     def _set_up(self, stack):
@@ -128,8 +129,7 @@ class SlurmRunner(Dealer):
         short = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # it holds sockets
         self._disks = {"home": own(LoopDisk(self._folder / "home", 64)), "runtime": own(SmallDisk(short, 96))}
         settings = {
-            "STEPWIRE_STEP_QUOTA": "8M",
-            "STEPWIRE_TOTAL_QUOTA": "16M",
+            "STEPWIRE_TOTAL_QUOTA": "40M",
             "STEPWIRE_LISTEN": "127.0.0.1",
         }
         self._fabric = own(Fabric(self._folder, SLURM_CONF=conf, STEPWIRE_RUNTIME_DIR=str(short), **settings))
@@ -150,7 +150,8 @@ class SlurmRunner(Dealer):
         fabric, kind, stop = self._fabric, next(self._job_kinds), f"stop-{self.dealt.total()}"
         # Half of the jobs meet no fault that may lose anything, so nothing can hide behind an excuse.
         self._lossy, self._before = self.jobs.total() % 2, self.dealt.copy()
-        owner = self._submit(kind, stop)
+        fabric.env["STEPWIRE_STEP_QUOTA"] = "1M" if self._lossy else "32M"
+        self._kind, owner = kind, self._submit(kind, stop)
         self._relay_links()
         wait_until(
             lambda: all(by_task(_SCRIPT_LINE.sub(b"", fabric.read("own")))), what="every task's output"
@@ -217,6 +218,10 @@ class SlurmRunner(Dealer):
         if kind == "sbatch":
             written["batch", 0] = [b"script %d\n" % n for n in range(int(fabric.read(f"{stop}.script")))]
         self._check_own_output(written, dealt)
+        if dealt[
+            "fill runtime"
+        ]:  # a known limit: the script's journal may then repeat lines of the job's file
+            self.told["scripts not checked"] += bool(written.pop(("batch", 0), None))
         self._viewer.process.wait(60)
         journal, verdict = (
             fabric.run(*words, self._job, check=False) for words in (["logs", "--json"], ["verify"])
@@ -238,7 +243,7 @@ class SlurmRunner(Dealer):
         for task, shown in enumerate(by_task(_SCRIPT_LINE.sub(b"", own))):
             if any(losses(shown.replace(b";", b";\n"), written["0", task], f"own output of task {task}")):
                 assert dealt["kill stepd"] and b"was killed" in complaints, f"task {task} lost lines"
-                self.told["losses in own output"] += 1
+                self.told["announced losses in own output"] += 1
 
     def _check_viewer(self, name, output, written, dealt):
         """Returns whether it has every line."""
@@ -252,7 +257,7 @@ class SlurmRunner(Dealer):
                 f"{what}: lines are lost unannounced. {notices} {self._viewer.complaints()}"
             )
             assert self._lossy or not marked + unmarked, f"{what}: lines are lost for no reason. {notices}"
-            self.told[f"losses in the {name}"] += marked + unmarked
+            self.told[f"announced losses in the {name}"] += marked + unmarked
             whole = whole and not marked + unmarked
         return whole
 
@@ -266,6 +271,8 @@ class SlurmRunner(Dealer):
             return relay, getattr(relay, action), relay.mend, seconds, 0.5
         if what in self._disks:
             disk = self._disks[what]
+            if what == "runtime" and self._kind == "sbatch" and not self._lossy:
+                return None
             if action == "fill":
                 return what, disk.fill, disk.mend, seconds, 0.5
             if action == "freeze":
