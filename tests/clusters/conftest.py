@@ -24,6 +24,8 @@ def open_folder(prefix):
 
 
 def free_port_run(count):
+    """A thousand times the first is the cluster's first job id, which Slurm keeps below 67 million."""
+
     def is_free(port):
         with socket.socket() as probe:
             try:
@@ -36,9 +38,9 @@ def free_port_run(count):
     return next(port for port in range(first, 30000, 10) if all(is_free(port + n) for n in range(count)))
 
 
-@pytest.fixture(scope="session")
-def slurm_conf():
+def real_slurm(tracking):
     need(os.geteuid() == 0 and os.path.exists("/usr/sbin/slurmd"), "needs root and the slurm-wlm package")
+    need(tracking != "cgroup" or os.access("/sys/fs/cgroup/freezer", os.W_OK), "needs the freezer cgroup")
     try:
         usable = not subprocess.run(
             [STEPWIRE, "--version"], cwd="/", capture_output=True, **AS_USER
@@ -48,6 +50,7 @@ def slurm_conf():
     need(usable, "needs an installation that the user nobody can run")
     folder = open_folder("slurm-")
     env = clean_environment() | {"SLURM_PEER_DIR": str(folder), "SLURM_PEER_PORT": str(free_port_run(5))}
+    env["SLURM_PEER_TRACKING"] = tracking
     cluster = REPO / "tests/peers/slurm-cluster"
     try:
         subprocess.run([cluster, "up"], env=env, check=True)
@@ -57,7 +60,21 @@ def slurm_conf():
         shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="session")
+def slurm_conf():
+    """As at most sites, a signal goes to the task alone. Its tests are in the xdist group `slurm`."""
+    yield from real_slurm("cgroup")
+
+
+@pytest.fixture(scope="session")
+def linuxproc_conf():
+    """A signal goes to all of a task's descendants. Its tests are in the xdist group `linuxproc`."""
+    yield from real_slurm("linuxproc")
+
+
 class Cluster(Fabric):
+    user = AS_USER
+
     def __init__(self, folder, conf):
         super().__init__(folder, SLURM_CONF=conf, STEPWIRE_LISTEN="127.0.0.1", HOME=str(folder))
         self.env["PATH"] = ":".join(
@@ -67,7 +84,7 @@ class Cluster(Fabric):
             os.chown(path, NOBODY.pw_uid, NOBODY.pw_gid)
 
     def start(self, *args, **options):
-        return super().start(*args, **AS_USER, **options)
+        return super().start(*args, **self.user, **options)
 
     def real(self, name, *args, **options):
         return self.out(*args, program=f"/usr/bin/{name}", **options)
@@ -83,7 +100,7 @@ class Cluster(Fabric):
         wait_until(lambda: not self.real("squeue", "-h", "-j", job), 120, f"the end of job {job}")
 
     def close(self):
-        self.real("scancel", "--user", NOBODY.pw_name)
+        self.real("scancel", "--partition=main")
         wait_until(lambda: not self.real("squeue", "-h"), 120, "an empty queue")
         super().close()
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -8,13 +9,16 @@ import textwrap
 import psutil
 import pytest
 
-from tests.support import REPO, alive, need, wait_until
+from tests.clusters.conftest import free_port_run
+from tests.jobs.test_console import Terminal
+from tests.support import REPO, STEPWIRE, alive, need, wait_until
 
 # One cluster serves them all, so they stay on one worker.
 pytestmark = pytest.mark.xdist_group("slurm")
 
 WAIT = "until [ -e go ]; do sleep 0.1; done"
 ID = "echo $SLURM_JOB_ID.$SLURM_STEP_ID >id.$SLURM_PROCID"
+MPI = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
 
 
 def step_of(cluster):
@@ -35,7 +39,7 @@ def test_the_recorded_cases_agree(cluster):
 def test_the_back_end_is_chosen_unasked(cluster):
     assert cluster.status()["backend"] == "slurm"
     job = cluster.out("srun", "--backend", "local", "printenv", "SLURM_JOB_ID").strip()
-    assert cluster.status()["backend"] == "local"
+    assert cluster.status()["backend"] == "slurm"  # the flag was for one command
     inside = cluster.real("salloc", "-Q", "stepwire", "status", "--json")
     assert json.loads(inside)["backend"] == "slurm"
     cluster.run("down")
@@ -57,8 +61,7 @@ def test_tasks_keep_slurms_environment_and_flags(cluster):
 def test_mpi_starts_over_pmi(cluster):
     need(shutil.which("mpirun"), "needs Open MPI")
     program = "from mpi4py import MPI; c = MPI.COMM_WORLD; print(c.rank, c.allreduce(1))"
-    env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
-    out = cluster.out("srun", "--mpi=pmix", "-N1", "-n3", sys.executable, "-c", program, env=env)
+    out = cluster.out("srun", "--mpi=pmix", "-N1", "-n3", sys.executable, "-c", program, env=MPI)
     assert sorted(out.splitlines()) == ["0 3", "1 3", "2 3"]
 
 
@@ -72,12 +75,7 @@ def test_viewers_during_the_job_and_journals_after_it(cluster):
     srun = cluster.start("srun", "-N2", "-n6", "sh", "-c", task)
     step = step_of(cluster)
     wait_until(lambda: cluster.out("logs", step).count("from") == 6)
-    pythons = [
-        each
-        for each in cluster.processes()
-        if "publisher" in " ".join(each.cmdline()[:4]) and "python" in each.name()
-    ]
-    assert len(pythons) == 2
+    assert len(cluster.pids("stepd")) == 2
     assert cluster.status()["steps"][0]["id"] == step
     assert "sleeping" in cluster.out("why", step) or "computing" in cluster.out("why", step)
     attached = cluster.start("sattach", "-l", step)
@@ -148,11 +146,16 @@ def test_a_node_that_cannot_publish_uses_slurms_path(cluster, fault):
 
 def test_the_job_survives_its_collector(cluster):
     with open(cluster.cwd / "out", "wb") as out:
-        cluster.start("srun", "sh", "-c", f"echo one; {ID}; {WAIT}; seq 500000; touch finished", stdout=out)
+        srun = cluster.start("srun", "sh", "-c", f"echo 0; {ID}; {WAIT}; seq 500000; exit 3", stdout=out)
+    step = step_of(cluster)
     cluster.await_text("out")
     os.kill(cluster.pids("controller")[0], signal.SIGKILL)
     cluster.touch("go")
-    wait_until((cluster.cwd / "finished").exists, 90)
+    assert srun.wait(90) == 3
+    written = b"".join(b"%d\n" % number for number in range(500001))
+    assert cluster.read("out") == written
+    assert cluster.run("logs", step).stdout == written
+    cluster.run("verify", step)
 
 
 @pytest.mark.parametrize("mode", ["detach", "cancel"])
@@ -215,7 +218,7 @@ def test_scancel_and_requeue_leave_complete_journals(cluster):
     assert cluster.out("logs", step).count("bye") == 2
 
 
-def test_background_steps_end_whole_with_their_script(cluster):
+def test_a_step_that_outlives_its_script_is_reported_as_cut(cluster):
     cluster.run(
         "sbatch",
         "--wait",
@@ -224,8 +227,9 @@ def test_background_steps_end_whole_with_their_script(cluster):
         "--wrap",
         "srun sh -c 'echo up; sleep 99' & until grep -q up out; do sleep 0.1; done",
     )
-    assert b"up\n" in cluster.read("out")
-    cluster.run("verify")
+    assert b"up\n" in cluster.read("out") and cluster.out("logs", check=False).count("up\n") == 1
+    verdict = cluster.run("verify", check=False)
+    assert verdict.returncode == 1 and b"cut" in verdict.stdout
 
 
 def test_python_api(cluster):
@@ -257,12 +261,119 @@ def test_secrets_stay_out_of_the_process_list_and_the_tasks(cluster):
     assert srun.wait(60) == 0
 
 
-def test_a_time_limit_leaves_a_complete_journal(cluster):
-    cluster.write("task", "trap 'echo bye; exit' TERM; echo up; while :; do sleep 0.2; done")
-    job = cluster.out("sbatch", "--parsable", "-t1", "-N2", "-o", "out", "--wrap", "srun sh task").strip()
-    cluster.await_job_end(job)
-    assert b"DUE TO TIME LIMIT" in cluster.read("out") and cluster.read("out").count(b"bye\n") == 2
-    cluster.run("verify", job)
+def test_a_time_limit_is_announced_and_leaves_a_complete_journal(cluster):
+    traps = "trap 'echo $1 warned' USR1; trap 'echo $1 leaves; exit' TERM"
+    cluster.write("task", f"{traps}; while :; do sleep 0.2; done")
+    script = "#!/bin/bash\ntrap 'echo script warned' USR1; trap : TERM\nsrun sh task task &\n"
+    cluster.write("job.sh", script + "until wait; do :; done\n")
+    jobs = {}
+    for index, program in enumerate([["/usr/bin/sbatch"], [STEPWIRE, "sbatch"]]):
+        for warned, flag in {"task": "USR1@50", "script": "B:USR1@50"}.items():
+            flags = ["--parsable", "-t1", "-N2", f"--signal={flag}", "-o", "%j.out", "job.sh"]
+            jobs[index, warned] = cluster.out(*program[1:], *flags, program=program[0]).strip()
+    for (ours, warned), job in jobs.items():
+        cluster.await_job_end(job)
+        out = cluster.read(f"{job}.out").decode()
+        assert "DUE TO TIME LIMIT" in out and out.count("task leaves\n") == 2
+        assert re.findall(r"(\w+) warned", out) == (["task"] * 2 if warned == "task" else ["script"])
+        if ours:
+            cluster.run("verify", job)
+
+
+def test_a_step_that_slurm_kills_keeps_its_last_words(cluster):
+    srun = cluster.start("srun", "-N2", "sh", "-c", f"echo last words; {ID}; {WAIT}")
+    step = step_of(cluster)
+    assert [srun.stdout.readline() for _ in range(2)] == [b"last words\n"] * 2
+    cluster.real("scancel", step)
+    assert srun.wait(60) == 137
+    assert cluster.out("logs", step, check=False) == "last words\n" * 2
+    why = cluster.out("why", step, check=False)
+    assert "signal 9" in why and "lost" not in why.lower()
+
+
+def test_mpi_abort(cluster):
+    need(shutil.which("mpirun"), "needs Open MPI")
+    program = """\
+        import time
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        if MPI.COMM_WORLD.rank == 1:
+            print("last words", flush=True)
+            MPI.COMM_WORLD.Abort(7)
+        time.sleep(60)
+        """
+    words = ["--mpi=pmix", "-N1", "-n3", sys.executable, "-c", textwrap.dedent(program)]
+    plain = cluster.run(*words, program="/usr/bin/srun", env=MPI, check=False)
+    ours = cluster.run("srun", *words, env=MPI, check=False)
+    assert ours.stdout == plain.stdout == b"last words\n" and ours.returncode == plain.returncode != 0
+    assert cluster.out("logs", check=False) == "last words\n"
+    why = cluster.out("why", check=False)
+    assert "signal 9" in why and "lost" not in why.lower()
+
+
+@pytest.mark.parametrize("flags", ["", "-l", "-u"])
+def test_a_file_that_script_and_task_share_is_journalled_once(cluster, flags):
+    """As submitit has it."""
+    step = f"srun {flags} -o %j_%t.out -e %j_%t.err --open-mode=append sh -c 'echo task; echo error >&2'"
+    script = f"#!/bin/bash\necho before\n{step}\necho after\n".encode()
+    flags = ["--parsable", "-W", "-n2", "--open-mode=append", "-o", "%j_0.out", "-e", "%j_0.err"]
+    job = cluster.out("sbatch", *flags, input=script).strip()
+    assert cluster.read(f"{job}_0.out").replace(b"0: ", b"") == b"before\ntask\nafter\n"
+    logs = cluster.run("logs", job)
+    assert sorted((logs.stdout + logs.stderr).split()) == b"after before error error task task".split()
+
+
+@pytest.mark.parametrize("srun", ["/usr/bin/srun", "stepwire srun", "salloc -Q stepwire srun"])
+def test_keys_of_a_terminal(cluster, srun):
+    cluster.write("task", 'echo ready; while read -r line; do echo "got $line"; done')
+    cluster.user = {}  # the terminal is root's
+    terminal = Terminal(cluster)
+    terminal.type(f"{srun} sh task; echo code=$?\n")
+    terminal.expect("ready")
+    terminal.type("one\n")
+    terminal.expect("got one")
+    if not srun.startswith("salloc"):
+        terminal.type("\x1a")
+        terminal.expect("code=148")
+        terminal.type("echo shell=$((1 + 1))\n")
+        terminal.expect("shell=2")
+        terminal.type("fg; echo code=$?\n")
+        terminal.expect("sh task")
+        terminal.type("two\n")
+        terminal.expect("got two")
+    terminal.type("\x03")
+    terminal.expect("one more within 1 sec")
+    terminal.type("\x03")
+    terminal.expect("code=130")
+    os.close(terminal.fd)
+
+
+def test_a_detached_step_outlives_its_command(cluster):
+    cluster.run("srun", "--detach", "sh", "-c", f"{ID}; {WAIT}; echo late")
+    step = step_of(cluster)
+    cluster.touch("go")
+    assert cluster.out("logs", "-f", step) == "late\n"
+
+
+def test_the_collector_listens_within_the_sites_port_range(cluster, slurm_conf):
+    first = free_port_run(10)
+    conf = cluster.write("slurm.conf", f"Include {slurm_conf}\nSrunPortRange={first}-{first + 9}\n")
+    srun = cluster.start("srun", "sh", "-c", f"{ID}; {WAIT}", env={"SLURM_CONF": str(conf)})
+    step_of(cluster)
+    (collector,) = wait_until(lambda: cluster.pids("controller"))
+    ports = [each.laddr.port for each in psutil.Process(collector).net_connections() if not each.raddr]
+    assert ports and all(first <= port <= first + 9 for port in ports)
+    cluster.touch("go")
+    assert srun.wait(60) == 0
+
+
+def test_a_job_for_another_cluster_is_left_to_sbatch(cluster):
+    answer = "Submitted batch job 5 on cluster far"
+    stand_in = cluster.write("bin/sbatch", f'#!/bin/sh\necho "$@" >words; echo {answer}\n')
+    cluster.write("job.sh", "#!/bin/bash\ntrue\n")
+    env = {"PATH": f"{stand_in.parent}:{cluster.env['PATH']}"}
+    assert cluster.out("sbatch", "-M", "far", "job.sh", env=env) == f"{answer}\n"
+    assert cluster.read("words") == b"-M far -- job.sh\n"
 
 
 def test_dask_worker_logs(cluster):
