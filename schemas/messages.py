@@ -226,6 +226,7 @@ class StepNews(Message):
     """The journal is still on its way there."""
     failing: bool = False
     """It cannot get there for now."""
+    ended: bool = False
 
 
 class Order(Message):

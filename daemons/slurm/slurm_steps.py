@@ -1,5 +1,6 @@
 """The steps of a real Slurm in a collector. Nodes open them and bring the output; srun says how they end."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -172,11 +173,14 @@ class SlurmSteps:
         if step is None:
             return StepNews(archiving=False)
         failing = bool(self._archiver.trouble or step.live.trouble)
+        # A step that nobody pins leaves the spool, and the archiver, as soon as it is archived.
+        left = step.outcome and not os.path.isdir(f"{self._folder.spool}/{step.key.folder}")
         return StepNews(
             step.key,
             terminating=any(order.action == "terminate" for order in step.stored.orders),
             listed=failing or self._archiver.copied(step.key) > 0,
-            archiving=not (self._archiver.complete(step.key) or launch.released),
+            archiving=not (self._archiver.complete(step.key) or left or launch.released),
+            ended=step.outcome is not None,
             failing=failing,
         )
 

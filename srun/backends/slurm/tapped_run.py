@@ -96,6 +96,8 @@ class TappedRun:
                 )
                 if news.failing or not news.archiving:
                     break
+                if news.ended:
+                    deadline = min(deadline, time.monotonic() + _COLLECTOR_SECONDS)
                 time.sleep(0.05)
         remove_file(self._near)
         _in_background(lambda: remove_file(self._far), 1)
