@@ -56,10 +56,10 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
     on_slurm = (
         in_real_job() and not os.environ.get("STEPWIRE_KEY") and os.environ.get("STEPWIRE_BACKEND") != "local"
     )
-    if on_slurm and is_published_already():
-        become(argv, environment)
     try:
         me = find_rank(os.environ, size, run)
+        if on_slurm and me.by_slurm and is_published_already():
+            become(argv, environment)
         tapped = TappedRun(me, name) if on_slurm else None
         join = tapped.source if tapped else _join_fabric(me, name)
     except (StepwireError, OSError) as error:
