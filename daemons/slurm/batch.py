@@ -32,6 +32,7 @@ from stepwire.daemons.slurm.job_folder import (
 )
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import SCRIPTS, from_text
+from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
@@ -83,10 +84,12 @@ class _Script:
 
     def start(self) -> None:
         """As under Slurm, the script leads its process group: `kill -- -$$` relies on that."""
-        self._in_family, self._in_group = Witness(own_session=True), Witness()
+        leads = not tracks_by_process_group()  # or it would escape from Slurm
+        self._in_family, self._in_group = Witness(own_session=leads), Witness()
         self.pid = os.fork()
-        with suppress(OSError):  # both do it, and either may be first
-            os.setpgid(self.pid, 0)
+        if leads:
+            with suppress(OSError):  # both do it, and either may be first
+                os.setpgid(self.pid, 0)
         if not self.pid:
             processes.die_with_parent()
             self.become()

@@ -23,6 +23,7 @@ from stepwire.srun.options import Options
 from stepwire.srun.options.table import scanner_of
 
 _JOB_FIELD = re.compile(rb"%j")
+_ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -60,6 +61,11 @@ def _makes_folder(path: bytes, job: int | None) -> bool:
     return b"%" not in folder
 
 
+def _may_name_own_output(path: bytes) -> bool:
+    pattern = b".*".join(map(re.escape, _ANY_FIELD.split(os.path.realpath(path))))
+    return any(re.fullmatch(pattern, os.path.realpath(b"/proc/self/fd/%d" % fd)) for fd in (1, 2))
+
+
 def _has_one_task(options: Options) -> bool:
     if options.ntasks is not None and ("ntasks" not in options.inherited or options.jobid is None):
         return options.ntasks == 1
@@ -75,10 +81,13 @@ def _has_one_task(options: Options) -> bool:
 def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
     """Files for each task are opened by Slurm on the task's node, unless they need what only we can do."""
     routes = [route for route in (logger.stdout, logger.stderr) if route] if logger else []
+    paths = [os.path.join(route.base, route.pattern) for route in routes]
     mirrored = (
         any(map(is_per_task, routes))
         and not (options.label_format or options.forward_files or options.forward_ray)
-        and all(_makes_folder(os.path.join(route.base, route.pattern), options.jobid) for route in routes)
+        # In the job's file, lines that Slurm has labelled would be journalled again as the script's.
+        and not (options.label and any(map(_may_name_own_output, paths)))
+        and all(_makes_folder(path, options.jobid) for path in paths)
     )
     labelled = not (mirrored or _has_one_task(options))
     return Route(published=not in_container(options), mirrored=mirrored, labelled=labelled)
