@@ -289,12 +289,11 @@ class SlurmRunner(Dealer):
             processes = [target := rng.choice(found)]
         else:
             return None
-        if what == "stepd":
-            if action == "kill" and (not self._lossy or (self.dealt - self._before)["kill stepd"]):
-                return None
-            seconds, rest = min(seconds, 3), 1  # its tasks wait once their pipes are full
-        else:
-            rest = 0
+        if (action, what) == ("kill", "stepd") and (
+            not self._lossy or (self.dealt - self._before)["kill stepd"]
+        ):
+            return None
+        rest = 2 if what == "stepd" else 0  # two stops in a row would be one that it cannot end by itself
         number = signal.SIGKILL if action == "kill" else signal.SIGSTOP
         return (
             target,

@@ -6,26 +6,43 @@ import pytest
 
 from tests.faults.rig import LoopDisk
 from tests.faults.slurm_runner import SlurmRunner, losses, own_cluster
-from tests.support import REPO, Fabric, need
+from tests.support import REPO, Fabric, need, wait_until
 
 LINES = [b"a;\n", b"b;\n", b"c;\n"]
 
 
 @pytest.fixture(scope="module")
-def slurm_conf():
+def slurm_conf(tmp_path_factory):
     need(os.geteuid() == 0 and os.path.exists("/usr/sbin/slurmd"), "needs root and the slurm-wlm package")
+    with contextlib.closing(LoopDisk(tmp_path_factory.mktemp("trial") / "disk", 8)) as disk:
+        need(disk.mounted, "needs a loop device")
     with own_cluster() as conf:
         yield conf
 
 
 def test_no_slurm_job_is_harmed_and_no_loss_is_silent_under_random_faults(tmp_path, slurm_conf):
-    with contextlib.closing(LoopDisk(tmp_path / "trial", 8)) as disk:
-        need(disk.mounted, "needs a loop device")
     runner = SlurmRunner(tmp_path, seed=0, slurm_conf=slurm_conf)
     runner.faults_per_step = 18
     runner.run(36)
     assert runner.jobs.total() == 2
     assert len(runner.dealt) > len(runner.kinds) // 2
+
+
+class OneLongCut(SlurmRunner):
+    def _deal(self, count):
+        relay, shown = self._relays[1], self._viewer.path.read_bytes
+        relay.cut()
+        wait_until(lambda: b"has left the fabric" in shown(), 30, "news of the cut")
+        relay.mend()
+        wait_until(lambda: b"is back on the fabric" in shown(), 30, "news of the return")
+        self.notices = [line for line in shown().splitlines() if b'"kind":"node"' in line]
+        self.dealt["cut link"] += count
+
+
+def test_viewers_hear_when_a_node_leaves_and_returns_and_lose_nothing(tmp_path, slurm_conf):
+    runner = OneLongCut(tmp_path, seed=2, slurm_conf=slurm_conf)
+    runner.run(1)
+    assert [re.search(rb"node (\S+)", each)[1] for each in runner.notices] == [b"n2", b"n2"]
 
 
 @pytest.mark.parametrize(
