@@ -101,17 +101,16 @@ class Subscriber:
         self._overshot = False
         self._hole: Hole | None = None
         """Passed since the last checkpoint."""
+        self._state_end: int | None = None
+        """Set while the journal, as far as it can be read, ends before our position."""
         self._tail = start if isinstance(start, Tail) else None
         if isinstance(start, Tail):
             self.state, self.position = start.state, start.end
             self._backlog = deque(start.positions)
             self._shown = dict(start.starts)
         else:
-            (self.state, reached), self.position = reader.state_at(start), start
-            if reached < start < END:
-                self._overshot = self.state.outcome is not None
-                if isinstance(hole := reader.read(reached), Hole):
-                    self._hole = hole  # a late publication may show the gap before a read does
+            self.position = start
+            self._recall_state()
         self._outages = Outages(self.state.notices)
         self.finished = self._tail is None and self.state.outcome is not None and not self._overshot
 
@@ -138,7 +137,12 @@ class Subscriber:
     def offer(self, payload: Buffer) -> Delivery | None:
         """Takes a publication. One that is not the very next record only tells how far the journal goes."""
         if header := records.peek(payload):
-            if header[0] == self.position and not self._tail and not self.finished:
+            if (
+                header[0] == self.position
+                and not self._tail
+                and not self.finished
+                and self._state_end is None
+            ):
                 if record := records.parse(payload):
                     return self._deliver(record)
             self._known_end = max(self._known_end, header[0] + header[2])
@@ -157,16 +161,32 @@ class Subscriber:
             return self._take_tail(self._tail)
         if not self.behind:
             return None
+        if self._state_end is not None and self.reader.read(self._state_end):
+            self._recall_state()
+            self._outages = Outages(self.state.notices)
+            if self.state.outcome and not self._overshot:
+                return Delivery(self.state, self.position, self.position, 0, self._losses_and_end(None))
         if self._overshot:
             notice = Notice("damage", "the journal was damaged, and now ends before this cursor", 0)
             return Delivery(self.state, self.position, END, 0, [notice, *self._losses_and_end(None)])
-        found = self.reader.read(self.position)
+        found = self.reader.read(self.position) if self._state_end is None else None
         if isinstance(found, Record):
             return self._deliver(found)
         if isinstance(found, Hole):
             return self._skip(found)
         self._known_end = self.position
         return self._give_up() if self._abandoned else None
+
+    def _recall_state(self) -> None:
+        """A copy of the journal may lag behind what an earlier viewer had from the collector."""
+        self.state, reached = self.reader.state_at(self.position)
+        self._state_end = None
+        if reached < self.position < END:
+            self._overshot = self.state.outcome is not None
+            if isinstance(found := self.reader.read(reached), Hole):
+                self._hole = found  # a late publication may show the gap before a read does
+            elif not self._overshot:
+                self._state_end = reached
 
     def _give_up(self) -> Delivery:
         self.finished = True

@@ -241,9 +241,9 @@ class Watch:
     def _note_trouble(self, key: StepKey, beat: Heartbeat) -> None:
         if trouble := beat.trouble:
             if key not in self._troubled:
-                text = f"the journal cannot be written ({trouble}): output waits until STEPWIRE_HOME has room"
+                effect = "output waits until STEPWIRE_HOME has room" if beat.stalled else "the job runs on"
                 self._news.append(
-                    LinkChange("trouble", text if beat.stalled else f"{trouble}; the job runs on")
+                    LinkChange("trouble", f"the journal cannot be written ({trouble}): {effect}")
                 )
             self._troubled[key] = beat.end
         elif beat.end > self._troubled.get(key, beat.end):  # a restarted collector has not tried yet
