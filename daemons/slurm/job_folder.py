@@ -135,6 +135,18 @@ class JobFolder:
         if os.path.isdir(self.path):  # or this would make the folder of a job that has ended
             replace_file(f"{self.launches}/{token}", LAUNCH.dumps(record))
 
+    def leave_exit(self, token: int, exit: Exit) -> None:
+        """For a collector that could not be told. A short link fits on a full disk."""
+        with suppress(OSError):
+            os.symlink(f"1 {exit.code} {exit.signal}", f"{self.launches}/{token}.exit")
+
+    def left_exit(self, token: int) -> Exit | None:
+        try:
+            version, code, signal = map(int, os.readlink(f"{self.launches}/{token}.exit").split())
+        except (OSError, ValueError):
+            return None
+        return Exit(code, signal) if version == 1 else None
+
     def launch_tokens(self) -> list[int]:
         return [int(name) for name in list_folder(self.launches) if name.isdecimal()]
 

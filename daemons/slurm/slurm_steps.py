@@ -24,6 +24,7 @@ _STRAGGLER_SECONDS = 0.3
 _KILLED = "Slurm killed the step on {}, its publisher too: output of the last milliseconds may be missing"
 _SILENT_RANK_SECONDS = 10.0
 _RANK_VANISHED = "a rank on {} was killed together with its tap: its last output may be missing"
+_NOT_TAKEN = "the collector was away or its folder full when the step ended on {}: srun's output has the rest"
 _NEVER_JOINED = "nothing was heard of its tasks"
 _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 
@@ -76,7 +77,8 @@ class SlurmSteps:
                 self._close(launch, launch.step, now - launch.over_since)
             if launch.released and not (launch.step and not launch.step.outcome):
                 del self._launches[launch.token]
-                remove_file(f"{self._folder.launches}/{launch.token}")
+                for suffix in ("", ".exit"):
+                    remove_file(f"{self._folder.launches}/{launch.token}{suffix}")
             elif launch.route and (news := self._news(launch)) != launch.told:
                 launch.told = news
                 self._hub.server.reply(launch.route, 0, news)
@@ -204,7 +206,10 @@ class SlurmSteps:
             launch.released = True
             if launch.over_since is None:
                 launch.over_since = time.monotonic()
-                if step and any(not task.exit for task in step.state.tasks.values()):
+                if step and (exit := self._folder.left_exit(launch.token)):
+                    step.exit, launch.cut_text = exit, _NOT_TAKEN
+                    launch.unpublished.clear()
+                elif step and any(not task.exit for task in step.state.tasks.values()):
                     step.stored.verdict = step.stored.verdict or Verdict("FAILED", _UNATTENDED)
                     step.exit = Exit(code=1)
 

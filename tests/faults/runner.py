@@ -77,7 +77,9 @@ class Viewer:
         return found
 
     def kill(self):
-        assert self.process.poll() is None, f"{self.name} has given up: {self.complaints()}"
+        assert self.process.poll() is None, (
+            f"{self.name} left with {self.process.poll()}: {self.complaints()}"
+        )
         self.process.kill()
         self.process.wait()
         wait_until(lambda: not self.processes(), what=f"the end of {self.name}")

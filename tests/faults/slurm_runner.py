@@ -161,6 +161,8 @@ class SlurmRunner(Dealer):
         self._deal(count)
         fabric.touch(stop)  # the job ends amid the last faults
         stopped = time.monotonic()
+        # A job does not wait for a failing disk, so the journal may lack its last lines.
+        self._lossy |= any(target in self._disks for *_, target in self._mends)
         while not self._has_ended(owner):
             assert time.monotonic() - stopped < 60, "the job does not end"
             self._pass_time(0.1)
@@ -249,11 +251,12 @@ class SlurmRunner(Dealer):
         """Returns whether it has every line."""
         events, whole = [json.loads(line) for line in output.splitlines()], True
         assert not [each for each in events if each["type"] != "line" and "damage" in str(each)], name
+        assert all(each["state"] == "COMPLETED" for each in events if each["type"] == "end"), events[-2:]
         for (step, task), lines in written.items():
             what = f"{name} of {self._job}.{step}, task {task}"
             marked, unmarked = losses(shown_in(events, step, task), lines, what)
             notices = [each for each in events if each["type"] == "notice" and each["step"] == step]
-            assert not unmarked or any(each["kind"] == "cut" for each in notices), (
+            assert not unmarked or any(each["kind"] in ("cut", "unfinished") for each in notices), (
                 f"{what}: lines are lost unannounced. {notices} {self._viewer.complaints()}"
             )
             assert self._lossy or not marked + unmarked, f"{what}: lines are lost for no reason. {notices}"

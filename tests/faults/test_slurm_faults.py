@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import time
 
 import pytest
 
@@ -43,6 +44,23 @@ def test_viewers_hear_when_a_node_leaves_and_returns_and_lose_nothing(tmp_path, 
     runner = OneLongCut(tmp_path, seed=2, slurm_conf=slurm_conf)
     runner.run(1)
     assert [re.search(rb"node (\S+)", each)[1] for each in runner.notices] == [b"n2", b"n2"]
+
+
+class FullAtTheEnd(SlurmRunner):
+    def _deal(self, count):
+        disk = self._disks["runtime"]
+        disk.fill()
+        wait_until(lambda: b"No space left" in self._viewer.path.read_bytes(), what="news of the full folder")
+        self._mends.append((time.monotonic() + 8, 0, disk.mend, "runtime"))
+        self.dealt["fill runtime"] += count
+
+
+def test_a_step_that_ends_while_the_runtime_folder_is_full_is_not_called_killed(tmp_path, slurm_conf):
+    FullAtTheEnd(tmp_path, seed=2, slurm_conf=slurm_conf).run(1)
+    shown = (tmp_path / "work/json.out").read_text()
+    assert "its folder full when the step ended" in shown
+    assert '"state":"COMPLETED"' in shown
+    assert "killed" not in shown
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ class Attendant:
         self._step.srun_ended = True
         self._report_end(exit)
         self._await_journal()
+        if not self.reporter.settled:
+            self._launched.folder.leave_exit(self._launched.token, exit)
         self.output.close()
         self._step.failure = self.failure or self.output.failure
         return exit
