@@ -87,6 +87,7 @@ class SlurmSteps:
         """Closes the script's journal, or those of all other steps, whatever still runs."""
         for launch in self._launches.values():
             step = launch.step
+            self._take_left_exit(launch)
             if step and (step.key.step == BATCH) == script and launch.over_since is None:
                 step.stored.verdict, step.exit = step.stored.verdict or verdict, exit
                 launch.over_since, launch.cut_text = time.monotonic(), cut_text
@@ -186,8 +187,14 @@ class SlurmSteps:
             failing=failing,
         )
 
+    def _take_left_exit(self, launch: _Launch) -> None:
+        if launch.step and launch.over_since is None and (exit := self._folder.left_exit(launch.token)):
+            launch.step.exit, launch.over_since, launch.cut_text = exit, time.monotonic(), _NOT_TAKEN
+            launch.unpublished.clear()
+
     def _watch_processes(self, launch: _Launch) -> None:
         step, record = launch.step, self._folder.launch(launch.token) or launch.record
+        self._take_left_exit(launch)
         if step:
             step.stored.detached = record.detached
             for source in launch.unpublished & set(range(len(step.live.inflows))):
@@ -206,10 +213,7 @@ class SlurmSteps:
             launch.released = True
             if launch.over_since is None:
                 launch.over_since = time.monotonic()
-                if step and (exit := self._folder.left_exit(launch.token)):
-                    step.exit, launch.cut_text = exit, _NOT_TAKEN
-                    launch.unpublished.clear()
-                elif step and any(not task.exit for task in step.state.tasks.values()):
+                if step and any(not task.exit for task in step.state.tasks.values()):
                     step.stored.verdict = step.stored.verdict or Verdict("FAILED", _UNATTENDED)
                     step.exit = Exit(code=1)
 
