@@ -24,6 +24,8 @@ RING_RECORDS = 32_768
 """A writer's newest records overwrite its oldest, which bounds its file to 2 MiB."""
 DIRECT, PIPED = ".direct1", ".piped1"
 """How the names of record files end. The digit is the format's version."""
+UNNOTED = "unnoted"
+"""An empty file of this name says that a writer found no room for its records."""
 
 # What a filter such as grep prints is the script's own, even where it equals a step's line.
 _COPYING_PROGRAMS = (b"tee\n", b"cat\n", b"pv\n")
@@ -50,6 +52,18 @@ def echo_variables(folder: str, fds: Sequence[int]) -> dict[bytes, bytes]:
     except OSError:
         return {}
     return {ECHO_VARIABLE.encode(): os.fsencode(folder)}
+
+
+def open_reserved(path: str, size_bytes: int) -> int:
+    """A file that can still be written in place when its disk has filled up."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.posix_fallocate(fd, 0, size_bytes)
+    except OSError:
+        os.close(fd)
+        os.unlink(path)
+        raise
+    return fd
 
 
 def reopen_for_reading(fd: int, pid: int | str = "self") -> tuple[int, int] | None:
@@ -98,7 +112,12 @@ class Echo:
     def __init__(self, records: str, kind: str, job_file: int | None) -> None:
         self._job_file = job_file
         self._count = 0
-        self._fd = os.open(f"{records}/{os.urandom(8).hex()}{kind}", os.O_WRONLY | os.O_CREAT, 0o600)
+        path = f"{records}/{os.urandom(8).hex()}{kind}"
+        try:
+            self._fd = open_reserved(path, RING_RECORDS * RECORD.size)
+        except OSError:
+            os.close(os.open(f"{records}/{UNNOTED}", os.O_WRONLY | os.O_CREAT, 0o600))
+            raise
         fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # tells the follower that more may come
 
     @classmethod

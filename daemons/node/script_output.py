@@ -11,9 +11,10 @@ from contextlib import suppress
 from msgspec import Struct
 
 from stepwire.daemons import processes
-from stepwire.daemons.node.echo import DIRECT, PIPED, RECORD, RING_RECORDS, records_folder
+from stepwire.daemons.node.checkpoint_file import CheckpointFile
+from stepwire.daemons.node.echo import DIRECT, PIPED, RECORD, RING_RECORDS, UNNOTED, records_folder
 from stepwire.daemons.node.echo_filter import Chunk, EchoFilter
-from stepwire.fabric.disk import list_folder, read_file, remove_file, remove_folder, replace_file
+from stepwire.fabric.disk import list_folder, remove_file, remove_folder
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.errors import Malformed
@@ -31,6 +32,7 @@ _TAIL_BYTES = 64
 _RECORDS_PER_READ = 256
 _KEPT_SPANS = 1024
 _NEVER = float("inf")
+_REPEATS = "has lines that may be shown twice here: the runtime folder was full"
 
 
 class _Checkpoint(Struct):
@@ -56,12 +58,15 @@ class _ScriptFile:
         self.ready: deque[memoryview] = deque()
         """The script's bytes that wait for the publisher."""
         self.at_end = False
-        self.troubles: list[str] = []
-        self._path = f"{self.folder}/checkpoint"
+        self.troubles: set[str] = set()
+        self._checkpoints: CheckpointFile | None = None
         try:
-            self._saved = _FORMAT.loads(read_file(self._path) or b"", self._path)
+            self._checkpoints = CheckpointFile(path := f"{self.folder}/checkpoints")
+            self._saved = _FORMAT.loads(self._checkpoints.found, path)
         except (OSError, Malformed):
             self._saved = _Checkpoint(start)
+        if published and not self._checkpoints:
+            self._complain(_REPEATS)
         self._tail = b""
         self._records_read = dict(self._saved.through)
         self._resume(published)
@@ -98,7 +103,7 @@ class _ScriptFile:
         self._save(own, changed=judged != sum(len(piece) for _, piece in own))
 
     def _complain(self, text: str) -> None:
-        self.troubles.append(f"the job's output file {text}")
+        self.troubles.add(f"the job's output file {text}")
 
     def _resume(self, published: int) -> None:
         saved = self._saved
@@ -136,8 +141,8 @@ class _ScriptFile:
                 for writer, chunks in self.filter.expected.items()
             }
             with suppress(OSError):
-                if os.path.isdir(self.folder):
-                    replace_file(self._path, _FORMAT.dumps(saved))
+                if self._checkpoints:
+                    self._checkpoints.save(_FORMAT.dumps(saved))
 
     def _read_records(self, now: float) -> None:
         with suppress(OSError):
@@ -145,6 +150,8 @@ class _ScriptFile:
                 if writer.endswith((DIRECT, PIPED)):
                     with open(f"{self.folder}/{writer}", "rb", buffering=0) as file:
                         self._read_writer(writer, file.fileno(), now)
+                elif writer == UNNOTED:
+                    self._complain(_REPEATS)
 
     def _read_writer(self, writer: str, fd: int, now: float) -> None:
         count = self._records_read.get(writer, 0)

@@ -1,7 +1,7 @@
+{ _sw_flags=$-; set +euvx; } 2>/dev/null
 # Bash reads this through BASH_ENV before a batch script that Slurm has unchanged, and twice in all. First
 # this shell gives way to batch.py, which then runs the same script as its child.
 # Descriptor 9 carries what a login shell's profile has defined to the second shell, which reads no profile.
-{ _sw_flags=$-; set +eux; } 2>/dev/null
 if [[ $SLURM_STEPWIRE_STARTED ]]; then
     if [[ $SLURM_STEPWIRE_STARTED == login ]]; then
         IFS= read -rd '' -u 9 _sw_defined
@@ -34,5 +34,5 @@ elif [[ $SLURM_TASK_PID == "$$" ]]; then
 fi
 # Any other bash, such as a site's prolog, passes through.
 [[ ! -r $_sw_next ]] || . "$_sw_next"
-for _sw_word in e u x; do [[ $_sw_flags != *$_sw_word* ]] || _sw_set+=$_sw_word; done
+for _sw_word in e u v x; do [[ $_sw_flags != *$_sw_word* ]] || _sw_set+=$_sw_word; done
 eval "unset _sw_flags _sw_next _sw_word _sw_words _sw_set; ${_sw_set:+set -$_sw_set}"

@@ -19,7 +19,8 @@ from stepwire.daemons.node.echo import (
 )
 from stepwire.daemons.node.script_output import ScriptOutput
 from stepwire.srun.shims import install_shims, keeping_commands
-from tests.support import clean_environment
+from tests.faults.rig import SmallDisk
+from tests.support import clean_environment, need
 
 
 class Job:
@@ -97,6 +98,32 @@ def job(tmp_path):
 def test_only_the_scripts_own_bytes_are_published(job, script, own):
     job.shell(script)
     assert job.finish() == own
+
+
+@pytest.fixture
+def small_runtime(tmp_path):
+    disk = SmallDisk(tmp_path / "echo", 4)
+    need(disk.mounted, "needs root to mount a small disk")
+    yield disk
+    disk.close()
+
+
+def test_a_full_runtime_folder_repeats_nothing_even_for_a_successor(small_runtime, job):
+    step = job.step()
+    small_runtime.fill()
+    for number in range(100):
+        job.print(b"step %d\n" % number, step)
+        job.print(b"own\n")
+        job.pump()
+    job.output = ScriptOutput(job.files, job.folder, {0: len(job.published)})
+    assert job.finish() == b"own\n" * 100 and not job.notices
+
+
+def test_a_step_that_starts_with_a_full_runtime_folder_is_announced(small_runtime, job):
+    small_runtime.fill()
+    job.print(b"step\n", job.step())
+    assert job.finish() == b"step\n"
+    assert len(job.notices) == 1 and "twice" in job.notices[0]
 
 
 def test_a_chunk_that_comes_in_pieces_is_waited_for_but_not_for_ever(job):

@@ -220,10 +220,6 @@ class SlurmRunner(Dealer):
         if kind == "sbatch":
             written["batch", 0] = [b"script %d\n" % n for n in range(int(fabric.read(f"{stop}.script")))]
         self._check_own_output(written, dealt)
-        if dealt[
-            "fill runtime"
-        ]:  # a known limit: the script's journal may then repeat lines of the job's file
-            self.told["scripts not checked"] += bool(written.pop(("batch", 0), None))
         self._viewer.process.wait(60)
         journal, verdict = (
             fabric.run(*words, self._job, check=False) for words in (["logs", "--json"], ["verify"])

@@ -38,7 +38,6 @@ class Attendant:
         self._launched = launched
         self._journal = FromJournal(launched, step, successor=successor)
         self._slurm = FromSlurm(launched, step, self._journal, successor=successor)
-        self._ordered: set[str] = set()
         self._tick_at = self._keeper_at = time.monotonic() + _TICK_SECONDS
         self._escalate_at: float | None = None
 
@@ -120,11 +119,6 @@ class Attendant:
         if now >= self._keeper_at:
             self._keeper_at = now + 4 * _TICK_SECONDS
             ensure_keeper(launched.folder)
-        if self.merge and not self.endings.aborted:  # a task that is saving its state must not meet SIGPIPE
-            for action in [("close_stdout", "close_stderr")[each] for each in self._step.closed_channels]:
-                if action not in self._ordered and reporter.silent_seconds(now) < 2:
-                    self._ordered.add(action)
-                    reporter.tell(Steer(new_token(), self.merge.state.info.key, Order(action)))
         if reporter.news.terminating:
             self._escalate_at = self._escalate_at or now + _ESCALATE_SECONDS
         if self._escalate_at and now >= self._escalate_at:  # nodes without a publisher take no orders

@@ -14,7 +14,7 @@ from stepwire.fabric.journal import ledger
 from stepwire.fabric.subscriber import Delivery, Item
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit, Frame, Notice, TaskExited
-from stepwire.schemas.ids import COLLECTOR, STDERR, STDOUT, StepKey
+from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import LoggerTask
 from stepwire.srun.backends.slurm.endings import Endings
@@ -38,7 +38,6 @@ class AttendedStep:
         self.written_position: int | None = None
         """How far an srun that was killed had written the files."""
         self.srun_ended = False
-        self.closed_channels: set[int] = set()
         self.failure = ""
         self._launched = launched
         self._said: set[str] = set()
@@ -102,8 +101,8 @@ class AttendedStep:
 
     def _write_failed(self, fd: int, error: OSError) -> None:
         if isinstance(error, BrokenPipeError):
-            self.closed_channels |= {STDOUT, STDERR} if self.output.screen.shared else {fd - 1}
-        elif error.errno == errno.EIO and stat.S_ISCHR(os.fstat(fd).st_mode):
+            return  # as under Slurm, the tasks run on to their end
+        if error.errno == errno.EIO and stat.S_ISCHR(os.fstat(fd).st_mode):
             os._exit(128 + signal.SIGHUP)  # the terminal is gone: --on-disconnect decides
         else:
             self.failure = f"cannot write standard {'output' if fd == 1 else 'error'}: {error.strerror}"
