@@ -16,9 +16,9 @@ from pathlib import Path
 from rich.terminal_theme import MONOKAI
 from textual.strip import Strip
 
-from stepwire.srun.api.targets import resolve
 from stepwire.srun.dashboard import theme
 from stepwire.srun.dashboard.app import Dashboard
+from stepwire.srun.reading.targets import resolve
 
 # Rank 2 hangs and rank 4 fails, while the others go on.
 TRAINING = r"""

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from stepwire.fabric.disk import Disk
 from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.disk import Disk
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed

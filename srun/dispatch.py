@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from stepwire.daemons.processes import undo_locale_coercion
+from stepwire.daemons.host.processes import undo_locale_coercion
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.text import printable
 
@@ -51,12 +51,12 @@ def guarded(name: str, run: Callable[[], int]) -> int:
 def _run(name: str | None, argv: list[str]) -> int:
     if name is None:
         from stepwire.srun.commands.cli import cli
-        from stepwire.srun.commands.running import run_command
+        from stepwire.srun.commands.click_support import run_command
 
         return run_command(cli, argv, "stepwire")
     if name not in _ON_EITHER_BACKEND:
-        from stepwire.srun.backends.passing import pass_to_real_slurm
+        from stepwire.srun.backends.real_commands import pass_to_real_slurm
 
         argv = pass_to_real_slurm(name, argv)
-    main: Callable[[list[str]], int] = import_module(f"stepwire.srun.slurm.{name}").main
+    main: Callable[[list[str]], int] = import_module(f"stepwire.srun.commands.slurm_names.{name}").main
     return main(argv)

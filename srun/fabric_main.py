@@ -9,12 +9,13 @@ def _run(root: str) -> None:
     from collections.abc import Callable
     from functools import partial
 
-    from stepwire.daemons import keeper, lifecycle, processes
-    from stepwire.daemons.controller import Controller, local_node_names
-    from stepwire.daemons.home import Home
-    from stepwire.daemons.node.agent import Agent
-    from stepwire.daemons.settings import local_contact
-    from stepwire.fabric.disk import remove_file, remove_folder, replace_file
+    from stepwire.daemons.host import keeper, processes
+    from stepwire.daemons.host.home import Home
+    from stepwire.daemons.host.settings import local_contact
+    from stepwire.daemons.local import lifecycle
+    from stepwire.daemons.local.agent import Agent
+    from stepwire.daemons.local.controller import Controller, local_node_names
+    from stepwire.fabric.journal.disk import remove_file, remove_folder, replace_file
     from stepwire.schemas import wire
     from stepwire.schemas.errors import StepwireError
 

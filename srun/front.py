@@ -13,7 +13,7 @@ import sys
 
 from xxhash import xxh3_64_hexdigest
 
-from stepwire.daemons.home import Home, is_private, runtime_root
+from stepwire.daemons.host.home import Home, is_private, runtime_root
 
 DECLINED = b"d"
 ACCEPTED = b"a"

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from xxhash import xxh3_64_hexdigest
 
 from stepwire.daemons import node
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.startup import added_paths
-from stepwire.fabric.disk import read_file, replace_file
+from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.srun.backends.choice import (
     REFUSING_CONF,

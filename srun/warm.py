@@ -14,18 +14,18 @@ from functools import partial
 
 import zmq
 
-import stepwire.srun.backends.local  # noqa: F401 (loaded here so that no worker has to)
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
-from stepwire.daemons.settings import local_contact
-from stepwire.fabric.disk import remove_file
+import stepwire.srun.backends.local.backend  # noqa: F401 (loaded here so that no worker has to)
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.settings import local_contact
+from stepwire.fabric.journal.disk import remove_file
 from stepwire.fabric.net import sockets
 from stepwire.schemas import wire
 from stepwire.srun import front
 from stepwire.srun.backends.choice import backend_name
+from stepwire.srun.commands.slurm_names import srun
 from stepwire.srun.dispatch import guarded
 from stepwire.srun.options import backend_flag, job_spec, parse_command_line, step_spec
-from stepwire.srun.slurm import srun
 
 _SPARE_DELAY_SECONDS = 0.2
 _STOP_CHECK_SECONDS = 0.05

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 from stepwire.schemas import jobs as stored
 from stepwire.schemas import limits
 from stepwire.schemas.steps import Outcome
-from stepwire.srun.api import jobs, output, steps
+from stepwire.srun.api import jobs, steps
 from stepwire.srun.api.arguments import Text
-from stepwire.srun.api.events import Event, Frame, Gap, Line
-from stepwire.srun.api.output import LogOptions
 from stepwire.srun.api.threads import in_thread
+from stepwire.srun.reading import output
+from stepwire.srun.reading.events import Event, Frame, Gap, Line
+from stepwire.srun.reading.output import LogOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from stepwire.schemas.errors import StepwireError
-from stepwire.srun.api.events import Gap
-from stepwire.srun.api.output import logs
 from stepwire.srun.api.threads import in_thread
+from stepwire.srun.reading.events import Gap
+from stepwire.srun.reading.output import logs
 
 try:
     from dask_jobqueue.slurm import SLURMCluster, SLURMJob

@@ -13,7 +13,7 @@ from msgspec import Struct
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.steps import StepHost
-from stepwire.fabric.disk import open_private, read_file, remove_file, replace_file, write_all
+from stepwire.fabric.journal.disk import open_private, read_file, remove_file, replace_file, write_all
 from stepwire.schemas.errors import Malformed
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import ClaimFiles, FileClaims, FileMark

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.settings import listen_addresses, local_contact
 from stepwire.daemons.hub.claims import FileBroker
 from stepwire.daemons.hub.dispatch import VIEWERS, Call, Dispatcher
 from stepwire.daemons.hub.loggers import LoggerPool
 from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
 from stepwire.daemons.hub.steps import StepHost
 from stepwire.daemons.hub.supervision import Supervisor
-from stepwire.daemons.settings import listen_addresses, local_contact
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.server import Server
 from stepwire.schemas import wire

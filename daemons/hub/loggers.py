@@ -7,14 +7,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.claims import mark_as_output
 from stepwire.daemons.hub.dispatch import Call, Dispatcher
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.steps import StepHost
 from stepwire.daemons.logger.main import forget_logger, run_logger
-from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed, StepwireError

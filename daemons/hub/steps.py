@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
 from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
-from stepwire.daemons.hub.syncer import Syncer
-from stepwire.daemons.hub.trash import TrashingDisk
+from stepwire.daemons.store.syncer import Syncer
+from stepwire.daemons.store.trash import TrashingDisk
 from stepwire.fabric.collector import Collector, LiveStep
-from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.journal.reader import END
 from stepwire.fabric.net.server import Server
 from stepwire.schemas.errors import Malformed, NotFound

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
 from stepwire.daemons.hub.steps import StepHost
 from stepwire.schemas import limits

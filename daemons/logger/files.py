@@ -5,7 +5,7 @@ import stat
 import time
 from collections.abc import Mapping
 
-from stepwire.daemons.file_identity import file_identity
+from stepwire.daemons.host.file_identity import file_identity
 from stepwire.daemons.node.echo import Echo
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable

@@ -3,14 +3,14 @@
 import os
 import time
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.logger.files import WriteFailed
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.daemons.logger.writer import FileWriter
 from stepwire.daemons.node.echo import ECHO_VARIABLE, echo_folder
-from stepwire.fabric.disk import LocalDisk, remove_file
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import LocalDisk, remove_file
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net.client import Client
 from stepwire.fabric.net.watch import Watch

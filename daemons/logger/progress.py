@@ -6,7 +6,7 @@ import struct
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from stepwire.fabric.disk import open_private, read_file, write_all
+from stepwire.fabric.journal.disk import open_private, read_file, write_all
 from stepwire.fabric.render.lines import MergeState
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.wire import FileFormat

@@ -1,1 +1,1 @@
-"""What runs on a node: the agent, the stepd, and their parts."""
+"""What publishes on a node, whoever launches the tasks."""

@@ -1,8 +1,8 @@
 """Where another launcher has its own path for output, that path takes over when the hub is lost."""
 
 from stepwire.daemons.node.source import Source
-from stepwire.fabric.disk import write_all
 from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas.ids import is_stderr
 
 WARNING = "stepwire: warning: "

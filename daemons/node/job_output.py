@@ -7,8 +7,8 @@ the file itself, or else a pipe to its logger: on another host, or where the fil
 import os
 from collections.abc import Mapping, Sequence
 
+from stepwire.daemons.host.processes import boot_id
 from stepwire.daemons.node.echo import is_followed
-from stepwire.daemons.processes import boot_id
 
 _VARIABLES = ("STEPWIRE_JOB_STDOUT", "STEPWIRE_JOB_STDERR")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from stepwire.daemons.processes import keep_freed_buffers
+from stepwire.daemons.host.processes import keep_freed_buffers
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Frame

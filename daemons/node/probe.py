@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct, json
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.schemas.status import TaskProbe
 
 _SAMPLE_SECONDS = 0.25

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import OutputPipes
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.sockets import POLLIN, POLLOUT

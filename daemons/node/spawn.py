@@ -10,7 +10,7 @@ import termios
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.schemas.specs import Process, Terminal
 from stepwire.schemas.text import printable
 

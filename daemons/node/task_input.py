@@ -6,7 +6,7 @@ from functools import partial
 
 from stepwire.daemons.node.pipes import enlarge
 from stepwire.daemons.node.source import Source
-from stepwire.fabric.feeder import InputBuffer
+from stepwire.fabric.input import InputBuffer
 from stepwire.fabric.net.parcels import Parcel
 from stepwire.schemas import limits
 from stepwire.schemas.messages import Feed

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.stand_in import Witness, become
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.node.stand_in import Witness, become
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import Order

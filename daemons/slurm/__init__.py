@@ -1,1 +1,1 @@
-"""What runs beside a real Slurm: a hub for each step, and a publisher on each node."""
+"""What runs beside a real Slurm: a collector for each job, and a publisher on each node."""

@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 from functools import cached_property
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm import nearby, records
 from stepwire.daemons.slurm.mirror import Mirror
 from stepwire.daemons.slurm.quota import SharedQuota
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.reuse import ask_submission_time, claim_folder
-from stepwire.fabric.disk import remove_file
+from stepwire.fabric.journal.disk import remove_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.stored import Settings, StoredJob

@@ -15,11 +15,11 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import host_name
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import host_name
+from stepwire.daemons.host.stand_in import CATCHABLE, Witness, become, end_like
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
-from stepwire.daemons.node.stand_in import CATCHABLE, Witness, become, end_like
 from stepwire.daemons.slurm.job_folder import (
     SCRIPT_END,
     SCRIPT_LAUNCH,
@@ -33,7 +33,7 @@ from stepwire.daemons.slurm.job_folder import (
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import SCRIPTS, from_text
 from stepwire.daemons.slurm.ports import tracks_by_process_group
-from stepwire.fabric.disk import read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit

@@ -8,20 +8,20 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home, host_name
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home, host_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
-from stepwire.daemons.jobs.building import user_name
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import LISTENING, JobFolder, Listening, ScriptEnd
 from stepwire.daemons.slurm.ports import srun_port_range
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.slurm_steps import SlurmSteps
 from stepwire.daemons.slurm.spool import SEGMENT_BYTES, Spool
-from stepwire.fabric.disk import open_private, read_file, replace_file, write_all
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import open_private, read_file, replace_file, write_all
 from stepwire.fabric.net.keys import new_pair
 from stepwire.schemas.contact import Identity
 from stepwire.schemas.errors import StepwireError

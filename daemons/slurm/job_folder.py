@@ -12,10 +12,10 @@ from typing import Literal
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import make_runtime_folder, runtime_root
-from stepwire.daemons.settings import local_contact
-from stepwire.fabric.disk import list_folder, read_file, remove_folder, replace_file
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import make_runtime_folder, runtime_root
+from stepwire.daemons.host.settings import local_contact
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_folder, replace_file
 from stepwire.schemas.contact import Contact, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.frames import Exit

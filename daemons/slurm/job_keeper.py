@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from stepwire.daemons import keeper, processes
+from stepwire.daemons.host import keeper, processes
 from stepwire.daemons.slurm.job_folder import JobFolder, remove_stale_folders
 
 

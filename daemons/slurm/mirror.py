@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm.records import set_aside
-from stepwire.fabric.disk import LocalDisk, open_private, remove_file, replace_file, write_all
+from stepwire.fabric.journal.disk import LocalDisk, open_private, remove_file, replace_file, write_all
 from stepwire.fabric.journal.records import (
     HEADER_BYTES,
     OUTAGE_FORMAT,

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from stepwire.daemons.home import is_private, make_runtime_folder, runtime_folder, runtime_root
-from stepwire.daemons.processes import is_alive
+from stepwire.daemons.host.home import is_private, make_runtime_folder, runtime_folder, runtime_root
+from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm.records import HubAddress
-from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.wire import FileFormat

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 
-from stepwire.fabric.disk import read_file
+from stepwire.fabric.journal.disk import read_file
 
 SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _RANGE = re.compile(rb"(?im)^[ \t]*SrunPortRange[ \t]*=[ \t]*\"?([0-9]{1,5}-[0-9]{1,5})")

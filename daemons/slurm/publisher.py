@@ -10,15 +10,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.marks import hello_packet
 from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
 from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN
-from stepwire.fabric.disk import remove_file, write_all
 from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.journal.disk import remove_file, write_all
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
@@ -240,7 +240,7 @@ def _contact(link: NodeLink, join: JoinStep) -> Contact:
 def _file_readers(link: NodeLink, join: JoinStep) -> list[FileReader]:
     if not link.forwarding:
         return []
-    from stepwire.daemons.node.forwarder import Forwarder
+    from stepwire.daemons.node.files.forwarder import Forwarder
 
     return [Forwarder(link.forwarding, join.step.job, os.environb, os.fsdecode(link.home))]
 

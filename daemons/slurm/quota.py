@@ -12,12 +12,12 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.home import Home
-from stepwire.daemons.hub.trash import Trash
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.daemons.jobs.retention import Retention, fair_share, measure
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm import records
-from stepwire.fabric.disk import LocalDisk, list_folder, open_private, read_file, replace_file
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.daemons.store.retention import Retention, fair_share, measure
+from stepwire.daemons.store.trash import Trash
+from stepwire.fabric.journal.disk import LocalDisk, list_folder, open_private, read_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.ids import StepKey

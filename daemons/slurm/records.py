@@ -8,8 +8,8 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.home import Home
-from stepwire.fabric.disk import (
+from stepwire.daemons.host.home import Home
+from stepwire.fabric.journal.disk import (
     list_folder,
     make_private_folder,
     read_file,

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable
 
-from stepwire.daemons.home import Home
-from stepwire.daemons.processes import is_alive
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import records
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob

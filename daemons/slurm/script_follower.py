@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.node.echo import ECHO_VARIABLE, Echo, echo_folder, reopen_for_reading
 from stepwire.daemons.node.script_output import ScriptOutput
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.job_folder import SCRIPT_LAUNCH, JobFolder, JobSetup, ScriptSetup
 from stepwire.daemons.slurm.slurm_path import parse_identity
-from stepwire.fabric.disk import LocalDisk, read_file, replace_file, write_all
 from stepwire.fabric.diverting import DivertingPublisher
 from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.disk import LocalDisk, read_file, replace_file, write_all
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net.client import Client
 from stepwire.fabric.publisher import Publisher
@@ -85,7 +85,7 @@ def _start(folder: JobFolder, setup: JobSetup, script: ScriptSetup) -> tuple[Sou
     output = ScriptOutput(files, echo_folder(folder.path), sizes)
     readers: list[FileReader] = [output]
     if script.forwarding:
-        from stepwire.daemons.node.forwarder import Forwarder
+        from stepwire.daemons.node.files.forwarder import Forwarder
 
         readers.append(Forwarder(script.forwarding, join.step.job, os.environb, os.fsdecode(setup.home)))
         publisher.on_frame = _ForwardedLines(folder, script, join).take

@@ -4,13 +4,13 @@ import os
 import time
 from collections.abc import Callable
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.hub.dispatch import NODES, Call
 from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import JobFolder, LaunchRecord
-from stepwire.fabric.disk import remove_file
+from stepwire.fabric.journal.disk import remove_file
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.steps import StepHost
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.daemons.jobs.retention import fair_share
 from stepwire.daemons.slurm.archive import Archiver
-from stepwire.fabric.disk import read_file, remove_folder
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.daemons.store.retention import fair_share
+from stepwire.fabric.journal.disk import read_file, remove_folder
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey

@@ -15,7 +15,7 @@ import select
 import sys
 import time
 
-from stepwire.daemons.node.stand_in import (
+from stepwire.daemons.host.stand_in import (
     CATCHABLE,
     Witness,
     end_like,

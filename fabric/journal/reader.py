@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from stepwire.fabric.disk import Files
 from stepwire.fabric.journal import ledger, records
+from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.records import (
     HEADER_BYTES,
     MAGIC,

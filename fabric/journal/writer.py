@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stepwire.fabric.disk import Disk
 from stepwire.fabric.journal import ledger, records
+from stepwire.fabric.journal.disk import Disk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import SEGMENT_FORMAT, Segment
 from stepwire.schemas import limits, wire

@@ -4,7 +4,7 @@ import re
 
 import zmq
 
-from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas.contact import Contact, Identity, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError, UsageError
 from stepwire.schemas.wire import FileFormat

@@ -7,7 +7,7 @@ import os
 
 from msgspec.structs import replace
 
-from stepwire.fabric.disk import write_all
+from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.net import shared_memory
 from stepwire.schemas import limits
 from stepwire.schemas.contact import SharedMemory

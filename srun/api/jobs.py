@@ -20,13 +20,13 @@ from stepwire.srun.options import (
     parse_command_line,
     split_sbatch_arguments,
 )
-from stepwire.srun.slurm.common import current_directory
+from stepwire.srun.options.invocation import current_directory
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from stepwire.srun.api.events import Gap, Line
-    from stepwire.srun.api.output import LogOptions, Logs
+    from stepwire.srun.reading.events import Gap, Line
+    from stepwire.srun.reading.output import LogOptions, Logs
 
 
 class Job:
@@ -36,7 +36,7 @@ class Job:
         """Text is looked up as an id, an array task such as 7_3, or a name."""
         self._backend = choose_backend(backend) if backend is None or isinstance(backend, str) else backend
         if isinstance(id, str):
-            from stepwire.srun.api.targets import resolve
+            from stepwire.srun.reading.targets import resolve
 
             id = resolve(id, self._backend.name).job.id
         self.id: int = id
@@ -68,7 +68,7 @@ class Job:
 
     def logs(self, **options: "Unpack[LogOptions]") -> "Logs[Line | Gap]":
         """`stepwire.logs` for this job, or its whole array."""
-        from stepwire.srun.api.output import logs
+        from stepwire.srun.reading.output import logs
 
         options.setdefault("backend", self._backend.name)
         return logs(self.id, **options)

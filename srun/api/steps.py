@@ -13,14 +13,14 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import AwaitFiles, Done
 from stepwire.schemas.steps import Outcome
 from stepwire.srun.api.arguments import Text, environment, notify, signal_number, word
-from stepwire.srun.api.events import Gap, Line
-from stepwire.srun.api.output import LogOptions, Logs, logs
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import choose_backend, placement_notice
 from stepwire.srun.console.wiring import plan_streams
 from stepwire.srun.options import backend_flag, keywords_to_argv, parse_command_line
-from stepwire.srun.slurm.common import current_directory
+from stepwire.srun.options.invocation import current_directory
+from stepwire.srun.reading.events import Gap, Line
+from stepwire.srun.reading.output import LogOptions, Logs, logs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.net.client import Client
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from stepwire.daemons.home import Home, host_name
+from stepwire.daemons.host.home import Home, host_name
 from stepwire.schemas.errors import UsageError
 from stepwire.srun.backends.base import Backend
 
@@ -112,7 +112,7 @@ def backend_called(name: str) -> Backend:
         from stepwire.srun.backends.slurm import SlurmBackend
 
         return SlurmBackend()
-    from stepwire.srun.backends.local import LocalBackend
+    from stepwire.srun.backends.local.backend import LocalBackend
 
     return LocalBackend()
 

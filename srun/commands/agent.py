@@ -7,11 +7,11 @@ import time
 import click
 from xxhash import xxh3_64_hexdigest
 
-from stepwire.daemons import keeper, processes
-from stepwire.daemons.home import Home, host_name, make_runtime_folder, runtime_root
-from stepwire.daemons.node.agent import Agent
-from stepwire.daemons.reaching import first_reachable
-from stepwire.fabric.disk import read_file, remove_file, remove_folder, replace_file
+from stepwire.daemons.host import keeper, processes
+from stepwire.daemons.host.addresses import first_reachable
+from stepwire.daemons.host.home import Home, host_name, make_runtime_folder, runtime_root
+from stepwire.daemons.local.agent import Agent
+from stepwire.fabric.journal.disk import read_file, remove_file, remove_folder, replace_file
 from stepwire.fabric.net.keys import load_key_file, parse_key_text
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact

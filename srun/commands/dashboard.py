@@ -8,9 +8,9 @@ import sys
 import click
 
 from stepwire.schemas.errors import UsageError
-from stepwire.srun.api.targets import resolve
 from stepwire.srun.backends.choice import choose_backend
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
 
 

@@ -7,12 +7,12 @@ import click
 from stepwire.fabric.render.labels import SLURM_LABEL
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.specs import LoggerSpec
-from stepwire.srun.api.targets import resolve
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.console.wiring import file_route
 from stepwire.srun.options import parse_label_format
+from stepwire.srun.options.invocation import current_directory
 from stepwire.srun.options.process import current_umask
-from stepwire.srun.slurm.common import current_directory
+from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import click
 from msgspec.structs import replace
 
-from stepwire.daemons import lifecycle
-from stepwire.daemons.home import Home
-from stepwire.daemons.reaching import at_host
-from stepwire.fabric.disk import read_file, replace_file
+from stepwire.daemons.host.addresses import at_host
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.local import lifecycle
+from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing, key_text
 from stepwire.schemas.contact import Identity, Role
 from stepwire.schemas.errors import NotFound, UsageError

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from stepwire.daemons import lifecycle
-from stepwire.daemons.controller import local_node_names
-from stepwire.daemons.home import Home, host_name
-from stepwire.daemons.settings import listen_addresses, read_settings
-from stepwire.fabric.disk import remove_file, replace_file
+from stepwire.daemons.host.home import Home, host_name
+from stepwire.daemons.host.settings import listen_addresses, read_settings
+from stepwire.daemons.local import lifecycle
+from stepwire.daemons.local.controller import local_node_names
+from stepwire.fabric.journal.disk import remove_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Identity
 from stepwire.schemas.errors import StepwireError, Unreachable, UsageError
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, ListJobs, Shutdown
 from stepwire.schemas.stored import FabricConfig
-from stepwire.srun.backends import local
 from stepwire.srun.backends.choice import chosen_mark
+from stepwire.srun.backends.local import backend as local
 
 if TYPE_CHECKING:
-    from stepwire.srun.backends.ssh import SshStarter
+    from stepwire.srun.backends.local.ssh import SshStarter
 
 _READY_SECONDS = 60.0
 
@@ -142,7 +142,7 @@ def up(
     ports: str | None,
 ) -> int:
     """Start a fabric, and return when its nodes are ready."""
-    from stepwire.srun.backends.ssh import SshStarter, parse_hosts
+    from stepwire.srun.backends.local.ssh import SshStarter, parse_hosts
 
     if os.environ.get("STEPWIRE_KEY"):
         raise UsageError("STEPWIRE_KEY names somebody else's fabric: unset it to start your own")

@@ -4,11 +4,11 @@ import click
 
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import printable
-from stepwire.srun.api.feed import Feed
-from stepwire.srun.api.selection import select
-from stepwire.srun.api.targets import resolve
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
+from stepwire.srun.reading.following import Feed
+from stepwire.srun.reading.selection import select
+from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
 from stepwire.srun.views.labelling import Style
 from stepwire.srun.views.printing import print_frames
@@ -86,7 +86,7 @@ def logs(
     if not by_line:
         print_frames(Feed(found, selection, follow=follow), style)
         return
-    from stepwire.srun.api.output import Reading
+    from stepwire.srun.reading.output import Reading
     from stepwire.srun.views import listing
 
     reading = Reading(found, selection, follow=follow, cursor=cursor, cursors=as_json)

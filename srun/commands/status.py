@@ -8,14 +8,14 @@ from typing import Any
 import click
 import msgspec
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.messages import FabricStatus, GetStatus
 from stepwire.schemas.status import StepStatus
 from stepwire.schemas.text import age_text, printable, size_text
-from stepwire.srun.backends import local
 from stepwire.srun.backends.choice import backend_name
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.backends.local import backend as local
+from stepwire.srun.commands.click_support import backend_option
 
 
 def _gather(backend: str) -> tuple[str, FabricStatus | None]:

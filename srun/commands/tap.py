@@ -6,9 +6,9 @@ from functools import partial
 
 import click
 
+from stepwire.daemons.host.stand_in import become, end_like
 from stepwire.daemons.node.bypass import warn
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.node.stand_in import become, end_like
 from stepwire.daemons.node.wrapped import WrappedTask
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas import limits
@@ -16,8 +16,8 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.messages import JoinRun, StepStarted
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.choice import in_real_job
-from stepwire.srun.backends.launchers import Rank, find_rank
-from stepwire.srun.backends.local import connect
+from stepwire.srun.backends.local.backend import connect
+from stepwire.srun.backends.rank_variables import Rank, find_rank
 from stepwire.srun.backends.slurm.tapped_run import TappedRun, is_published_already
 
 _JOIN_SECONDS = 20.0

@@ -11,8 +11,8 @@ from stepwire.schemas.frames import Notice, SourceLost
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable, size_text
-from stepwire.srun.api.targets import Target, resolve
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.reading.targets import Target, resolve
 from stepwire.srun.views.completion import complete_target
 
 WHOLE, RUNNING, INCOMPLETE = 0, 3, 1

@@ -6,10 +6,10 @@ import shutil
 import click
 from msgspec.structs import replace
 
-from stepwire.srun.api.targets import resolve
-from stepwire.srun.commands.running import backend_option
+from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.findings import examine
 from stepwire.srun.diagnosis.report import as_data, screen
+from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
 
 _SMALLEST_SCREEN = (80, 24)

@@ -12,17 +12,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import enlarge
-from stepwire.fabric.feeder import Feeder
+from stepwire.fabric.input import Feeder
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.fabric.net.parcels import Parcels
+from stepwire.fabric.pin import Pin
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
-from stepwire.srun.console.pin import Pin
 
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2

@@ -7,7 +7,7 @@ from functools import partial
 
 from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.pipes import enlarge
-from stepwire.fabric.disk import write_all
+from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.lines import LineSink, Sink
 from stepwire.fabric.render.terminal import TerminalSink
 from stepwire.schemas import limits

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 from textual.strip import Strip
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ids import StepKey

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import END
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.hostlist import natural_key

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.hostlist import compress, natural_key

@@ -1,6 +1,6 @@
 """The few lines with which srun ends when tasks have failed."""
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.srun.diagnosis.groups import group_tasks

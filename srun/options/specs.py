@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from stepwire.daemons.jobs.environment import encoded
+from stepwire.daemons.local.environment import encoded
 from stepwire.schemas import limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.specs import BatchSpec, FileRoute, Forwarding, JobSpec, Shape, StepSpec

@@ -9,7 +9,7 @@ from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import printable
-from stepwire.srun.api.events import Line
+from stepwire.srun.reading.events import Line
 
 WAIT_SECONDS = 1.0
 WINDOW_BYTES = 16 * limits.MIB

@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 
 from stepwire.schemas.frames import Exit
-from stepwire.srun.api.events import Event, Frame, Gap, Line, Notice, OfStream, TaskExit
+from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, OfStream, TaskExit
 
 _ENCODER = msgspec.json.Encoder()
 _EPOCH = datetime(1970, 1, 1)

@@ -5,7 +5,7 @@ from msgspec import Struct
 from stepwire.fabric.render.labels import SLURM_LABEL, Labels, clock_text
 from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
-from stepwire.srun.api.feed import Feed
+from stepwire.srun.reading.following import Feed
 from stepwire.srun.views.colours import painted, wants_colour
 
 _TERMINAL_LABEL = "{node} {task}: "

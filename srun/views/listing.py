@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from stepwire.fabric.disk import write_all
+from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.labels import clock_text
 from stepwire.schemas import limits
-from stepwire.srun.api.events import Event, Gap, Line, Notice
-from stepwire.srun.api.output import Reading
+from stepwire.srun.reading.events import Event, Gap, Line, Notice
+from stepwire.srun.reading.output import Reading
 from stepwire.srun.views.colours import painted, wants_colour
 from stepwire.srun.views.fold import Folder, Group, authors_text
 from stepwire.srun.views.json_lines import json_line

@@ -8,8 +8,8 @@ from stepwire.fabric.render.lines import Sink
 from stepwire.fabric.render.printer import Printer
 from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
-from stepwire.srun.api.feed import Feed
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe
+from stepwire.srun.reading.following import Feed
 from stepwire.srun.views.labelling import Labeller, Style, has_one_author
 
 

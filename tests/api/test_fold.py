@@ -1,5 +1,5 @@
 from stepwire.schemas.ids import BATCH, StepKey
-from stepwire.srun.api.events import Line
+from stepwire.srun.reading.events import Line
 from stepwire.srun.views.fold import WAIT_SECONDS, Folder, authors_text
 
 KEY = StepKey(12, 0)

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from stepwire.srun.api.selection import parse_since
+from stepwire.srun.reading.selection import parse_since
 from tests.support import Fabric
 
 NOISE = random.Random(1).randbytes(200_000)

@@ -9,8 +9,8 @@ import time
 
 import psutil
 
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.fabric.disk import LocalDisk
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import LocalDisk
 from tests.srun.dashboard_support import Terminal
 from tests.support import Fabric, peak_mib
 

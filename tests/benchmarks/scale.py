@@ -11,11 +11,11 @@ from array import array
 import zmq
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.daemons.settings import local_contact
-from stepwire.fabric.disk import LocalDisk
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.settings import local_contact
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing
 from stepwire.fabric.net.uplink import Uplink

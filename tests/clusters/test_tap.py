@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stepwire.schemas.errors import UsageError
-from stepwire.srun.backends.launchers import find_rank
+from stepwire.srun.backends.rank_variables import find_rank
 from tests.support import alive, need, wait_until
 
 MPIRUN = [

@@ -3,12 +3,12 @@
 import os
 import time
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import Home
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.records import HubAddress
-from stepwire.fabric.disk import LocalDisk
 from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.fabric.subscriber import Gap

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stepwire.daemons.slurm import records
-from stepwire.fabric.disk import LocalDisk
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.subscriber import Gap

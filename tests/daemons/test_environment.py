@@ -1,6 +1,6 @@
 import pytest
 
-from stepwire.daemons.jobs.environment import batch_variables, job_variables, step_variables, task_variables
+from stepwire.daemons.local.environment import batch_variables, job_variables, step_variables, task_variables
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import ArrayMember, Job, Share
 from stepwire.schemas.specs import JobSpec, Process, Shape, StepSpec

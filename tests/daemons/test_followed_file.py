@@ -1,6 +1,6 @@
 import os
 
-from stepwire.daemons.node.followed_file import FollowedFile, open_regular
+from stepwire.daemons.node.files.followed_file import FollowedFile, open_regular
 
 
 def test_a_rewrite_in_the_clock_tick_of_our_own_first_read_is_no_touch(tmp_path):

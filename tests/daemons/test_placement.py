@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from stepwire.daemons.jobs.placement import place_job, place_step, step_cpus
+from stepwire.daemons.local.placement import place_job, place_step, step_cpus
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.jobs import Share
 from stepwire.schemas.specs import Shape

@@ -1,4 +1,4 @@
-from stepwire.fabric.disk import LocalDisk
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.subscriber import Gap, Subscriber
 from tests.daemons.spools import Spool, stored_job

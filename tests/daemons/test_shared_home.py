@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm import quota, records
 from tests.daemons.spools import stored_job
 from tests.support import wait_until

@@ -14,12 +14,12 @@ import pytest
 from msgspec.structs import replace
 
 import stepwire
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.settings import local_contact
 from stepwire.daemons.hub.dispatch import Dispatcher
-from stepwire.daemons.settings import local_contact
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.mirror import Mirror
-from stepwire.fabric.disk import LocalDisk
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.server import Server
 from stepwire.schemas import wire

@@ -1,6 +1,6 @@
 import threading
 
-from stepwire.daemons.hub import trash
+from stepwire.daemons.store import trash
 from stepwire.schemas import limits
 
 WAIT_SECONDS = 60

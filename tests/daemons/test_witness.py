@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from stepwire.daemons.node.stand_in import Witness
+from stepwire.daemons.host.stand_in import Witness
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import random
 
 from msgspec.structs import replace
 
-from stepwire.fabric.feeder import Feeder, InputBuffer
+from stepwire.fabric.input import Feeder, InputBuffer
 from stepwire.schemas import limits
 from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.ids import StepKey

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from stepwire.fabric.disk import LocalDisk
 from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.journal.writer import JournalWriter

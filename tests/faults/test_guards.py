@@ -12,8 +12,8 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from stepwire.daemons.home import Home
-from stepwire.daemons.settings import local_contact
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.settings import local_contact
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import REPLY, Client
 from stepwire.fabric.net.keys import new_pair

@@ -5,11 +5,11 @@ import time
 
 import psutil
 
+from stepwire.fabric.pin import Pin
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Ack
-from stepwire.srun.console.pin import Pin
 from tests.faults.rig import daemons
 from tests.support import wait_until
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from stepwire.daemons.node.ray_logs import log_filter
+from stepwire.daemons.node.files.ray_logs import log_filter
 
 # Lets a task wait until a line has come out at the other end.
 SEEN = 'seen() { until grep -qs -- "$1" out; do sleep 0.02; done; }\n'

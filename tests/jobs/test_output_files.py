@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from stepwire.schemas.messages import Submit, Submitted
-from stepwire.srun.backends.local import connect
+from stepwire.srun.backends.local.backend import connect
 from stepwire.srun.options import job_spec, parse_command_line
 from tests.jobs.batch import final_state, submit
 from tests.support import alive, wait_until

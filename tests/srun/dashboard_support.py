@@ -13,9 +13,9 @@ from unittest.mock import Mock
 
 import pyte
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.collector import Collector
-from stepwire.fabric.disk import LocalDisk, replace_file
+from stepwire.fabric.journal.disk import LocalDisk, replace_file
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas.frames import SourceJoined
 from stepwire.schemas.ids import StepKey

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from stepwire.daemons.jobs.catalog import Catalog
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.frames import Exit, Notice, SourceLost, TaskExited
-from stepwire.srun.backends.local import LocalBackend
+from stepwire.srun.backends.local.backend import LocalBackend
 from stepwire.srun.dashboard.escapes import coloured, plain
 from stepwire.srun.dashboard.pane import Lens, Pane
 from stepwire.srun.dashboard.query import ERRORS

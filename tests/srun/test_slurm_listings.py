@@ -15,8 +15,8 @@ from stepwire.schemas.jobs import ArrayMember, Job, Share
 from stepwire.schemas.messages import JobList
 from stepwire.schemas.status import NodeStatus, StepStatus
 from stepwire.schemas.steps import Outcome, SourceState, StepInfo, StepState
-from stepwire.srun.slurm import sacct, scancel, scontrol, sinfo, squeue
-from stepwire.srun.slurm.selection import parse_targets
+from stepwire.srun.commands.slurm_names import sacct, scancel, scontrol, sinfo, squeue
+from stepwire.srun.commands.slurm_names.selection import parse_targets
 
 SECOND = 10**9
 NOW = 1_800_000_000 * SECOND
@@ -213,7 +213,7 @@ def test_an_arrays_first_task_requeues_only_itself():
 
 def test_host_lists_need_no_fabric():
     program = """import sys
-from stepwire.srun.slurm.scontrol import main
+from stepwire.srun.commands.slurm_names.scontrol import main
 main(["show", "hostname", "n[1-2]"])
 main(["show", "hostlist", "n1,n2,n7"])
 print("zmq" in sys.modules)"""

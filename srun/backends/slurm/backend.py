@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from stepwire.daemons.home import Home
+from stepwire.daemons.host.home import Home
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.schemas.errors import StepwireError, Unreachable
 from stepwire.schemas.ids import StepKey

@@ -7,12 +7,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons.home import Home
-from stepwire.daemons.jobs.catalog import Catalog
-from stepwire.daemons.processes import is_alive
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import nearby
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
-from stepwire.fabric.disk import LocalDisk
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Segment
 from stepwire.schemas.contact import Contact

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from stepwire.daemons.jobs.environment import encoded
+from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
     NodeLink,
@@ -18,7 +18,7 @@ from stepwire.daemons.slurm.link import (
 from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.backends.choice import without_own_job
-from stepwire.srun.backends.passing import require_real
+from stepwire.srun.backends.real_commands import require_real
 from stepwire.srun.options import Options
 from stepwire.srun.options.table import scanner_of
 

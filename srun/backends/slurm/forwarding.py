@@ -3,10 +3,10 @@
 import os
 import time
 
-from stepwire.daemons import keeper, processes
-from stepwire.daemons.home import Home, make_runtime_folder, runtime_root
+from stepwire.daemons.host import keeper, processes
+from stepwire.daemons.host.home import Home, make_runtime_folder, runtime_root
 from stepwire.daemons.logger.main import Reporter, forget_logger, log_and_report
-from stepwire.fabric.disk import read_file, remove_folder, replace_file
+from stepwire.fabric.journal.disk import read_file, remove_folder, replace_file
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey

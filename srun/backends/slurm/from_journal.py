@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import zmq
 
-from stepwire.fabric.disk import LocalDisk
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net import sockets
 from stepwire.fabric.subscriber import Delivery, Subscriber

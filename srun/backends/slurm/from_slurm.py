@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from stepwire.daemons.slurm.slurm_path import Diverted, Hello, PathReader, Piece, SlurmText, TaskText
-from stepwire.fabric.disk import write_all
+from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Batch, Output, SourceJoined, TaskExited

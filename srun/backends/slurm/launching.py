@@ -12,8 +12,8 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import slurm_root
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import slurm_root
 from stepwire.daemons.slurm.link import bootstrap
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError, UsageError

@@ -7,7 +7,7 @@ from contextlib import suppress
 from stepwire.daemons.logger.files import WriteFailed
 from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.daemons.logger.writer import FileWriter
-from stepwire.fabric.disk import write_all
+from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.labels import Labels
 from stepwire.fabric.render.lines import Sink
 from stepwire.fabric.render.printer import Printer

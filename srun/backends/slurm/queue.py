@@ -17,9 +17,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import make_runtime_folder, runtime_root
-from stepwire.fabric.disk import open_private, read_file, replace_file
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import make_runtime_folder, runtime_root
+from stepwire.fabric.journal.disk import open_private, read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.specs import Owner

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import slurm_root
-from stepwire.daemons.jobs.building import user_name
-from stepwire.daemons.settings import read_settings
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.settings import read_settings
+from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import NodeLink

@@ -13,10 +13,10 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
-from stepwire.daemons.home import Home, slurm_root
-from stepwire.daemons.jobs.building import user_name
-from stepwire.daemons.jobs.environment import encoded
-from stepwire.daemons.settings import read_settings
+from stepwire.daemons.host.home import Home, slurm_root
+from stepwire.daemons.host.settings import read_settings
+from stepwire.daemons.local.environment import encoded
+from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
@@ -25,7 +25,7 @@ from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.choice import without_own_job
-from stepwire.srun.backends.passing import require_real
+from stepwire.srun.backends.real_commands import require_real
 from stepwire.srun.backends.slurm.command import real_flag
 from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
 from stepwire.srun.options.process import work_dir

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.slurm.records import HubAddress
-from stepwire.fabric.disk import Files
+from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.records import OUTAGE_FORMAT, Segment, segments_among
 from stepwire.fabric.net.client import Client, RemoteFiles
 from stepwire.schemas.contact import Contact
@@ -27,7 +27,7 @@ def contact_of(address: HubAddress) -> Contact:
 
 
 def is_listening(address: HubAddress) -> bool:
-    from stepwire.daemons.reaching import knock
+    from stepwire.daemons.host.addresses import knock
 
     alive = processes.is_alive(address.process)
     if alive is None:  # a collector that got no port has only its local sockets

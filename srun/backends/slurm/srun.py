@@ -9,17 +9,17 @@ from functools import partial
 from types import FrameType
 from typing import NoReturn
 
-from stepwire.daemons.home import slurm_root
-from stepwire.daemons.node.stand_in import Witness
-from stepwire.fabric.disk import LocalDisk, write_all
+from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.stand_in import Witness
+from stepwire.fabric.journal.disk import LocalDisk, write_all
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.passing import exec_real
+from stepwire.srun.backends.real_commands import exec_real
 from stepwire.srun.backends.slurm.command import plain_srun_arguments, real_flag
 from stepwire.srun.backends.slurm.real_srun import Launched, NoCollector, plan_output
 from stepwire.srun.options import Options, parse_command_line
-from stepwire.srun.slurm.common import answer_help, current_directory, say
+from stepwire.srun.options.invocation import answer_help, current_directory, say
 
 # Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
@@ -118,7 +118,7 @@ def _take_over(launched: Launched, options: Options) -> None:
 
 
 def _summary(key: StepKey) -> list[str]:
-    from stepwire.daemons.jobs.catalog import Catalog
+    from stepwire.daemons.store.catalog import Catalog
     from stepwire.srun.diagnosis.summary import failure_summary
 
     return failure_summary(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key)
@@ -164,7 +164,7 @@ def main(argv: list[str]) -> int:
         _become_plain_srun(options)
     if options.detach:
         from stepwire.srun.backends.slurm.launching import launch_by_fork
-        from stepwire.srun.slurm.srun import announce_detached
+        from stepwire.srun.commands.slurm_names.srun import announce_detached
 
         return announce_detached(launch_by_fork(options), options)
     cwd = current_directory()

@@ -10,15 +10,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from stepwire.daemons import processes
-from stepwire.daemons.home import slurm_root
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.node.source import Source
-from stepwire.daemons.settings import read_settings
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import LINK_VARIABLE
-from stepwire.fabric.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import StepwireError, Unreachable
@@ -27,7 +27,7 @@ from stepwire.schemas.ids import FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.messages import JoinStep, SrunReport, StepNews
 from stepwire.schemas.text import printable
 from stepwire.schemas.wire import FileFormat
-from stepwire.srun.backends.launchers import Rank
+from stepwire.srun.backends.rank_variables import Rank
 
 _MEET_SECONDS = 10.0
 _COLLECTOR_SECONDS = 3.0

@@ -1,0 +1,1 @@
+"""What any daemon needs of its machine: folders, settings, processes and addresses."""

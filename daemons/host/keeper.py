@@ -1,0 +1,64 @@
+"""Keeps daemons running: each role holds a lock, and a role whose lock is free is started again."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+from stepwire.daemons.host import processes
+
+_RESTART_SECONDS = 0.25
+_STOP_SECONDS = 5.0
+CHECK_SECONDS = 2
+
+
+def keep(
+    lock_folder: str,
+    roles: Mapping[str, Callable[[], int | None]],
+    wanted: Callable[[], bool],
+    *,
+    stoppable: bool = True,
+) -> None:
+    """Ends the daemons and returns once `wanted` is false or, if `stoppable`, on SIGTERM or SIGINT."""
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT} if stoppable else {signal.SIGCHLD}
+    for number in awaited:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    children: dict[int, str] = {}
+    started = dict.fromkeys(roles, float("-inf"))
+    while wanted():
+        for name in [name for name in roles if name not in children.values()]:
+            if time.monotonic() - started[name] >= _RESTART_SECONDS:
+                started[name] = time.monotonic()
+                if pid := _start(lock_folder, name, roles[name]):
+                    children[pid] = name
+        got = signal.sigtimedwait(awaited, CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS)
+        for pid, code in processes.reap()[0].items():
+            if (ended := children.pop(pid, None)) and code:
+                processes.log(f"{ended} ended with {code}")
+        if got and got.si_signo in (signal.SIGTERM, signal.SIGINT):
+            break
+    _stop(set(children), (signal.SIGTERM, signal.SIGKILL) if stoppable else (signal.SIGKILL,))
+
+
+def _start(lock_folder: str, name: str, run: Callable[[], int | None]) -> int | None:
+    try:
+        if (lock := processes.try_lock(f"{lock_folder}/{name}.lock")) is None:
+            return None
+        try:
+            return processes.fork(name, run, keep=[lock])
+        finally:
+            os.close(lock)
+    except OSError as error:  # out of processes or memory, which may pass
+        processes.log(f"cannot start {name}: {error.strerror}")
+        return None
+
+
+def _stop(pids: set[int], numbers: tuple[int, ...]) -> None:
+    for number in numbers:
+        processes.signal_all(pids, signal.SIGCONT)
+        processes.signal_all(pids, number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while pids and time.monotonic() < deadline:
+            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+            pids -= processes.reap()[0].keys()

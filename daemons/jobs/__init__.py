@@ -1,1 +1,0 @@
-"""The job layer: first come, first served, counting CPUs."""

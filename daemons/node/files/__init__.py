@@ -1,0 +1,1 @@
+"""Forwarding node-local files as streams of a step."""

@@ -1,0 +1,81 @@
+"""Keeping the folder of all jobs within its quota, by removing the oldest of what has finished."""
+
+import os
+from contextlib import suppress
+
+from stepwire.daemons.store.trash import Trash
+from stepwire.fabric.journal.disk import list_folder
+from stepwire.schemas.ids import StepKey, step_in_folder
+from stepwire.schemas.stored import Settings
+
+
+def measure(folder: str) -> tuple[float, int]:
+    """When a file in a folder was last written, and the size of all."""
+    files = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # a running step's files come and go
+                files.append(os.stat(f"{parent}/{name}"))
+    return max((each.st_mtime for each in files), default=0), sum(each.st_size for each in files)
+
+
+def fair_share(sizes: list[int], total: int) -> int:
+    """The most that one running step may keep, if smaller ones keep all they have."""
+    share = total
+    for index, size in enumerate(sorted(sizes)):
+        share = total // (len(sizes) - index)
+        if size > share:
+            break
+        total -= size
+    return share
+
+
+class Retention:
+    """Knows only steps and jobs that nothing needs any more."""
+
+    def __init__(self, root: str, settings: Settings, trash: Trash) -> None:
+        self._root = root
+        self._trash = trash
+        self._settings = settings
+        self._steps: dict[StepKey, int] = {}
+        self._jobs: dict[int, None] = {}
+        self.size_bytes = 0
+
+    @property
+    def step_count(self) -> int:
+        return len(self._steps)
+
+    def survey(self, job_ids: list[int], busy_jobs: set[int], busy_steps: set[StepKey]) -> None:
+        found = []
+        for job in job_ids:
+            if job not in busy_jobs:
+                self.add_job(job)
+            for name in list_folder(f"{self._root}/{job}"):
+                if (key := step_in_folder(job, name)) and key not in busy_steps:
+                    found.append((*measure(f"{self._root}/{key.folder}"), key))
+        for _, size, key in sorted(found):
+            self.add_step(key, size)
+
+    def add_step(self, key: StepKey, size_bytes: int) -> None:
+        self.size_bytes += size_bytes - self._steps.pop(key, 0)
+        self._steps[key] = size_bytes
+
+    def add_job(self, job: int) -> None:
+        self._jobs[job] = None
+
+    def enforce(self, active_bytes: int, newest_job: int) -> None:
+        """The newest job stays: it carries the id count."""
+        room = self._settings.total_quota_bytes - active_bytes
+        while self._steps and (self.size_bytes > room or len(self._steps) > self._settings.kept_steps):
+            key = next(iter(self._steps))
+            self._trash.take(key.folder, self._forget(key))
+        while len(self._jobs) > self._settings.kept_steps:
+            job = next(job for job in self._jobs if job != newest_job)
+            del self._jobs[job]
+            steps = (step_in_folder(job, name) for name in list_folder(f"{self._root}/{job}"))
+            self._trash.take(str(job), sum(self._forget(step) for step in steps if step))
+
+    def _forget(self, key: StepKey) -> int:
+        size_bytes = self._steps.pop(key, 0)
+        self.size_bytes -= size_bytes
+        return size_bytes

@@ -1,0 +1,1 @@
+"""The back end whose own agents launch the tasks."""

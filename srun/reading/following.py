@@ -1,0 +1,175 @@
+"""The records of every step that a target names, each from its proper start, as steps come and go."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from stepwire.fabric.journal.reader import END
+from stepwire.fabric.journal.tail import find_tail
+from stepwire.fabric.net.watch import LinkChange, Watch
+from stepwire.fabric.subscriber import Delivery, Subscriber
+from stepwire.schemas.errors import Malformed, NotFound, UsageError
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.jobs import Job
+from stepwire.srun.reading.cursors import Cursor, Mark, Scope
+from stepwire.srun.reading.selection import Selection
+from stepwire.srun.reading.targets import Target
+
+_IDLE_SECONDS = 0.1
+# Looking through a large array must leave most of the time for its output.
+_SEARCH_PAUSE_FACTOR = 5
+
+
+class Feed:
+    """Iterating gives None each time that nothing has come for a moment."""
+
+    def __init__(
+        self,
+        target: Target,
+        selection: Selection,
+        *,
+        follow: bool,
+        frames: bool = False,
+        cursor: Cursor | None = None,
+        on_step: Callable[["Feed", Subscriber], None] = lambda feed, subscriber: None,
+    ) -> None:
+        self.target = target
+        self.selection = selection
+        self.follow = follow
+        self.jobs = {job.id: job for job in target.jobs()}
+        self.scope = Scope(min(self.jobs), frames, selection.tail, selection.since_ns)
+        self.marks: dict[StepKey, Mark] = {}
+        self.unfinished: dict[StepKey, Subscriber] = {}
+        self._resumed = cursor is not None
+        if cursor:
+            self._resume(cursor)
+        self._on_step = on_step
+        self._first_attempts: dict[int, int] = {}
+        for key in sorted(self.marks, key=lambda key: -key.attempt):
+            self._first_attempts[key.job] = key.attempt
+        self._growing = list(self.jobs)
+        self._seen: set[StepKey] = set()
+        self._stops: dict[StepKey, int] = {}
+        """Where running steps ended when we began. A slow reader would otherwise never catch up."""
+        self._search_at = 0.0
+        self._opening = True
+        catalog = target.catalog
+        self._watch = Watch(catalog, self._discover, follow=follow, patience_seconds=catalog.patience_seconds)
+        self._opening = False
+        may_grow = follow and bool(self._growing)
+        self.several_steps = len(self._seen) > 1 or (
+            may_grow and target.step is None and target.job.kind in ("sbatch", "salloc")
+        )
+        """Whether the reader has to be told which step a line is from."""
+        if self.unfinished and not cursor and not (may_grow and self.several_steps):
+            subject = f"{'job' if target.step is None else 'step'} {target}"
+            selection.check(subject, [each.state for each in self.unfinished.values()])
+
+    def __iter__(self) -> Iterator[Delivery | LinkChange | None]:
+        while not self._watch.finished:
+            event = self._watch.next(_IDLE_SECONDS)
+            if isinstance(event, Delivery):
+                self._note_progress(event)
+            if event or not self._watch.finished:
+                yield event
+        for key, subscriber in self.unfinished.items():
+            if not self.jobs[key.job].active:  # it had ended before we began, so its end record is lost
+                subscriber.abandon()
+                yield from iter(subscriber.take, None)
+
+    @property
+    def caught_up(self) -> bool:
+        return self._watch.caught_up
+
+    def step_name(self, key: StepKey) -> str:
+        return f"{self.jobs[key.job].display_id}.{key.step_name}"
+
+    def close(self) -> None:
+        self._watch.close()
+
+    def _note_progress(self, delivery: Delivery) -> None:
+        key = delivery.state.info.key
+        if subscriber := self.unfinished.get(key):
+            if delivery.end >= self._stops.get(key, END):
+                subscriber.finished = True
+            if subscriber.finished:
+                del self.unfinished[key]
+
+    def _resume(self, cursor: Cursor) -> None:
+        if cursor.scope.job != self.scope.job:
+            raise UsageError(f"the cursor belongs to job {cursor.scope.job}: name that job, or leave it out")
+        if cursor.scope.frames != self.scope.frames:
+            kind = "frames" if cursor.scope.frames else "lines"
+            raise UsageError(f"the cursor comes from reading {kind}: go on reading {kind} with it")
+        self.scope, self.marks = cursor.scope, cursor.marks
+
+    def _discover(self) -> tuple[list[Subscriber], bool]:
+        began = time.monotonic()
+        if began < self._search_at:
+            return [], True
+        if self.follow and not self._opening and self.target.whole_array:
+            joined = {job.id: job for job in self.target.jobs(known=self.jobs)}
+            self._growing += joined
+            self.jobs |= joined
+        growing: list[int] = []
+        found: list[Subscriber] = []
+        for job in self._growing:
+            # Asked first, so that no last step slips through. One job that may grow keeps us looking.
+            grows = bool(growing) or (self.follow and self._may_grow(job))
+            found += self._new_steps(self.jobs[job], grows)
+            if grows:
+                growing.append(job)
+        for subscriber in found:
+            self._seen.add(subscriber.key)
+            self.unfinished[subscriber.key] = subscriber
+            self._on_step(self, subscriber)
+        self._growing = [] if self.target.step is not None and self._seen else growing
+        if not self._opening:
+            self._search_at = began + _SEARCH_PAUSE_FACTOR * (time.monotonic() - began)
+        return found, bool(self._growing)
+
+    def _may_grow(self, job: int) -> bool:
+        catalog, target = self.target.catalog, self.target
+        try:
+            if target.one_attempt and catalog.job(job).attempt > target.attempt:
+                return False
+            return catalog.may_grow(job)
+        except NotFound:
+            return False  # retention has removed it
+
+    def _new_steps(self, job: Job, grows: bool) -> Iterator[Subscriber]:
+        target = self.target
+        keys = [key for key in target.catalog.steps(job.id) if target.step in (None, key.step)]
+        first = self._first_attempts.setdefault(job.id, max((key.attempt for key in keys), default=0))
+        for key in keys:
+            wanted = key.attempt == target.attempt if target.one_attempt else key.attempt >= first
+            if wanted and key in self.marks and self.marks[key].done:
+                self._seen.add(key)
+            elif wanted and key not in self._seen:
+                try:
+                    yield self._subscribe(key)
+                except (NotFound, Malformed):
+                    # Of a running job, the step's first record may be on its way.
+                    if not (grows or (job.active and not self.follow and target.step is None)):
+                        raise
+
+    def _subscribe(self, key: StepKey) -> Subscriber:
+        reader, scope = self.target.catalog.reader(key), self.scope
+        mark = self.marks.get(key)
+        if mark is None:
+            if self._opening and scope.tail is not None and not self._resumed:
+                mark = Mark(start=END, in_tail=True)
+            else:
+                start = reader.position_before(scope.since_ns) if scope.since_ns else 0
+                mark = Mark(start, start)
+        if mark.in_tail:
+            tail = find_tail(reader, scope.tail or 0, wanted=self.selection.covers, before=mark.start)
+            mark.start = END if tail.state.outcome else tail.end
+            subscriber = Subscriber(reader, tail, since_ns=scope.since_ns)
+        else:
+            subscriber = Subscriber(reader, mark.start, since_ns=scope.since_ns)
+        if not self.follow and self.jobs[key.job].active:
+            self._stops[key] = reader.state_at()[1]
+        # A used reader keeps a block in memory, and a thousand steps may be waiting for their turn.
+        subscriber.reader = self.target.catalog.reader(key)
+        self.marks[key] = mark
+        return subscriber

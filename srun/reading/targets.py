@@ -1,0 +1,173 @@
+"""Naming a job or a step: 12, 12.0, 12.batch, 7_3, a job's name, or nothing for the latest job."""
+
+import re
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.schemas.errors import Malformed, NotFound, UsageError
+from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.text import printable
+from stepwire.srun.backends.base import Backend
+from stepwire.srun.backends.choice import backend_called, choose_backend, in_real_job
+
+_BY_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,9}))?(?:\.([0-9]{1,9}|batch))?")
+_WITH_STEP = re.compile(r"(.+)\.([0-9]{1,9}|batch)", re.DOTALL)
+
+
+class Target(Struct, frozen=True):
+    backend: Backend
+    catalog: Catalog
+    job: Job
+    step: int | None
+    """None stands for all steps of the job."""
+    attempt: int
+    one_attempt: bool = False
+    """The attempt was asked for, so later ones are not meant."""
+    whole_array: bool = False
+    """An array was named, not one of its tasks. Viewers of a single job take `job`."""
+
+    def __str__(self) -> str:
+        return str(self.job.id if self.step is None else StepKey(self.job.id, self.step))
+
+    def jobs(self, known: Collection[int] = ()) -> list[Job]:
+        """The job, or the tasks of the whole array that are stored now, without those already `known`."""
+        array = self.job.array
+        if not (self.whole_array and array):
+            return [] if self.job.id in known else [self.job]
+        found: list[Job] = []
+        for number in self.catalog.job_ids() if len(known) < array.count else ():
+            if number >= array.job and number not in known and len(found) + len(known) < array.count:
+                try:
+                    job = self.catalog.job(number)
+                except (NotFound, Malformed):
+                    continue
+                if job.array and job.array.job == array.job:
+                    found.append(job)
+        return found
+
+    def require_one_job(self) -> None:
+        if self.whole_array and (array := self.job.array) and array.count > 1:
+            raise UsageError(
+                f"job {array.job} is an array: name one of its tasks, as in {array.job}_{array.lowest}"
+            )
+
+    def steps(self) -> list[StepKey]:
+        """The steps that exist now."""
+        keys = self.catalog.steps(self.job.id)
+        return [key for key in keys if key.attempt == self.attempt and self.step in (None, key.step)]
+
+    def single_step(self) -> StepKey:
+        """The step named, or else the job's newest."""
+        if keys := self.steps():
+            return keys[-1]
+        raise NotFound(f"job {self.job.id} has no steps" + (" yet" if self.job.active else ""))
+
+
+def parse_step(step: int | str) -> int:
+    if step == "batch":
+        return BATCH
+    if isinstance(step, bool) or not re.fullmatch(r"[0-9]{1,9}", str(step)):
+        raise UsageError(f"{step!r} is not a step: give its number, or batch")
+    return int(step)
+
+
+def resolve(
+    target: str | int | None,
+    backend: str | None = None,
+    *,
+    step: int | str | None = None,
+    attempt: int | None = None,
+    to_come: bool = False,
+) -> Target:
+    """Raises NotFound for a job, step or attempt that is not there. The default attempt is the latest.
+
+    With `to_come`, a job that has not ended need not have the step yet.
+    """
+    if attempt is not None and type(attempt) is not int:
+        raise UsageError(f"{attempt!r} is not an attempt: give its number, counting from 0")
+    chosen = choose_backend(backend)
+    if backend is None and chosen.name == "slurm" and not _BY_ID.fullmatch(str(target)) and not in_real_job():
+        # What `tap` publishes outside a job is on the local fabric, and may be the latest.
+        chosen = max(chosen, backend_called("local"), key=lambda each: _submitted_ns(each, target))
+    try:
+        return _resolve(chosen, target, step, attempt, to_come)
+    except NotFound as missing:
+        if backend is None:
+            # After `stepwire down`, or when Slurm does not answer, the journals are still there.
+            other = backend_called("slurm" if chosen.name == "local" else "local")
+            if other.catalog().job_ids() and not _exists(chosen, target):
+                try:
+                    return _resolve(other, target, step, attempt, to_come)
+                except NotFound:
+                    pass
+        raise missing
+
+
+def _submitted_ns(backend: Backend, target: str | int | None) -> int:
+    try:
+        return _find(backend.catalog(), "" if target is None else str(target))[0].submitted_ns
+    except NotFound:
+        return -1
+
+
+def _exists(backend: Backend, target: str | int | None) -> bool:
+    try:
+        _find(backend.catalog(), "" if target is None else str(target))
+    except NotFound:
+        return False
+    return True
+
+
+def _resolve(
+    backend: Backend, target: str | int | None, step: int | str | None, attempt: int | None, to_come: bool
+) -> Target:
+    catalog = backend.catalog()
+    job, named_step = _find(catalog, "" if target is None else str(target))
+    step = named_step if step is None else step
+    number = None if step is None else parse_step(step)
+    if number is not None and job.active:
+        catalog.await_step(job.id, number)
+    keys = catalog.steps(job.id)
+    latest = max([job.attempt, *(key.attempt for key in keys)])
+    if attempt is not None and not 0 <= attempt <= latest:
+        raise NotFound(f"job {job.id} has no attempt {attempt}: its attempts are 0-{latest}")
+    one_attempt = attempt is not None
+    if attempt is None:
+        attempt = max((key.attempt for key in keys if number in (None, key.step)), default=latest)
+    by_id = _BY_ID.fullmatch(str(target))
+    one_task = by_id and (by_id[2] or not job.array or job.array.job != job.id)
+    whole_array = bool(job.array) and number is None and not one_task
+    found = Target(backend, catalog, job, number, attempt, one_attempt, whole_array)
+    awaited = to_come and job.active and (job.kind == "sbatch" or (job.kind == "salloc" and number != BATCH))
+    if number is not None and not awaited and not found.steps():
+        names = [key.step_name for key in keys if key.attempt == attempt]
+        known = (
+            f"its steps are {', '.join(names[:3] + names[3:][-2:])}" if names else "it has none that are kept"
+        )
+        raise NotFound(f"job {job.id} has no step {step}: {known}")
+    return found
+
+
+def _find(catalog: Catalog, text: str) -> tuple[Job, str | None]:
+    if match := _BY_ID.fullmatch(text):
+        job = int(match[1])
+        return catalog.array_task(job, int(match[2])) if match[2] else catalog.job(job), match[3]
+    split = _WITH_STEP.fullmatch(text)
+    by_prefix = None
+    for job in reversed(catalog.job_ids()):
+        try:
+            found = catalog.job(job)
+        except (NotFound, Malformed):
+            continue
+        if not text or found.name == text:
+            return found, None
+        if split and not by_prefix and found.name == split[1]:
+            by_prefix = found
+    if split and by_prefix:
+        return by_prefix, split[2]
+    if not text:
+        raise NotFound("there is no job yet: start one with `stepwire srun`")
+    raise NotFound(f"no job has the id or name {printable(text[:200])}: `stepwire sacct` lists the jobs")
