@@ -8,7 +8,7 @@ _OBJECTS_PER_COLLECTION = 50_000
 _UNNEEDED = "typing_extensions"
 
 
-def quicken() -> None:
+def speed_up_imports() -> None:
     """To be called before any other import. It takes a sixth off the time of those."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)  # modules are many objects, and none of them garbage
     if _UNNEEDED not in sys.modules:
@@ -20,6 +20,9 @@ def quicken() -> None:
             pass  # the next import of it says what is wrong, if anything is
         finally:
             del sys.modules[_UNNEEDED]
+
+
+quicken = speed_up_imports  # the name in scripts that release 0.1.0 has queued
 
 
 def added_paths() -> list[str]:

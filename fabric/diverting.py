@@ -63,7 +63,7 @@ class DivertingPublisher(Publisher):
 
     def ask_for_receipt(self) -> int:
         """Has the collector answer at once. Returns the batch that will hold the last byte written."""
-        self.doubt()
+        self.suspect_loss()
         return self._sent + bool(self._frames)
 
     def has_passed_on(self, batch: int) -> bool:

@@ -25,7 +25,7 @@ class Publisher:
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
         self.may_doze = False
-        """Set by a caller that sees a broken link by itself, and then calls `doubt`."""
+        """Set by a caller that sees a broken link by itself, and then calls `suspect_loss`."""
         self.on_frame: Callable[[Frame], None] | None = None
         self._vouched = False
         self._sizes: dict[int, int] = {}
@@ -119,7 +119,7 @@ class Publisher:
         self._round += 1
         self._outbox = list(self._kept)
 
-    def doubt(self) -> None:
+    def suspect_loss(self) -> None:
         """The collector may have gone: ask at once."""
         self._polled = float("-inf")
 

@@ -119,14 +119,14 @@ class Subscriber:
         """Whether `take` may have something."""
         return self.position < self._known_end and not self.finished
 
-    def doubt(self) -> None:
+    def suspect_loss(self) -> None:
         """Publications may have been missed: look at the journal."""
         self._known_end = END
 
     def abandon(self) -> None:
         """No collector will write again: read what is there, then end."""
         self._abandoned = True
-        self.doubt()
+        self.suspect_loss()
 
     def next_time_ns(self) -> int:
         """For merging several steps in the order in which they were written."""

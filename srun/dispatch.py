@@ -15,12 +15,8 @@ _ON_EITHER_BACKEND = ("srun", "sattach", "sbatch")
 
 def dispatch(name: str | None, argv: list[str]) -> int:
     undo_locale_coercion()
-    return guarded(name or "stepwire", lambda: _run(name, argv))
-
-
-def guarded(name: str, run: Callable[[], int]) -> int:
     try:
-        code = run()
+        code = _run(name, argv)
         if sys.stdout:
             sys.stdout.flush()
         return code
@@ -42,7 +38,7 @@ def guarded(name: str, run: Callable[[], int]) -> int:
     except MemoryError:
         text, code = "out of memory: raise the limit (ulimit -v)", 1
     try:
-        os.write(2, f"{name}: error: {printable(text)}\n".encode())
+        os.write(2, f"{name or 'stepwire'}: error: {printable(text)}\n".encode())
     except OSError:
         pass
     return code
@@ -55,7 +51,7 @@ def _run(name: str | None, argv: list[str]) -> int:
 
         return run_command(cli, argv, "stepwire")
     if name not in _ON_EITHER_BACKEND:
-        from stepwire.srun.backends.real_commands import pass_to_real_slurm
+        from stepwire.srun.commands.slurm_names.delegation import pass_to_real_slurm
 
         argv = pass_to_real_slurm(name, argv)
     main: Callable[[list[str]], int] = import_module(f"stepwire.srun.commands.slurm_names.{name}").main

@@ -3,17 +3,8 @@
 import os
 import sys
 
-SLURM_COMMANDS = {
-    "srun": "Run tasks, with their output live.",
-    "sattach": "Attach to a step.",
-    "salloc": "Hold an allocation for a command or a shell.",
-    "sbatch": "Submit a batch script.",
-    "scancel": "Cancel or signal jobs and steps.",
-    "squeue": "List jobs and steps.",
-    "sinfo": "List nodes.",
-    "scontrol": "Show jobs, steps, nodes and host lists; requeue.",
-    "sacct": "List jobs, also those that have ended.",
-}
+from stepwire.daemons.startup import speed_up_imports
+from stepwire.srun.command_names import SLURM_COMMANDS
 
 
 def main(name: str | None = None) -> None:
@@ -22,19 +13,10 @@ def main(name: str | None = None) -> None:
     if name is None and argv and argv[0] in SLURM_COMMANDS:
         name, argv = argv[0], argv[1:]
     _open_standard_descriptors()
-    code = None
-    if name == "srun":
-        from stepwire.srun.front import hand_over
+    speed_up_imports()
+    from stepwire.srun.dispatch import dispatch
 
-        code = hand_over(argv)
-    if code is None:
-        from stepwire.daemons.startup import quicken
-
-        quicken()
-        from stepwire.srun.dispatch import dispatch
-
-        code = dispatch(name, argv)
-    os._exit(code)  # tearing down the interpreter would only cost time
+    os._exit(dispatch(name, argv))  # tearing down the interpreter would only cost time
 
 
 def _open_standard_descriptors() -> None:

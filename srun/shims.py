@@ -13,7 +13,8 @@ from stepwire.daemons.host.home import Home
 from stepwire.daemons.startup import added_paths
 from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
-from stepwire.srun.backends.choice import (
+from stepwire.srun.command_names import SLURM_COMMANDS
+from stepwire.srun.site import (
     REFUSING_CONF,
     SAVED_CONF,
     SHIM_MARK,
@@ -21,7 +22,6 @@ from stepwire.srun.backends.choice import (
     slurm_conf,
     slurm_is_configured,
 )
-from stepwire.srun.entry import SLURM_COMMANDS
 
 KEEP_COMMANDS = os.path.join(os.path.dirname(node.__file__), "keep_commands.sh")
 _REFUSAL = b"This job runs on Stepwire, and its id means another job to Slurm: keep our commands on PATH\n"

@@ -25,7 +25,7 @@ def at_host(contact: Contact, host: str) -> Contact:
     )
 
 
-def knock(contact: Contact) -> OSError | None:
+def connection_error(contact: Contact) -> OSError | None:
     """Why nothing listens there. ZeroMQ itself would go on trying in silence."""
     host, port = host_and_port(contact.control)
     try:
@@ -41,7 +41,7 @@ def first_reachable(contact: Contact, likelier_hosts: Iterable[str]) -> Contact:
     is_address = ":" in host or host.replace(".", "").isdigit()
     error = None
     for candidate in dict.fromkeys([host] if is_address else [*likelier_hosts, host]):
-        if (error := knock(found := at_host(contact, candidate))) is None:
+        if (error := connection_error(found := at_host(contact, candidate))) is None:
             return found
     raise Unreachable(
         f"cannot reach the collector at {contact.control} ({error and (error.strerror or error)}): "

@@ -1,6 +1,8 @@
-"""Where a user's state lives. The fast path of srun loads this, so it imports next to nothing."""
+"""Where a user's state lives."""
 
 import os
+import pwd
+from functools import cache
 
 from xxhash import xxh3_64_hexdigest
 
@@ -93,3 +95,11 @@ def make_runtime_folder(folder: str) -> None:
         raise StepwireError(
             f"cannot keep sockets in {root}: {error.strerror}; set STEPWIRE_RUNTIME_DIR to a short folder"
         ) from None
+
+
+@cache
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())

@@ -21,7 +21,7 @@ def jobs_meant(dependency: Dependency, table: JobTable) -> list[Job]:
     return found
 
 
-class Dependencies:
+class DependencyCheck:
     """Good for one pass over the queue: the tasks of an array share their verdicts."""
 
     def __init__(self, table: JobTable, now_ns: int) -> None:

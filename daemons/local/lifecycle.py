@@ -11,6 +11,7 @@ from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.stored import CONFIG_FORMAT, FabricConfig
 
+_KEEPER_MODULE = "stepwire.daemons.local.main"
 _HANDOVER_SECONDS = 30.0
 
 
@@ -36,7 +37,7 @@ def check_failure(home: Home) -> None:
         raise StepwireError(text.decode(errors="replace"))
 
 
-def ensure_running(home: Home, main_module: str, new_config: Callable[[], FabricConfig]) -> None:
+def ensure_running(home: Home, new_config: Callable[[], FabricConfig]) -> None:
     """Returns once a keeper is there or on its way. Requests queue until its controller answers."""
     deadline = time.monotonic() + _HANDOVER_SECONDS
     while time.monotonic() < deadline:
@@ -47,7 +48,7 @@ def ensure_running(home: Home, main_module: str, new_config: Callable[[], Fabric
             continue  # the last keeper has just removed the folder
         if lock is not None:
             try:
-                _start(home, main_module, read_config(home) or new_config(), lock)
+                _start(home, read_config(home) or new_config(), lock)
             except OSError as error:
                 raise StepwireError(
                     f"cannot start a fabric in {home.root}: {error.strerror}; make room, or set STEPWIRE_HOME"
@@ -76,7 +77,7 @@ def await_keeper_exit(home: Home) -> None:
         time.sleep(0.01)
 
 
-def _start(home: Home, main_module: str, config: FabricConfig, lock: int) -> None:
+def _start(home: Home, config: FabricConfig, lock: int) -> None:
     if config.host != host_name():
         raise StepwireError(
             f"the fabric of {home.root} belongs to host {config.host}: use it there, or change STEPWIRE_HOME"
@@ -85,7 +86,7 @@ def _start(home: Home, main_module: str, config: FabricConfig, lock: int) -> Non
         replace_file(home.config, CONFIG_FORMAT.dumps(config))
     remove_file(failure_path(home))
     replace_file(home.wanted, b"")
-    spawn_detached(main_module, [home.root], lock)
+    spawn_detached(_KEEPER_MODULE, [home.root], lock)
 
 
 def _python_environment() -> dict[str, str] | None:

@@ -1,13 +1,12 @@
 """Turning requests into the records of jobs and steps."""
 
 import os
-import pwd
 import time
 from collections.abc import Sequence
-from functools import cache
 
 from msgspec.structs import replace
 
+from stepwire.daemons.host.home import user_name
 from stepwire.daemons.local.environment import batch_variables, encoded, job_variables, step_variables
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import DEFAULT_PARTITION, ArrayMember, Job, JobFacts
@@ -20,14 +19,6 @@ OWN_JOB_VARIABLE = "STEPWIRE_JOB_ID"
 """Equal to SLURM_JOB_ID inside a job of ours, which tells it from a real Slurm's."""
 
 _OF_THE_STEP = (b"SLURM_JOB_NAME", b"SLURM_GPUS", b"SLURM_MEM")
-
-
-@cache
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
 
 
 def new_jobs(spec: JobSpec, first_id: int) -> list[Job]:

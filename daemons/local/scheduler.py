@@ -12,7 +12,7 @@ from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.hub.steps import cancel_notice
 from stepwire.daemons.local import new_records
-from stepwire.daemons.local.dependencies import Dependencies
+from stepwire.daemons.local.dependencies import DependencyCheck
 from stepwire.daemons.local.nodes import NodeTable
 from stepwire.daemons.local.placement import place_job
 from stepwire.daemons.local.table import JobTable
@@ -88,7 +88,7 @@ class Scheduler:
         capacity, used = self.capacity(), self.used_cpus()
         up = {name: cpus if self.nodes.is_up(name) else 0 for name, cpus in capacity.items()}
         running = Counter(s.job.array.job for s in self.table.active.values() if s.job.array and s.job.shares)
-        dependencies = Dependencies(self.table, time.time_ns())
+        dependencies = DependencyCheck(self.table, time.time_ns())
         blocked = False
         for stored in pending:
             job = stored.job

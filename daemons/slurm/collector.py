@@ -9,11 +9,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.home import Home, host_name
+from stepwire.daemons.host.home import Home, host_name, user_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
 from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
-from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import LISTENING, JobFolder, Listening, ScriptEnd
 from stepwire.daemons.slurm.ports import srun_port_range

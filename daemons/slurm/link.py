@@ -56,9 +56,9 @@ def shell_script(name: str) -> bytes:
 
 def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
     """Code for `python -E -c`. It finds our packages as this process does, and never the job's own files."""
-    quicken = "try: from stepwire.daemons.startup import quicken; quicken()\nexcept ImportError: pass"
+    prepare = "try: from stepwire.daemons.startup import speed_up_imports as f; f()\nexcept ImportError: pass"
     load = f"try: from {module} import main\nexcept ImportError: {otherwise}"
-    return f"import sys\nsys.path[:1] = {added_paths()!a}\n{quicken}\n{load}\nmain()"
+    return f"import sys\nsys.path[:1] = {added_paths()!a}\n{prepare}\n{load}\nmain()"
 
 
 def task_parent_code() -> str:

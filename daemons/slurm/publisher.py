@@ -63,7 +63,7 @@ class _Diversion:
             self._source.writers[self._fd] = self.pump
 
 
-class _Task:
+class _ServedTask:
     def __init__(self, link: socket.socket, slurms: list[int]) -> None:
         """`slurms` are the stdout and stderr that Slurm has made for it."""
         self.link = link
@@ -112,7 +112,7 @@ class NodePublisher:
         self._diversion: _Diversion | None = None
         self._expected = set(join.tasks)
         """Those that have not come yet."""
-        self._tasks: dict[int, _Task] = {}
+        self._tasks: dict[int, _ServedTask] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
         self._stepd = stepd
@@ -153,7 +153,7 @@ class NodePublisher:
             link.send(b"%b %d" % (RUN, os.getpid()))
         except (OSError, ValueError):  # its parent has been killed, or has waited in vain
             return
-        self._tasks[number] = _Task(link, fds[2:])
+        self._tasks[number] = _ServedTask(link, fds[2:])
         if self._diversion is None and not self._link.mirrored:
             self._diversion = _Diversion(self._source, self._publisher, self._identity, fds[2])
         for channel in (STDOUT, STDERR):

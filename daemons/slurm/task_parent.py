@@ -75,9 +75,9 @@ def _start_publisher(listener: _socket.socket, address: str, identity: str) -> N
         import site
 
         site.main()
-        from stepwire.daemons.startup import quicken
+        from stepwire.daemons.startup import speed_up_imports
 
-        quicken()
+        speed_up_imports()
         from stepwire.daemons.slurm.publisher import publish
 
         publish(listener.detach(), address, identity, slurmstepd)

@@ -47,7 +47,7 @@ class Uplink:
             self._mend(min(silent_seconds, now - self._connected), now)
         if self.events is None and now > self._connected + _WATCH_AFTER_SECONDS and not self._contact.remote:
             self.events, self.publisher.may_doze = sockets.monitor_of(self.socket), True
-            self.publisher.doubt()  # a break before this moment went unseen
+            self.publisher.suspect_loss()  # a break before this moment went unseen
 
     def receive(self) -> list[FromHub]:
         """Takes acknowledgements itself, and returns all other messages."""
@@ -66,7 +66,7 @@ class Uplink:
 
     def check_link(self) -> None:
         if self.events is not None and sockets.link_broke(self.events, self._contact.control):
-            self.publisher.doubt()
+            self.publisher.suspect_loss()
 
     def _mend(self, silent_seconds: float, now: float) -> None:
         if self._contact.remote and silent_seconds > self._reconnect_seconds:
@@ -74,7 +74,7 @@ class Uplink:
             self._reconnect_seconds = min(_LAST_RECONNECT_SECONDS, self._reconnect_seconds * 1.5)
             self.close()
             self._connect(now)
-            self.publisher.doubt()
+            self.publisher.suspect_loss()
         else:
             self._close_lane()  # a hub that died has not freed its slots
             self._attach(now)

@@ -200,7 +200,7 @@ class Watch:
             elif link.contact and link.events is not None and link.events in ready:
                 if sockets.link_broke(link.events, link.contact.feed):
                     link.broken = True
-                    self._doubt(link)
+                    self._suspect_loss(link)
         return any(each in ready for each in self._also)
 
     def _receive(self, link: _Link, waiting_since: float) -> None:
@@ -220,7 +220,7 @@ class Watch:
                 self._offer(subscriber, memoryview(message)[cut:])
             if awaited:
                 return
-        self._doubt(link)  # this far behind, the hub may have dropped some
+        self._suspect_loss(link)  # this far behind, the hub may have dropped some
 
     def _offer(self, subscriber: Subscriber, payload: memoryview) -> None:
         beat = subscriber.heartbeat
@@ -250,9 +250,9 @@ class Watch:
             del self._troubled[key]
             self._news.append(LinkChange("trouble-over", "the journal is being written again"))
 
-    def _doubt(self, link: _Link) -> None:
+    def _suspect_loss(self, link: _Link) -> None:
         for subscriber in link.subscribers.values():
-            subscriber.doubt()
+            subscriber.suspect_loss()
             self._behind[subscriber.key] = subscriber
 
     def _check(self, now: float) -> None:
@@ -273,7 +273,7 @@ class Watch:
     def _mend(self, link: _Link, now: float) -> None:
         if any(each.key in self._behind for each in link.subscribers.values()):
             return  # the journal may hold the end, and then nobody needs the link
-        self._doubt(link)
+        self._suspect_loss(link)
         if now - link.asked >= 1:
             link.asked = now
             for subscriber in list(link.subscribers.values()):

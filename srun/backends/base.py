@@ -3,37 +3,33 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from msgspec import Struct
-
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.net.client import Client
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
-from stepwire.schemas.specs import Input, LoggerSpec, Terminal
+from stepwire.schemas.specs import LoggerSpec
+from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import Options
 
-
-class Wiring(Struct, frozen=True, kw_only=True):
-    """How a step's streams are connected."""
-
-    input: Input = Input()
-    logger: LoggerSpec | None = None
-    pty: Terminal | None = None
-    never_forward: tuple[tuple[int, int], ...] = ()
-    owned: bool = True
-    """The calling process owns the step, and --on-disconnect applies to it."""
-    pinned: bool = True
-    """The owner reads the output."""
+Summarize = Callable[[Catalog, StepKey], list[str]]
+"""Gives the lines with which srun ends when some of a step's tasks have failed."""
 
 
 class Backend(Protocol):
     name: str
+    passes_unknown_options: bool
 
     def catalog(self) -> Catalog:
         """Stored jobs and journals. It starts no daemon, and is for one thread at a time."""
 
     def client(self, step: StepKey) -> Client:
         """A new connection to the hub of a running step."""
+
+    def run(self, options: Options, summarize: Summarize) -> int:
+        """Runs a step on the standard streams and signals of this process. Returns srun's exit code."""
+
+    def run_detached(self, options: Options) -> StepKey:
+        """Starts the step of `srun --detach`."""
 
     def launch(
         self,

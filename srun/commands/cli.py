@@ -5,7 +5,7 @@ from importlib import import_module
 import click
 
 from stepwire import __version__
-from stepwire.srun.entry import SLURM_COMMANDS
+from stepwire.srun.command_names import SLURM_COMMANDS
 
 _OWN = {
     "up": "lifecycle",

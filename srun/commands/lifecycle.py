@@ -66,7 +66,7 @@ def start_fabric(home: Home, config: FabricConfig) -> None:
                         "a fabric with other settings is running jobs: `stepwire down` ends them"
                     )
         stop_fabric(home)
-    lifecycle.ensure_running(home, local.MAIN_MODULE, lambda: config)
+    lifecycle.ensure_running(home, lambda: config)
 
 
 def _start_remote_agents(home: Home, hosts: list[str], starter: "SshStarter") -> bool:

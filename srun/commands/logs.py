@@ -6,7 +6,7 @@ from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
-from stepwire.srun.reading.following import Feed
+from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.selection import select
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
@@ -84,7 +84,7 @@ def logs(
             f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
         )
     if not by_line:
-        print_frames(Feed(found, selection, follow=follow), style)
+        print_frames(Following(found, selection, follow=follow), style)
         return
     from stepwire.srun.reading.output import Reading
     from stepwire.srun.views import listing

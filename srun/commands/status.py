@@ -20,7 +20,7 @@ from stepwire.srun.commands.click_support import backend_option
 
 def _gather(backend: str) -> tuple[str, FabricStatus | None]:
     if backend == "slurm":
-        from stepwire.srun.backends.slurm import SlurmBackend
+        from stepwire.srun.backends.slurm.backend import SlurmBackend
 
         return Home.slurm().root, SlurmBackend().status()
     home = Home.local()

@@ -15,10 +15,10 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.messages import JoinRun, StepStarted
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.choice import in_real_job
 from stepwire.srun.backends.local.backend import connect
 from stepwire.srun.backends.rank_variables import Rank, find_rank
 from stepwire.srun.backends.slurm.tapped_run import TappedRun, is_published_already
+from stepwire.srun.site import in_real_job
 
 _JOIN_SECONDS = 20.0
 

@@ -31,12 +31,8 @@ _FOREGROUND_CHECK_SECONDS = 0.2
 class InputSource:
     """A descriptor to read without ever blocking, and without stealing a terminal from the foreground."""
 
-    def __init__(self, fd: int, *, ends_input: bool = True, caller: int | None = None) -> None:
-        """Without `ends_input`, its end closes the tasks' input only if it has sent something.
-
-        With `caller`, a terminal is that process's, and so is the job that may be in the background.
-        """
-        self._caller = caller
+    def __init__(self, fd: int, *, ends_input: bool = True) -> None:
+        """Without `ends_input`, its end closes the tasks' input only if it has sent something."""
         self.fd = self._reading = fd
         self.ends_input = ends_input
         self._enlarged = False
@@ -48,9 +44,6 @@ class InputSource:
                 pass
 
     def in_background(self) -> bool:
-        if self._terminal and self._caller:
-            fields = processes.stat_fields(self._caller)
-            return fields is None or fields[5] not in (fields[2], b"-1")
         try:
             return self._terminal and os.tcgetpgrp(self.fd) != os.getpgrp()
         except OSError:

@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from stepwire.daemons.node.echo import Echo
@@ -78,3 +79,19 @@ def die_of_broken_pipe(fd: int, error: OSError) -> None:
     if isinstance(error, BrokenPipeError):
         os._exit(128 + signal.SIGPIPE)
     raise error
+
+
+@contextmanager
+def raw_terminal(wanted: bool) -> Iterator[bool]:
+    if not (wanted and os.isatty(0)):
+        yield False
+        return
+    import termios
+    import tty
+
+    saved = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield True
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, saved)

@@ -14,12 +14,24 @@ from stepwire.schemas.errors import UsageError
 from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import FileRoute, Input, LoggerSpec, Terminal
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.base import Wiring
 from stepwire.srun.options import Options
 from stepwire.srun.options.process import current_umask, work_dir
 
 _OWN_DESCRIPTOR = re.compile(rb"/dev/std(out|err)|/(?:dev|proc/self)/fd/([0-9]{1,9})")
 _TASK_NUMBER = re.compile(rb"[0-9]{1,9}")
+
+
+class Wiring(Struct, frozen=True, kw_only=True):
+    """How a step's streams are connected."""
+
+    input: Input = Input()
+    logger: LoggerSpec | None = None
+    pty: Terminal | None = None
+    never_forward: tuple[tuple[int, int], ...] = ()
+    owned: bool = True
+    """The calling process owns the step, and --on-disconnect applies to it."""
+    pinned: bool = True
+    """The owner reads the output."""
 
 
 class Shown(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stepwire.schemas.ids import BATCH, STDOUT, StepKey, task_stream
 from stepwire.srun.dashboard.journal import StepJournal
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 from stepwire.srun.diagnosis.groups import Group, group_tasks
 from stepwire.srun.diagnosis.last_words import read_last_words
 from stepwire.srun.diagnosis.wording import headline
@@ -22,14 +22,14 @@ class Finding(Struct, frozen=True):
     health: str
     text: str
     last_line: str = ""
-    scope: Scope | None = None
+    scope: PaneScope | None = None
 
 
-class Findings:
+class LiveFindings:
     def __init__(self, steps: Steps) -> None:
         self.silent: dict[StepKey, set[int]] = {}
         """Tasks that stand out by their silence, or that --warn-silent has reported."""
-        self.first_failure: Scope | None = None
+        self.first_failure: PaneScope | None = None
         self.listed: list[Finding] = []
         self.due = 0.0
         self._steps = steps

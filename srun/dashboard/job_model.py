@@ -9,14 +9,14 @@ from textual.strip import Strip
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.steps import Outcome, StepInfo
 from stepwire.srun.dashboard.escapes import plain
-from stepwire.srun.dashboard.findings import Finding, Findings
+from stepwire.srun.dashboard.findings import Finding, LiveFindings
 from stepwire.srun.dashboard.journal import FIRST, LAST, Place
 from stepwire.srun.dashboard.layout import Box, Grid
-from stepwire.srun.dashboard.pane import Lens, Pane, Work
+from stepwire.srun.dashboard.pane import LineFilter, Pane, Work
 from stepwire.srun.dashboard.pulse import Pulse
 from stepwire.srun.dashboard.query import ERRORS, Query
 from stepwire.srun.dashboard.saving import save
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 from stepwire.srun.dashboard.tiles import Tile, Tiler
 
 _KEPT_PANES = 128
@@ -25,17 +25,23 @@ _KEPT_PANES = 128
 class View(Struct, frozen=True):
     kind: str
     """nodes, tasks, overview or single."""
-    scope: Scope = Scope()
+    scope: PaneScope = PaneScope()
 
-    def tile_of(self, member: Scope) -> Scope:
+    def tile_of(self, member: PaneScope) -> PaneScope:
         """The tile that holds a task's or a file's output."""
-        return self.scope if self.kind == "single" else member if self.kind == "tasks" else Scope(member.node)
+        return (
+            self.scope
+            if self.kind == "single"
+            else member
+            if self.kind == "tasks"
+            else PaneScope(member.node)
+        )
 
 
-class Wish(Struct, frozen=True):
+class ViewRequest(Struct, frozen=True):
     view: View
-    selected: Scope | None
-    lens: Lens
+    selected: PaneScope | None
+    line_filter: LineFilter
     width: int
     height: int
 
@@ -49,7 +55,7 @@ class PanePicture(Struct, frozen=True):
 class Hit(Struct, frozen=True):
     query: Query
     line: Place
-    member: Scope | None
+    member: PaneScope | None
 
 
 class Picture(Struct, frozen=True):
@@ -62,14 +68,14 @@ class Picture(Struct, frozen=True):
     total: Tile
     healths: Counter[str]
     tiles: list[Tile]
-    panes: dict[Scope, PanePicture]
+    panes: dict[PaneScope, PanePicture]
     findings: list[Finding]
     activity: str
     hit: Hit | None
     message: tuple[float, str]
 
 
-def index_of(tiles: list[Tile], scope: Scope | None) -> int:
+def index_of(tiles: list[Tile], scope: PaneScope | None) -> int:
     return next((index for index, tile in enumerate(tiles) if tile.scope == scope), 0)
 
 
@@ -77,13 +83,13 @@ class JobModel:
     def __init__(self, steps: Steps) -> None:
         self.picture: Picture | None = None
         self._steps = steps
-        self._findings = Findings(steps)
+        self._findings = LiveFindings(steps)
         self._tiler = Tiler(steps, self._findings)
         self._pulse = Pulse(steps)
-        self._wish: Wish | None = None
+        self._request: ViewRequest | None = None
         self._nodes: list[Tile] = []
         self._tiles: list[Tile] = []
-        self._panes: dict[Scope, Pane] = {}
+        self._panes: dict[PaneScope, Pane] = {}
         self._shown: list[Pane] = []
         self._paused = False
         self._chores: dict[str, Work] = {}
@@ -123,18 +129,18 @@ class JobModel:
             self._tile()
 
     def _tile(self) -> None:
-        self._nodes = [self._tiler.tile(Scope(node)) for node in self._steps.nodes]
+        self._nodes = [self._tiler.tile(PaneScope(node)) for node in self._steps.nodes]
         self._list_tiles()
         self._arrange()
 
-    def wish(self, wish: Wish) -> None:
-        before, self._wish = self._wish, wish
-        if before is None or before.view != wish.view:
+    def request(self, request: ViewRequest) -> None:
+        before, self._request = self._request, request
+        if before is None or before.view != request.view:
             self._list_tiles()
         self._arrange()
 
     def _list_tiles(self) -> None:
-        view = self._wish.view if self._wish else View("nodes")
+        view = self._request.view if self._request else View("nodes")
         if view.kind == "single":
             self._tiles = [self._tiler.tile(view.scope)]
         elif view.kind == "tasks":
@@ -146,25 +152,25 @@ class JobModel:
 
     def _arrange(self) -> None:
         self._shown = []
-        if not (self._wish and self._tiles):
+        if not (self._request and self._tiles):
             return
-        wish, count = self._wish, len(self._tiles)
-        selected = index_of(self._tiles, wish.selected)
-        if wish.view.kind == "overview":
-            cells = Grid.of_cells([tile.name for tile in self._tiles], wish.width, wish.height)
-            boxes = {selected: Box(0, cells.rows, wish.width, wish.height - cells.rows)}
+        request, count = self._request, len(self._tiles)
+        selected = index_of(self._tiles, request.selected)
+        if request.view.kind == "overview":
+            cells = Grid.of_cells([tile.name for tile in self._tiles], request.width, request.height)
+            boxes = {selected: Box(0, cells.rows, request.width, request.height - cells.rows)}
         else:
-            grid = Grid.of_panes(count, wish.width, wish.height)
+            grid = Grid.of_panes(count, request.width, request.height)
             boxes = {index: grid.box(index) for index in grid.page(selected, count)}
         for index, box in boxes.items():
             pane = self._pane(self._tiles[index].scope)
-            pane.shape(max(1, box.width - 2), max(1, box.height - 2), wish.lens)
+            pane.shape(max(1, box.width - 2), max(1, box.height - 2), request.line_filter)
             pane.poll()
             if self._paused:
                 pane.pause()
             self._shown.append(pane)
 
-    def _pane(self, scope: Scope) -> Pane:
+    def _pane(self, scope: PaneScope) -> Pane:
         pane = self._panes.pop(scope) if scope in self._panes else Pane(self._steps, scope)
         self._panes[scope] = pane  # the most recently used come last
         if len(self._panes) > _KEPT_PANES:
@@ -185,7 +191,7 @@ class JobModel:
                         raise
 
     def publish(self) -> None:
-        if self._wish is None:
+        if self._request is None:
             return
         steps = self._steps
         only = next(iter(steps.journals.values()), None) if steps.step is not None else None
@@ -195,8 +201,8 @@ class JobModel:
             steps.attempt,
             (only.state.info, only.state.outcome) if only else None,
             len(steps.journals),
-            self._wish.view,
-            self._tiler.tile(Scope()),
+            self._request.view,
+            self._tiler.tile(PaneScope()),
             Counter(tile.health for tile in self._nodes),
             self._tiles,
             {
@@ -217,13 +223,13 @@ class JobModel:
     def say(self, text: str) -> None:
         self._message = time.monotonic(), text
 
-    def scroll(self, scope: Scope, rows: int) -> None:
+    def scroll(self, scope: PaneScope, rows: int) -> None:
         self._pane(scope).scroll(rows)
 
-    def rewind(self, scope: Scope) -> None:
+    def rewind(self, scope: PaneScope) -> None:
         self._pane(scope).rewind()
 
-    def jump(self, scope: Scope, line: Place) -> None:
+    def jump(self, scope: PaneScope, line: Place) -> None:
         self._pane(scope).jump(line)
 
     def follow(self) -> None:
@@ -239,30 +245,36 @@ class JobModel:
             self._paused = True
             self._arrange()
 
-    def save(self, scope: Scope, lens: Lens) -> None:
+    def save(self, scope: PaneScope, line_filter: LineFilter) -> None:
         if "saving" in self._chores:
             self.say("another pane is still being saved")
         else:
-            self._chores["saving"] = save(self._steps, scope, lens, self.say)
+            self._chores["saving"] = save(self._steps, scope, line_filter, self.say)
 
-    def search(self, scope: Scope, lens: Lens, query: Query, *, backwards: bool, again: bool) -> None:
+    def search(
+        self, scope: PaneScope, line_filter: LineFilter, query: Query, *, backwards: bool, again: bool
+    ) -> None:
         """From the last hit if `again`, or else from the end that it leaves from."""
         start = self._hit.line if again and self._hit else LAST if backwards else FIRST
-        self._chores["searching"] = self._search(scope, lens, query, start, backwards)
+        self._chores["searching"] = self._search(scope, line_filter, query, start, backwards)
 
     def stop_searching(self) -> None:
         self._chores.pop("searching", None)
         self._hit = None
 
-    def _search(self, scope: Scope, lens: Lens, query: Query, start: Place, backwards: bool) -> Work:
-        for passage in self._steps.passages(scope, start, backwards=backwards, stderr_only=lens.stderr_only):
-            if passage.data is not None and (numbers := query.lines_in(plain(passage.data))):
-                shown = set(lens.lines(passage))
+    def _search(
+        self, scope: PaneScope, line_filter: LineFilter, query: Query, start: Place, backwards: bool
+    ) -> Work:
+        for line_run in self._steps.line_runs(
+            scope, start, backwards=backwards, stderr_only=line_filter.stderr_only
+        ):
+            if line_run.data is not None and (numbers := query.lines_in(plain(line_run.data))):
+                shown = set(line_filter.lines(line_run))
                 for number in numbers[:: -1 if backwards else 1]:
-                    line = (*passage.place, number)
+                    line = (*line_run.place, number)
                     if number in shown and (line < start if backwards else line > start):
-                        known = passage.stream is not None and passage.step in self._steps.journals
-                        member = self._steps.member(passage.step, passage.stream or 0) if known else None
+                        known = line_run.stream is not None and line_run.step in self._steps.journals
+                        member = self._steps.member(line_run.step, line_run.stream or 0) if known else None
                         self._hit = Hit(query, line, member)
                         return
             yield

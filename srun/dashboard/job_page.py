@@ -14,12 +14,12 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.dashboard import job_drawing, job_keys, theme
 from stepwire.srun.dashboard.drawing import Sheet, spread, strip
-from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, Wish, index_of
+from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, ViewRequest, index_of
 from stepwire.srun.dashboard.layout import Box, Grid, name_width
 from stepwire.srun.dashboard.page import Host
-from stepwire.srun.dashboard.pane import Lens
+from stepwire.srun.dashboard.pane import LineFilter
 from stepwire.srun.dashboard.query import ERRORS, Query
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 from stepwire.srun.dashboard.worker import Worker
 
 _MESSAGE_SECONDS = 6
@@ -29,7 +29,7 @@ _PAGES_BEFORE_OVERVIEW = 4
 
 class _Level(Struct):
     view: View
-    selected: Scope | None = None
+    selected: PaneScope | None = None
 
 
 class _Prompt(Struct):
@@ -55,10 +55,10 @@ class JobPage:
         self._question: tuple[str, StepKey | None] | None = None
         self._overlay = ""
         self._message = 0.0, ""
-        self._wished: Wish | None = None
+        self._requested: ViewRequest | None = None
         self._room = Box(0, 0, 0, 0)
         self._grid = Grid(1, 1, 0, 0)
-        self._boxes: dict[Scope, Box] = {}
+        self._boxes: dict[PaneScope, Box] = {}
         self._actions: dict[str, Callable[[], None]] = {
             key: action for keys, action in self._key_table().items() for key in keys.split()
         }
@@ -112,11 +112,11 @@ class JobPage:
         return self._worker.model.picture if self._worker.model else None
 
     @property
-    def _lens(self) -> Lens:
+    def _line_filter(self) -> LineFilter:
         wrap = (self._level.view.kind == "single") != self._flip_wrap
-        return Lens(self._stderr_only, self._filter, self._query, wrap)
+        return LineFilter(self._stderr_only, self._filter, self._query, wrap)
 
-    def _selected(self) -> Scope | None:
+    def _selected(self) -> PaneScope | None:
         level, picture = self._level, self._picture
         if level.view.kind == "single":
             return level.view.scope
@@ -124,14 +124,16 @@ class JobPage:
             return picture.tiles[index_of(picture.tiles, level.selected)].scope
         return level.selected
 
-    def _wish(self) -> None:
-        wish = Wish(self._level.view, self._level.selected, self._lens, self._room.width, self._room.height)
-        if wish != self._wished:
-            self._wished = wish
-            self._worker.order(lambda model: model.wish(wish))
+    def _request(self) -> None:
+        request = ViewRequest(
+            self._level.view, self._level.selected, self._line_filter, self._room.width, self._room.height
+        )
+        if request != self._requested:
+            self._requested = request
+            self._worker.order(lambda model: model.request(request))
 
     def _order(self, action: Callable[[JobModel], None]) -> None:
-        self._wish()  # the model must know the view that the order is meant for
+        self._request()  # the model must know the view that the order is meant for
         self._worker.order(action)
 
     def _say(self, text: str) -> None:
@@ -152,7 +154,7 @@ class JobPage:
         elif action := self._actions.get(key):
             self._settled = True
             action()
-            self._wish()
+            self._request()
 
     def paste(self, text: str) -> None:
         if self._prompt:
@@ -185,7 +187,7 @@ class JobPage:
         else:
             self._host.open_list(self._job)
 
-    def _enter(self, view: View, selected: Scope | None = None) -> None:
+    def _enter(self, view: View, selected: PaneScope | None = None) -> None:
         if view != self._level.view:
             self._levels = [level for level in self._levels if level.view != view] + [_Level(view, selected)]
 
@@ -206,15 +208,15 @@ class JobPage:
         if self._level.view.kind == "tasks":
             self._levels.pop()
         elif scope := self._selected():
-            self._enter(View("tasks", Scope(scope.node)), scope)
+            self._enter(View("tasks", PaneScope(scope.node)), scope)
 
-    def _choose(self, scope: Scope) -> None:
+    def _choose(self, scope: PaneScope) -> None:
         if scope == self._selected():
             self._zoom()
         else:
             self._level.selected = scope
 
-    def _show(self, member: Scope) -> None:
+    def _show(self, member: PaneScope) -> None:
         self._overlay = ""
         self._enter(View("single", member))
 
@@ -230,10 +232,10 @@ class JobPage:
             self._move(way * self._grid.columns)
 
     def _page_rows(self) -> int:
-        box = self._boxes.get(self._selected() or Scope(), self._room)
+        box = self._boxes.get(self._selected() or PaneScope(), self._room)
         return max(1, box.height - 3)
 
-    def _with_pane(self, action: Callable[[JobModel, Scope], None]) -> None:
+    def _with_pane(self, action: Callable[[JobModel, PaneScope], None]) -> None:
         if scope := self._selected():
             self._order(lambda model: action(model, scope))
 
@@ -241,24 +243,26 @@ class JobPage:
         self._with_pane(lambda model, scope: model.scroll(scope, rows))
 
     def _save(self) -> None:
-        lens = self._lens
-        self._with_pane(lambda model, scope: model.save(scope, lens))
+        line_filter = self._line_filter
+        self._with_pane(lambda model, scope: model.save(scope, line_filter))
 
     def _search(self, query: Query | None) -> None:
         self._query = query
         self._search_on(backwards=query is not ERRORS, again=False)
 
     def _search_on(self, *, backwards: bool, again: bool = True) -> None:
-        query, scope, lens = self._query, self._level.view.scope, self._lens
+        query, scope, line_filter = self._query, self._level.view.scope, self._line_filter
         if query:
-            self._order(lambda model: model.search(scope, lens, query, backwards=backwards, again=again))
+            self._order(
+                lambda model: model.search(scope, line_filter, query, backwards=backwards, again=again)
+            )
 
     def _go_to(self, hit: Hit) -> None:
         if hit.member is None:
             self._enter(View("single"))
         elif self._level.view.kind == "overview" or hit.query is ERRORS:
             self._enter(View("single", self._level.view.tile_of(hit.member)))
-        scope = self._level.selected = self._level.view.tile_of(hit.member or Scope())
+        scope = self._level.selected = self._level.view.tile_of(hit.member or PaneScope())
         self._order(lambda model: model.jump(scope, hit.line))
 
     def _ask_to_cancel(self) -> None:
@@ -295,7 +299,7 @@ class JobPage:
         self._room = Box(0, len(sheet.rows), sheet.width, max(1, sheet.height - len(sheet.rows) - 2))
         if picture:
             self._react(picture)
-        self._wish()
+        self._request()
         if self._overlay == "help":
             sheet.fill(1)
             for keys, meaning in job_keys.HELP:

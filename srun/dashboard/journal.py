@@ -20,7 +20,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.steps import StepState, StreamState
 
 Place = tuple[int, ...]
-"""Time, step, record, frame and passage; then line and screen row. It orders all output of a job."""
+"""Time, step, record, frame and line_run; then line and screen row. It orders all output of a job."""
 
 FIRST: Place = (0,)
 LAST: Place = (END,)
@@ -31,7 +31,7 @@ _KEPT_NOTICES = 256
 _CUT = "…".encode()
 
 
-class Passage(Struct, gc=False):
+class LineRun(Struct, gc=False):
     """Some lines of one stream, without the last line end; or a remark of ours."""
 
     place: Place
@@ -91,10 +91,10 @@ class StepJournal:
                 else:
                     self.state = content
 
-    def place(self, time_ns: int, position: int, frame: int = 0, passage: int = 0) -> Place:
-        return time_ns, self.key.step, position, frame, passage
+    def place(self, time_ns: int, position: int, frame: int = 0, line_run: int = 0) -> Place:
+        return time_ns, self.key.step, position, frame, line_run
 
-    def backwards(self, streams: set[int], start: Place, floor: int = 0) -> Iterator[Passage]:
+    def backwards(self, streams: set[int], start: Place, floor: int = 0) -> Iterator[LineRun]:
         """From the moment of `start` down to the record at `floor`."""
         known = self.state.streams
         sizes = {stream: known[stream].size for stream in streams}
@@ -103,13 +103,13 @@ class StepJournal:
         if start[0] < newest_ns:
             heads = self._heads(self._streams_after(self.reader.position_before(start[0] + 1)), streams)
         # Among many steps, only those that have something this new are ever opened.
-        yield Passage(self.place(min(start[0], newest_ns), END), self.key)
+        yield LineRun(self.place(min(start[0], newest_ns), END), self.key)
         for stop in self._walk(heads, floor):
             if stop.time_ns <= start[0]:
-                yield from reversed(self._passages(stop, sizes))
-            yield Passage(self.place(stop.time_ns, stop.position, -2), self.key)
+                yield from reversed(self._line_runs(stop, sizes))
+            yield LineRun(self.place(stop.time_ns, stop.position, -2), self.key)
 
-    def forwards(self, streams: set[int], start: Place) -> Iterator[Passage]:
+    def forwards(self, streams: set[int], start: Place) -> Iterator[LineRun]:
         """From the moment of `start` to what is the end now."""
         newest = self._heads(self.state.streams, streams)
         sizes = {stream: size for stream, (_, size) in newest.items()}
@@ -119,7 +119,7 @@ class StepJournal:
         ]
         floor = first
         for ceiling in [*starts, end]:
-            mark = Passage(self.place(self.reader.time_at(floor), floor, -2), self.key)
+            mark = LineRun(self.place(self.reader.time_at(floor), floor, -2), self.key)
             heads = newest
             if ceiling != end:
                 state, reached = self.reader.state_at(ceiling + 1)
@@ -135,8 +135,8 @@ class StepJournal:
                 stops.append(stop)
                 yield mark
             for stop in reversed(stops):
-                yield Passage(self.place(stop.time_ns, stop.position, -2), self.key)
-                yield from self._passages(stop, sizes)
+                yield LineRun(self.place(stop.time_ns, stop.position, -2), self.key)
+                yield from self._line_runs(stop, sizes)
             floor = ceiling
 
     @staticmethod
@@ -198,17 +198,17 @@ class StepJournal:
                 yield _Stop(position, found.time_ns, gaps, before_gap & streams, found)
                 before_gap -= streams
 
-    def _passages(self, stop: _Stop, sizes: dict[int, int]) -> list[Passage]:
+    def _line_runs(self, stop: _Stop, sizes: dict[int, int]) -> list[LineRun]:
         """`sizes` holds the streams that are wanted."""
         record = stop.record or (
             None if stop.gaps and not stop.before_gap else self.reader.read(stop.position)
         )
         outputs = _outputs(record) if isinstance(record, Record) else []
-        passages = []
+        line_runs = []
         gaps = stop.gaps
         if isinstance(record, Hole) and not gaps:
             text = f"step {self.key}: output was removed by retention while it was being read"
-            return [Passage(self.place(stop.time_ns, stop.position), self.key, None, text.encode(), "gap")]
+            return [LineRun(self.place(stop.time_ns, stop.position), self.key, None, text.encode(), "gap")]
         last = {frame.stream: index for index, (frame, _) in enumerate(outputs)}
         for index, (frame, _) in enumerate(outputs):
             if frame.stream not in sizes:
@@ -222,16 +222,16 @@ class StepJournal:
             runs, rest = _runs(self._line_start(outputs[: index + 1]) + data)
             for number, run in enumerate(runs):
                 place = self.place(stop.time_ns, stop.position, index, number)
-                passages.append(Passage(place, self.key, frame.stream, run))
+                line_runs.append(LineRun(place, self.key, frame.stream, run))
             if rest and shows_rest:
                 place = self.place(stop.time_ns, stop.position, index, len(runs))
-                passages.append(Passage(place, self.key, frame.stream, rest, "", size if is_end else 0))
+                line_runs.append(LineRun(place, self.key, frame.stream, rest, "", size if is_end else 0))
         for number, gap in enumerate(gaps):
             place = self.place(stop.time_ns, stop.position, END if gap.offset else -1, number)
             # The pane says whose it is, and has little room.
             text = gap_text(self.state, gap).rpartition(": gap of ")[2]
-            passages.append(Passage(place, self.key, gap.stream, f"gap of {text}".encode(), "gap"))
-        return sorted(passages, key=lambda passage: passage.place)
+            line_runs.append(LineRun(place, self.key, gap.stream, f"gap of {text}".encode(), "gap"))
+        return sorted(line_runs, key=lambda line_run: line_run.place)
 
     def _line_start(self, outputs: list[tuple[Output, int]]) -> bytes:
         """What came before the last of these frames in the same line."""

@@ -67,7 +67,7 @@ class _Listing:
 
     def __init__(self, catalog: Catalog) -> None:
         self.picture: _Picture | None = None
-        self.wish = _Wish()
+        self.request = _Wish()
         self._catalog = catalog
         self._jobs: list[int] = []
         self._journals: dict[StepKey, StepJournal] = {}
@@ -79,13 +79,13 @@ class _Listing:
         """All that it reads fits on the screen, so `publish` does it."""
 
     def publish(self) -> None:
-        wish, jobs = self.wish, self._jobs
-        index = jobs.index(wish.job) if wish.job in jobs else 0
+        request, jobs = self.request, self._jobs
+        index = jobs.index(request.job) if request.job in jobs else 0
         steps = self._catalog.steps(jobs[index]) if jobs else []
-        shown = steps[_page(steps.index(wish.step) if wish.step in steps else 0, wish.step_rows)]
+        shown = steps[_page(steps.index(request.step) if request.step in steps else 0, request.step_rows)]
         self._journals = {key: self._journals[key] for key in shown if key in self._journals}
         rows: dict[int | StepKey, Strip] = {}
-        items: list[int | StepKey] = [*jobs[_page(index, wish.job_rows)], *shown]
+        items: list[int | StepKey] = [*jobs[_page(index, request.job_rows)], *shown]
         for item in items:
             try:
                 rows[item] = self._job_row(item) if isinstance(item, int) else self._step_row(item)
@@ -123,7 +123,7 @@ class ListPage:
         self._job = job
         self._step: StepKey | None = None
         """Set while the keys move among the steps."""
-        self._wished = _Wish()
+        self._requested = _Wish()
 
     def start(self) -> None:
         self._worker.start()
@@ -140,7 +140,7 @@ class ListPage:
         return self._step or (self._job if self._job in jobs else jobs[0] if jobs else None)
 
     def press(self, key: str) -> None:
-        rows = self._wished.step_rows if self._step else self._wished.job_rows
+        rows = self._requested.step_rows if self._step else self._requested.job_rows
         moves = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -rows, "pagedown": rows}
         moves |= {"home": -(2**62), "end": 2**62}
         if key == "q":
@@ -180,17 +180,17 @@ class ListPage:
         if self._worker.crash:
             raise self._worker.crash
         room = max(2, sheet.height - 6)
-        wish = _Wish(self._job, self._step, room - max(1, room // 3), max(1, room // 3))
-        if wish != self._wished:
-            self._wished = wish
-            self._worker.order(lambda listing: setattr(listing, "wish", wish))
+        request = _Wish(self._job, self._step, room - max(1, room // 3), max(1, room // 3))
+        if request != self._requested:
+            self._requested = request
+            self._worker.order(lambda listing: setattr(listing, "request", request))
         picture, selected = self._picture, self._selected()
         count = f"  {len(picture.jobs)} kept" if picture.jobs else ""
         sheet.add(
             strip((" stepwire ", theme.BRAND), (" jobs", theme.STRONG), (count, theme.FAINT)), theme.BAR
         )
         for kind, titles, end in (
-            (int, ("JOB", "NAME", "STATE", "TIME", "EXIT", "SUBMITTED", "NODES"), wish.job_rows + 3),
+            (int, ("JOB", "NAME", "STATE", "TIME", "EXIT", "SUBMITTED", "NODES"), request.job_rows + 3),
             (StepKey, ("STEP", "NAME", "STATE", "TIME", "EXIT", "OUTPUT", "NODES"), sheet.height - 2),
         ):
             if picture.jobs:

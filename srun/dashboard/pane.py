@@ -11,9 +11,9 @@ from textual.strip import Strip
 from stepwire.schemas.ids import StepKey, is_stderr
 from stepwire.srun.dashboard import theme
 from stepwire.srun.dashboard.escapes import coloured, plain
-from stepwire.srun.dashboard.journal import FIRST, LAST, LINE_BYTES, Passage, Place
+from stepwire.srun.dashboard.journal import FIRST, LAST, LINE_BYTES, LineRun, Place
 from stepwire.srun.dashboard.query import Query
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 
 Work = Iterator[None]
 """Yields often, so that long reading can take turns and be dropped."""
@@ -21,7 +21,7 @@ Work = Iterator[None]
 _WAITING_MOVES = 64
 
 
-class Lens(Struct, frozen=True):
+class LineFilter(Struct, frozen=True):
     """Which lines are shown, and how."""
 
     stderr_only: bool = False
@@ -29,13 +29,13 @@ class Lens(Struct, frozen=True):
     highlight: Query | None = None
     wrap: bool = False
 
-    def lines(self, passage: Passage) -> list[int] | range:
+    def lines(self, line_run: LineRun) -> list[int] | range:
         """The numbers of those that pass. No filter hides a remark, least of all a gap."""
-        if passage.data is None:
+        if line_run.data is None:
             return []
-        if self.filter and not passage.remark:
-            return self.filter.lines_in(plain(passage.data))
-        return range(passage.data.count(b"\n") + 1)
+        if self.filter and not line_run.remark:
+            return self.filter.lines_in(plain(line_run.data))
+        return range(line_run.data.count(b"\n") + 1)
 
 
 class Row(Struct, frozen=True):
@@ -46,13 +46,13 @@ class Row(Struct, frozen=True):
 
 
 class Pane:
-    def __init__(self, steps: Steps, scope: Scope) -> None:
+    def __init__(self, steps: Steps, scope: PaneScope) -> None:
         self.scope = scope
         self.rows: list[Row] = []
         self.following = True
         self.loaded = False
         self._steps = steps
-        self._lens = Lens()
+        self._line_filter = LineFilter()
         self._width = self._height = 0
         self._floors: dict[StepKey, int] = {}
         """For a pane that follows: how far it has read each journal."""
@@ -80,10 +80,10 @@ class Pane:
             if not isinstance(end, StopIteration):
                 raise
 
-    def shape(self, width: int, height: int, lens: Lens) -> None:
-        if (width, height, lens) == (self._width, self._height, self._lens):
+    def shape(self, width: int, height: int, line_filter: LineFilter) -> None:
+        if (width, height, line_filter) == (self._width, self._height, self._line_filter):
             return
-        self._width, self._height, self._lens = width, height, lens
+        self._width, self._height, self._line_filter = width, height, line_filter
         if self.following:
             self.follow()
         else:
@@ -181,46 +181,50 @@ class Pane:
         def reaches(place: Place) -> bool:
             return place <= start[: len(place)] if backwards else place >= start[: len(place)]
 
-        for passage in self._steps.passages(
-            self.scope, start, backwards=backwards, stderr_only=self._lens.stderr_only, floors=floors
+        for line_run in self._steps.line_runs(
+            self.scope, start, backwards=backwards, stderr_only=self._line_filter.stderr_only, floors=floors
         ):
-            if passage.data is not None and reaches(passage.place) and (numbers := self._lens.lines(passage)):
-                lines = passage.data.split(b"\n")
+            if (
+                line_run.data is not None
+                and reaches(line_run.place)
+                and (numbers := self._line_filter.lines(line_run))
+            ):
+                lines = line_run.data.split(b"\n")
                 for number in numbers[::way]:
-                    if reaches((*passage.place, number)):
-                        for row in self._rows(passage, number, lines[number])[::way]:
+                    if reaches((*line_run.place, number)):
+                        for row in self._rows(line_run, number, lines[number])[::way]:
                             if row.place != start and reaches(row.place):
                                 rows.append(row)
                                 if len(rows) == count:
                                     return
             yield
 
-    def _rows(self, passage: Passage, number: int, line: bytes) -> list[Row]:
-        if passage.remark:
-            text = Strip([Segment(line.decode(), theme.REMARKS[passage.remark])])
+    def _rows(self, line_run: LineRun, number: int, line: bytes) -> list[Row]:
+        if line_run.remark:
+            text = Strip([Segment(line.decode(), theme.REMARKS[line_run.remark])])
         else:
             text = Strip(coloured(line if len(line) <= 2 * LINE_BYTES else "…".encode() + line[-LINE_BYTES:]))
-            if passage.stream is not None and is_stderr(passage.stream):
+            if line_run.stream is not None and is_stderr(line_run.stream):
                 text = text.apply_style(theme.STDERR)
-        if query := self._lens.highlight or self._lens.filter:
+        if query := self._line_filter.highlight or self._line_filter.filter:
             text = _highlighted(text, query)
-        label = self._steps.label(self.scope, passage.step, passage.stream)
+        label = self._steps.label(self.scope, line_run.step, line_run.stream)
         if len(label) > self._width // 2:
             label = "…" + label[-(self._width // 2) :]
         head = Strip([Segment(f"{label} " if label else "", theme.label_style(label))])
         room = max(2, self._width - head.cell_length)
         if text.cell_length <= room:
             pieces = [text]
-        elif self._lens.wrap or passage.remark == "gap":
+        elif self._line_filter.wrap or line_run.remark == "gap":
             pieces = _split(text, [len(piece) for piece in chop_cells(text.text, room)])
         else:
             pieces = [Strip.join([text.crop(0, room - 1), Strip([Segment("…", theme.FAINT)])])]
         unfinished = None
-        if passage.unfinished_at and passage.stream is not None:
-            unfinished = passage.step, passage.stream, passage.unfinished_at
+        if line_run.unfinished_at and line_run.stream is not None:
+            unfinished = line_run.step, line_run.stream, line_run.unfinished_at
         indent = Strip([Segment(" " * head.cell_length)])
         return [
-            Row((*passage.place, number, index), Strip.join([indent if index else head, piece]), unfinished)
+            Row((*line_run.place, number, index), Strip.join([indent if index else head, piece]), unfinished)
             for index, piece in enumerate(pieces)
         ]
 

@@ -8,22 +8,26 @@ from typing import BinaryIO
 from stepwire.schemas.text import size_text
 from stepwire.srun.dashboard.escapes import plain
 from stepwire.srun.dashboard.journal import FIRST
-from stepwire.srun.dashboard.pane import Lens
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.pane import LineFilter
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 
 
-def save(steps: Steps, scope: Scope, lens: Lens, say: Callable[[str], None]) -> Iterator[None]:
+def save(
+    steps: Steps, scope: PaneScope, line_filter: LineFilter, say: Callable[[str], None]
+) -> Iterator[None]:
     name = re.sub(r"[^A-Za-z0-9._]+", "-", f"stepwire {steps.job.id} {steps.name(scope)}")[:120]
     try:
         with _new_file(name) as file:
-            for passage in steps.passages(scope, FIRST, backwards=False, stderr_only=lens.stderr_only):
-                if passage.data is not None and (numbers := lens.lines(passage)):
-                    text = plain(passage.data)
-                    if lens.filter:
+            for line_run in steps.line_runs(
+                scope, FIRST, backwards=False, stderr_only=line_filter.stderr_only
+            ):
+                if line_run.data is not None and (numbers := line_filter.lines(line_run)):
+                    text = plain(line_run.data)
+                    if line_filter.filter:
                         lines = text.split("\n")
                         text = "\n".join(lines[number] for number in numbers)
-                    label = steps.label(scope, passage.step, passage.stream)
-                    label = (f"{label}: " if label else "") + ("stepwire: " if passage.remark else "")
+                    label = steps.label(scope, line_run.step, line_run.stream)
+                    label = (f"{label}: " if label else "") + ("stepwire: " if line_run.remark else "")
                     text = label + (text.replace("\n", "\n" + label) if label else text) + "\n"
                     file.write(text.encode(errors="surrogateescape"))
                 yield

@@ -12,10 +12,10 @@ from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
 from stepwire.schemas.text import printable
-from stepwire.srun.dashboard.journal import Passage, Place, StepJournal
+from stepwire.srun.dashboard.journal import LineRun, Place, StepJournal
 
 
-class Scope(Struct, frozen=True, cache_hash=True):
+class PaneScope(Struct, frozen=True, cache_hash=True):
     """What a pane holds: everything, one node, or on it one task or file."""
 
     node: str | None = None
@@ -24,11 +24,11 @@ class Scope(Struct, frozen=True, cache_hash=True):
     """A file's stream, or the stdout of a task, which then stands for its stderr too."""
 
     @property
-    def whole(self) -> "Scope":
-        return Scope(self.node) if self.step else Scope()
+    def whole(self) -> "PaneScope":
+        return PaneScope(self.node) if self.step else PaneScope()
 
 
-class Share(Struct, gc=False):
+class PaneStreams(Struct, gc=False):
     """A step's tasks and files within a scope."""
 
     journal: StepJournal
@@ -51,11 +51,11 @@ class Steps:
         self.job = catalog.job(job)
         self.journals: dict[StepKey, StepJournal] = {}
         self.unreadable: dict[StepKey, str] = {}
-        self.nodes: dict[str, list[Share]] = {}
+        self.nodes: dict[str, list[PaneStreams]] = {}
         self.attempt = attempt or 0
         self.step = step
         self._fixed_attempt = attempt
-        self._whole: list[Share] = []
+        self._whole: list[PaneStreams] = []
         self._shape: list[tuple[StepKey, int, int, int]] = []
 
     def refresh(self) -> bool:
@@ -86,12 +86,14 @@ class Steps:
         return news
 
     def _index(self) -> None:
-        nodes: dict[str, list[Share]] = defaultdict(list)
+        nodes: dict[str, list[PaneStreams]] = defaultdict(list)
         self._whole = []
         for journal in self.journals.values():
             state = journal.state
-            own: dict[str, Share] = {source.node: Share(journal, [], []) for source in state.sources}
-            whole = Share(journal, sorted(state.tasks), sorted(filter(is_file, state.streams)))
+            own: dict[str, PaneStreams] = {
+                source.node: PaneStreams(journal, [], []) for source in state.sources
+            }
+            whole = PaneStreams(journal, sorted(state.tasks), sorted(filter(is_file, state.streams)))
             for task in whole.tasks:
                 own[state.node_of_task(task)].tasks.append(task)
             for stream in whole.files:
@@ -101,15 +103,17 @@ class Steps:
             self._whole.append(whole)
         self.nodes = {node: nodes[node] for node in sorted(nodes, key=natural_key)}
 
-    def shares(self, scope: Scope) -> list[Share]:
+    def shares(self, scope: PaneScope) -> list[PaneStreams]:
         if scope.step is None or scope.stream is None:
             return self._whole if scope.node is None else self.nodes.get(scope.node, [])
         if (journal := self.journals.get(scope.step)) is None:
             return []
         task = task_of(scope.stream)
-        return [Share(journal, [], [scope.stream]) if task is None else Share(journal, [task], [])]
+        return [
+            PaneStreams(journal, [], [scope.stream]) if task is None else PaneStreams(journal, [task], [])
+        ]
 
-    def members(self, scope: Scope) -> list[Scope]:
+    def members(self, scope: PaneScope) -> list[PaneScope]:
         """A scope for each task and file."""
         return [
             self.member(share.journal.key, stream)
@@ -117,10 +121,10 @@ class Steps:
             for stream in (*(task_stream(task, STDOUT) for task in share.tasks), *share.files)
         ]
 
-    def member(self, step: StepKey, stream: int) -> Scope:
-        return Scope(self.journals[step].state.node_of(stream), step, stream - is_stderr(stream))
+    def member(self, step: StepKey, stream: int) -> PaneScope:
+        return PaneScope(self.journals[step].state.node_of(stream), step, stream - is_stderr(stream))
 
-    def name(self, scope: Scope) -> str:
+    def name(self, scope: PaneScope) -> str:
         if scope.step is None or scope.stream is None:
             return "all nodes" if scope.node is None else printable(scope.node) or "(not joined)"
         if is_file(scope.stream):
@@ -132,7 +136,7 @@ class Steps:
         known = self.journals[step].state.streams.get(stream) if step in self.journals else None
         return printable(known.label) if known and known.label else "file"
 
-    def label(self, scope: Scope, step: StepKey, stream: int | None) -> str:
+    def label(self, scope: PaneScope, step: StepKey, stream: int | None) -> str:
         """As much of a line's origin as the pane's title leaves open."""
         if stream is None or scope.step or step not in self.journals:
             return ""
@@ -146,18 +150,18 @@ class Steps:
             words.append(f"{task_of(stream):{len(str(state.info.task_count - 1))}}")
         return " ".join(words)
 
-    def passages(
+    def line_runs(
         self,
-        scope: Scope,
+        scope: PaneScope,
         start: Place,
         *,
         backwards: bool,
         stderr_only: bool = False,
         floors: dict[StepKey, int] | None = None,
-    ) -> Iterator[Passage]:
+    ) -> Iterator[LineRun]:
         """All steps merged in time. The first few may lie on the wrong side of `start`."""
-        sources: list[Iterator[Passage]] = []
-        remarks: list[Passage] = []
+        sources: list[Iterator[LineRun]] = []
+        remarks: list[LineRun] = []
         for share in self.shares(scope):
             journal = share.journal
             remarks += _remarks(share, scope)
@@ -172,17 +176,17 @@ class Steps:
         return heapq.merge(*sources, key=_place, reverse=backwards)
 
 
-def _place(passage: Passage) -> Place:
-    return passage.place
+def _place(line_run: LineRun) -> Place:
+    return line_run.place
 
 
-def _remarks(share: Share, scope: Scope) -> Iterator[Passage]:
+def _remarks(share: PaneStreams, scope: PaneScope) -> Iterator[LineRun]:
     """Failures, notices and cut streams, each at its moment."""
     journal, state = share.journal, share.journal.state
 
-    def remark(time_ns: int, order: tuple[int, int], task: int | None, kind: str, text: str) -> Passage:
+    def remark(time_ns: int, order: tuple[int, int], task: int | None, kind: str, text: str) -> LineRun:
         stream = None if task is None else task_stream(task, STDERR)
-        return Passage(journal.place(time_ns, END - 1, *order), journal.key, stream, text.encode(), kind)
+        return LineRun(journal.place(time_ns, END - 1, *order), journal.key, stream, text.encode(), kind)
 
     for task in share.tasks:
         known = state.tasks[task]

@@ -9,8 +9,8 @@ from msgspec import Struct
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.text import age_text, size_text
-from stepwire.srun.dashboard.findings import Findings
-from stepwire.srun.dashboard.steps import Scope, Share, Steps
+from stepwire.srun.dashboard.findings import LiveFindings
+from stepwire.srun.dashboard.steps import PaneScope, PaneStreams, Steps
 from stepwire.srun.dashboard.theme import HEALTH
 
 _RATE_SECONDS = 3.0
@@ -19,7 +19,7 @@ _URGENCY = list(HEALTH)
 
 
 class Tile(Struct, frozen=True, gc=False):
-    scope: Scope
+    scope: PaneScope
     name: str
     health: str
     """A key of HEALTH."""
@@ -47,7 +47,7 @@ class Tile(Struct, frozen=True, gc=False):
 
 
 class Tiler:
-    def __init__(self, steps: Steps, findings: Findings) -> None:
+    def __init__(self, steps: Steps, findings: LiveFindings) -> None:
         self._steps = steps
         self._findings = findings
         self._samples: deque[tuple[float, dict[StepKey, dict[int, int]]]] = deque()
@@ -65,7 +65,7 @@ class Tiler:
         while len(self._samples) > 2 and now - self._samples[1][0] >= _RATE_SECONDS:
             self._samples.popleft()
 
-    def tile(self, scope: Scope) -> Tile:
+    def tile(self, scope: PaneScope) -> Tile:
         shares = self._steps.shares(scope)
         since, sizes = self._samples[0] if self._samples else (0, {})
         size = growth = heard_ns = 0
@@ -106,7 +106,7 @@ class Tiler:
             tuple(running),
         )
 
-    def _healths(self, share: Share) -> set[str]:
+    def _healths(self, share: PaneStreams) -> set[str]:
         journal, state = share.journal, share.journal.state
         over = state.outcome or journal.abandoned
         silent = self._findings.silent.get(journal.key, ())

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from stepwire.schemas.times import parse_time_limit
 from stepwire.srun.options import values
 from stepwire.srun.options.scanner import Scanner
-from stepwire.srun.options.site import takes_next_word
+from stepwire.srun.options.site_options import takes_next_word
 
 Treatment = Literal["act", "export", "notice", "container", "refuse"]
 

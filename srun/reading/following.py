@@ -19,7 +19,7 @@ _IDLE_SECONDS = 0.1
 _SEARCH_PAUSE_FACTOR = 5
 
 
-class Feed:
+class Following:
     """Iterating gives None each time that nothing has come for a moment."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Feed:
         follow: bool,
         frames: bool = False,
         cursor: Cursor | None = None,
-        on_step: Callable[["Feed", Subscriber], None] = lambda feed, subscriber: None,
+        on_step: Callable[["Following", Subscriber], None] = lambda feed, subscriber: None,
     ) -> None:
         self.target = target
         self.selection = selection

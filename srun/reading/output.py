@@ -14,7 +14,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.steps import StepState
 from stepwire.srun.reading.cursors import CursorWriter, parse_cursor
 from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, OfStream
-from stepwire.srun.reading.following import Feed
+from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.selection import Moment, Names, Selection, Tasks, select
 from stepwire.srun.reading.splitting import Splitter
 from stepwire.srun.reading.targets import Target, resolve
@@ -60,7 +60,9 @@ class Reading:
         self._held_bytes = 0
         self._writer: CursorWriter | None = None
         resumed = None if cursor is None else parse_cursor(cursor)
-        self.feed = Feed(target, selection, follow=follow, frames=frames, cursor=resumed, on_step=self._add)
+        self.feed = Following(
+            target, selection, follow=follow, frames=frames, cursor=resumed, on_step=self._add
+        )
         if cursors:
             self._writer = CursorWriter(self.feed.scope, self.feed.marks)
 
@@ -94,7 +96,7 @@ class Reading:
         splitter = self._splitters[line.step]
         return splitter.state, splitter.current_stream
 
-    def _add(self, feed: Feed, subscriber: Subscriber) -> None:
+    def _add(self, feed: Following, subscriber: Subscriber) -> None:
         splitter = Splitter(subscriber, feed.marks[subscriber.key], feed.scope, feed.selection, self._cursor)
         self._splitters[subscriber.key] = splitter
         self._held_bytes += splitter.held_bytes

@@ -23,7 +23,7 @@ _MOST_HELD_BYTES = limits.LINE_BYTES + limits.BATCH_BYTES
 _ONLY_LINE_BY_LINE = re.compile(r"[*+{]|\\[ABZz]|\(\?[^:i]")
 
 
-class Unfinished(Struct):
+class OpenLine(Struct):
     """The start of a line."""
 
     offset: int
@@ -33,11 +33,9 @@ class Unfinished(Struct):
     newest_ns: int = 0
 
 
-def read_back(
-    reader: JournalReader, stream: int, known: StreamState, first: int, since_ns: int
-) -> Unfinished:
+def read_back(reader: JournalReader, stream: int, known: StreamState, first: int, since_ns: int) -> OpenLine:
     """What a stream has after its last newline, but not before the offset `first`."""
-    line = Unfinished(known.size, 0, bytearray(), time.monotonic())
+    line = OpenLine(known.size, 0, bytearray(), time.monotonic())
     position = known.last_record
     while position >= 0 and line.offset > first and len(line.data) <= _MOST_HELD_BYTES:
         record = reader.read(position, backwards=True)
@@ -73,7 +71,7 @@ class Splitter:
         cursor: Callable[[StepKey], str],
     ) -> None:
         self.state = subscriber.state
-        self.unfinished: dict[int, Unfinished] = {}
+        self.unfinished: dict[int, OpenLine] = {}
         self.held_bytes = 0
         self.current_stream = 0
         self.replaying = mark.item > 0 or mark.position > mark.start
@@ -167,7 +165,7 @@ class Splitter:
             for stream in list(self.unfinished):
                 yield from self.release(stream, entirely=True)
 
-    def _take(self, stream: int) -> Unfinished | None:
+    def _take(self, stream: int) -> OpenLine | None:
         line = self.unfinished.pop(stream, None)
         self.held_bytes -= len(line.data) if line else 0
         return line
@@ -183,9 +181,7 @@ class Splitter:
         start = self._take(stream) if cut else None
         if cut < len(data):
             if stream not in self.unfinished:
-                self.unfinished[stream] = Unfinished(
-                    offset + cut, frame.time_ns, bytearray(), time.monotonic()
-                )
+                self.unfinished[stream] = OpenLine(offset + cut, frame.time_ns, bytearray(), time.monotonic())
             self.unfinished[stream].data += data[cut:]
             self.unfinished[stream].newest_ns = frame.time_ns
             self.held_bytes += len(data) - cut

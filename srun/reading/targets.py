@@ -11,7 +11,8 @@ from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.backends.choice import backend_called, choose_backend, in_real_job
+from stepwire.srun.backends.choice import backend_called, choose_backend
+from stepwire.srun.site import in_real_job
 
 _BY_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,9}))?(?:\.([0-9]{1,9}|batch))?")
 _WITH_STEP = re.compile(r"(.+)\.([0-9]{1,9}|batch)", re.DOTALL)

@@ -21,7 +21,7 @@ Author = tuple[StepKey, int | None, str, str | None]
 """A step with a task and its node, or with a node and a forwarded file."""
 
 
-class Group:
+class EqualLines:
     """A line, and who wrote it."""
 
     __slots__ = ("line", "authors", "earlier", "opened", "printed")
@@ -29,7 +29,7 @@ class Group:
     def __init__(self, line: Line, now: float) -> None:
         self.line = line
         self.authors: set[Author] = set()
-        self.earlier: list[Group] = []
+        self.earlier: list[EqualLines] = []
         """What its authors wrote just before."""
         self.opened = now
         self.printed = False
@@ -41,13 +41,13 @@ class Folder:
     Each task's lines keep their order, unless two tasks wrote the same lines in different orders.
     """
 
-    def __init__(self, emit: Callable[[Group], None], window_bytes: int = WINDOW_BYTES) -> None:
+    def __init__(self, emit: Callable[[EqualLines], None], window_bytes: int = WINDOW_BYTES) -> None:
         self._emit = emit
         self._window_bytes = window_bytes
         self._size = 0
-        self._waiting: deque[Group] = deque()
-        self._by_text: dict[tuple[str, bytes], list[Group]] = {}
-        self._latest: dict[Author, Group] = {}
+        self._waiting: deque[EqualLines] = deque()
+        self._by_text: dict[tuple[str, bytes], list[EqualLines]] = {}
+        self._latest: dict[Author, EqualLines] = {}
         self._authors: dict[Author, Author] = {}
 
     def add(self, line: Line, now: float) -> None:
@@ -56,7 +56,7 @@ class Folder:
         groups = self._by_text.setdefault((line.stream, line.data), [])
         index = bisect_left(groups, True, key=lambda group: author not in group.authors) if groups else 0
         if index == len(groups):
-            groups.append(Group(line, now))
+            groups.append(EqualLines(line, now))
             self._waiting.append(groups[index])
             self._size += _GROUP_BYTES + len(line.data)
         group = groups[index]
@@ -73,7 +73,7 @@ class Folder:
         while self._waiting and self._waiting[0].opened <= now - WAIT_SECONDS:
             self._print(self._waiting.popleft())
 
-    def _print(self, first: Group) -> None:
+    def _print(self, first: EqualLines) -> None:
         self._size -= _GROUP_BYTES + len(first.line.data)
         stack = [] if first.printed else [first]
         first.printed = True

@@ -5,7 +5,7 @@ from msgspec import Struct
 from stepwire.fabric.render.labels import SLURM_LABEL, Labels, clock_text
 from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
-from stepwire.srun.reading.following import Feed
+from stepwire.srun.reading.following import Following
 from stepwire.srun.views.colours import painted, wants_colour
 
 _TERMINAL_LABEL = "{node} {task}: "
@@ -20,13 +20,13 @@ class Style(Struct, frozen=True, kw_only=True):
     errors_on_stdout: bool = False
 
 
-def has_one_author(feed: Feed, state: StepState) -> bool:
+def has_one_author(feed: Following, state: StepState) -> bool:
     tasks = feed.selection.tasks
     return not feed.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
 
 
 class Labeller:
-    def __init__(self, feed: Feed, style: Style, on_terminal: bool) -> None:
+    def __init__(self, feed: Following, style: Style, on_terminal: bool) -> None:
         self._feed = feed
         self._style = style
         self._automatic = style.label is None and not style.label_format

@@ -11,7 +11,7 @@ from stepwire.schemas import limits
 from stepwire.srun.reading.events import Event, Gap, Line, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.views.colours import painted, wants_colour
-from stepwire.srun.views.fold import Folder, Group, authors_text
+from stepwire.srun.views.fold import EqualLines, Folder, authors_text
 from stepwire.srun.views.json_lines import json_line
 from stepwire.srun.views.labelling import Labeller, Style
 
@@ -73,7 +73,7 @@ def print_folded(reading: Reading, style: Style) -> None:
     step_name = feed.step_name if feed.several_steps else None
     last_label: tuple[object, bytes] = None, b""
 
-    def emit(group: Group) -> None:
+    def emit(group: EqualLines) -> None:
         nonlocal last_label
         if group.authors != last_label[0]:
             label = f"[{authors_text(group.authors, step_name)}] ".encode()

@@ -9,11 +9,11 @@ from stepwire.fabric.render.printer import Printer
 from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe
-from stepwire.srun.reading.following import Feed
+from stepwire.srun.reading.following import Following
 from stepwire.srun.views.labelling import Labeller, Style, has_one_author
 
 
-def print_frames(feed: Feed, style: Style) -> None:
+def print_frames(feed: Following, style: Style) -> None:
     screen = Screen(die_of_broken_pipe)
 
     def route(state: StepState, stream: int) -> Sink | None:

@@ -14,8 +14,8 @@ from pathlib import Path
 from stepwire.daemons.host.home import Home
 from stepwire.fabric.subscriber import Delivery
 from stepwire.schemas.frames import Output
-from stepwire.srun.backends.base import Wiring
 from stepwire.srun.backends.local.backend import LocalBackend
+from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import parse_command_line
 from tests.support import Fabric, wait_until
 

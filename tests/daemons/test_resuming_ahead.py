@@ -13,7 +13,7 @@ def test_a_viewer_that_resumes_ahead_of_the_state_folders_copy_sees_no_damage(tm
     subscriber = Subscriber(JournalReader(LocalDisk(spool.home.jobs), step.key), step.writer.end)
     assert subscriber.take() is None
     step.write(2).await_copy()
-    subscriber.doubt()
+    subscriber.suspect_loss()
     items = [item for delivery in iter(subscriber.take, None) for item in delivery.items]
     spool.end()
     assert not [item for item in items if isinstance(item, Gap)]

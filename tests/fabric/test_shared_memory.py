@@ -12,7 +12,7 @@ from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
 from stepwire.schemas.frames import Ticket
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.messages import Feed
+from stepwire.schemas.messages import Following
 
 MESSAGES = [random.Random(seed).randbytes(limits.FRAME_BYTES - seed) for seed in range(12)]
 
@@ -80,7 +80,7 @@ def test_only_the_named_memory_can_be_borrowed(tmp_path):
 
 def test_a_sender_holds_only_so_many_parcels():
     with contextlib.closing(Parcels()) as parcels:
-        feeds = [Feed(StepKey(1, 0), 1, number << 20, memoryview(MESSAGES[0])) for number in range(40)]
+        feeds = [Following(StepKey(1, 0), 1, number << 20, memoryview(MESSAGES[0])) for number in range(40)]
         wrapped = [parcels.wrap(feed) for feed in feeds]
         assert [feed.size for feed in wrapped] == [len(MESSAGES[0])] * 40
         assert sum(feed.parcel is not None for feed in wrapped) == 16
@@ -94,7 +94,7 @@ def test_input_in_a_pipe_outlives_its_parcel(monkeypatch, missing):
         monkeypatch.delattr(os, name, raising=False)
     with contextlib.closing(Parcels()) as parcels:
         data = MESSAGES[0][:60_000]
-        feed = parcels.wrap(Feed(StepKey(1, 0), 1, 0, memoryview(data)))
+        feed = parcels.wrap(Following(StepKey(1, 0), 1, 0, memoryview(data)))
         assert not feed.data and feed.size == len(data)
         readable, writable = os.pipe()
         with open(readable, "rb") as pipe:
@@ -102,5 +102,5 @@ def test_input_in_a_pipe_outlives_its_parcel(monkeypatch, missing):
             os.close(writable)
             parcels.release(len(data))
             assert Parcel.open(feed.parcel) is None
-            parcels.wrap(Feed(StepKey(1, 0), 1, len(data), memoryview(MESSAGES[1])))
+            parcels.wrap(Following(StepKey(1, 0), 1, len(data), memoryview(MESSAGES[1])))
             assert pipe.read() == data[5:]

@@ -30,7 +30,7 @@ def test_a_publisher_dozes_only_while_vouched_for_and_sure_of_its_link():
         publisher.may_doze = may_doze
         publisher.acknowledge(Ack(0, limits.MIB, 0.006, vouched=vouched))
         seconds = publisher.deadline(0)
-        publisher.doubt()
+        publisher.suspect_loss()
         assert publisher.outgoing(0)
         return seconds
 

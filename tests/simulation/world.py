@@ -295,9 +295,9 @@ class Viewer:
         if self.pinned:
             self.link.send(self.world.hub.hold, self.number, self.cursor)
 
-    def doubt(self):
+    def suspect_loss(self):
         if self.subscriber and not self.busy:
-            self.subscriber.doubt()
+            self.subscriber.suspect_loss()
             self.read()
 
     def check(self, delivery):
@@ -370,7 +370,7 @@ class World:
 
     def peek(self):
         """A viewer looks at the journal in the middle of a write."""
-        self.rng.choice(self.viewers).doubt()
+        self.rng.choice(self.viewers).suspect_loss()
 
     def meanwhile(self):
         """The world goes on between two reads of a viewer."""

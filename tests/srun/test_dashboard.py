@@ -11,9 +11,9 @@ from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.frames import Exit, Notice, SourceLost, TaskExited
 from stepwire.srun.backends.local.backend import LocalBackend
 from stepwire.srun.dashboard.escapes import coloured, plain
-from stepwire.srun.dashboard.pane import Lens, Pane
+from stepwire.srun.dashboard.pane import LineFilter, Pane
 from stepwire.srun.dashboard.query import ERRORS
-from stepwire.srun.dashboard.steps import Scope, Steps
+from stepwire.srun.dashboard.steps import PaneScope, Steps
 from tests.srun.dashboard_support import Stage, Terminal, seated
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -51,8 +51,8 @@ def test_scrolling_meets_every_line_once_or_its_gap(tmp_path, quota):
         rest = rest[cut:]
     steps = Steps(stage.backend.catalog(), 1, None, None)
     steps.refresh()
-    pane = Pane(steps, Scope("n1"))
-    pane.shape(200, 10, Lens())
+    pane = Pane(steps, PaneScope("n1"))
+    pane.shape(200, 10, LineFilter())
     assert settle(pane) == lines[-10:]
     walks = []
     for way in (-7, 7):

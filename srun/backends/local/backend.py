@@ -38,12 +38,12 @@ from stepwire.schemas.messages import (
 )
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.stored import FabricConfig
-from stepwire.srun.backends.base import Wiring
-from stepwire.srun.backends.choice import has_slurm_settings, in_own_job, slurm_is_configured
+from stepwire.srun.backends.base import Summarize
+from stepwire.srun.console.wiring import Wiring, plan_streams
 from stepwire.srun.options import Options, job_spec, step_spec
+from stepwire.srun.options.invocation import current_directory
 from stepwire.srun.shims import with_own_commands
-
-MAIN_MODULE = "stepwire.srun.fabric_main"
+from stepwire.srun.site import has_slurm_settings, in_own_job, slurm_is_configured
 
 
 def default_config() -> FabricConfig:
@@ -65,7 +65,7 @@ def revive(home: Home) -> bool:
     lifecycle.check_failure(home)
     if lifecycle.read_config(home) is None:
         return False
-    lifecycle.ensure_running(home, MAIN_MODULE, default_config)
+    lifecycle.ensure_running(home, default_config)
     return True
 
 
@@ -79,7 +79,7 @@ def connect(*, start: bool = True) -> Client:
             raise Unreachable("the fabric was stopped with `stepwire down`")
 
     if start:
-        lifecycle.ensure_running(home, MAIN_MODULE, default_config)
+        lifecycle.ensure_running(home, default_config)
     return Client(local_contact(home.runtime), revive_or_give_up)
 
 
@@ -92,12 +92,23 @@ def catalog() -> Catalog:
 
 class LocalBackend:
     name = "local"
+    passes_unknown_options = False
 
     def catalog(self) -> Catalog:
         return catalog()
 
     def client(self, step: StepKey) -> Client:
         return connect(start=False)
+
+    def run(self, options: Options, summarize: Summarize) -> int:
+        from stepwire.srun.backends.local.srun import run_attached
+
+        return run_attached(self, options, summarize)
+
+    def run_detached(self, options: Options) -> StepKey:
+        cwd = current_directory()
+        wiring = plan_streams(options, os.environ, cwd, attached=False).wiring
+        return self.launch(options, wiring, os.environ, cwd, lambda reason: None)
 
     def launch(
         self,

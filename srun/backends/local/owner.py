@@ -5,8 +5,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 
@@ -21,7 +19,7 @@ from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import size_text
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.console.attachment import Attachment, InputSource
-from stepwire.srun.console.screen import Screen
+from stepwire.srun.console.screen import Screen, raw_terminal
 from stepwire.srun.console.session import Session
 from stepwire.srun.console.wiring import Plan, terminal_size
 
@@ -43,22 +41,6 @@ class _BacklogLeft(Exception):
     pass
 
 
-@contextmanager
-def raw_terminal(wanted: bool) -> Iterator[bool]:
-    if not (wanted and os.isatty(0)):
-        yield False
-        return
-    import termios
-    import tty
-
-    saved = termios.tcgetattr(0)
-    tty.setraw(0, termios.TCSANOW)
-    try:
-        yield True
-    finally:
-        termios.tcsetattr(0, termios.TCSADRAIN, saved)
-
-
 def _say_now(text: str) -> None:
     """For signal handlers, which may interrupt the screen in mid-write."""
     try:
@@ -67,20 +49,16 @@ def _say_now(text: str) -> None:
         pass
 
 
-class Owner:
+class StepOwner:
     """Takes over the signals from before the launch, so that none falls between the two."""
 
-    def __init__(
-        self, backend: Backend, plan: Plan, quiet: bool, pause: Callable[[], None], caller: int | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, plan: Plan, quiet: bool) -> None:
         self.screen = Screen(self._write_failed)
         self.session = Session("srun", self.screen, plan.stdout, plan.stderr, plan.label_format)
         self.cancelled = False
         self._backend = backend
         self._plan = plan
         self._quiet = quiet
-        self._pause = pause
-        self._caller = caller
         self._key: StepKey | None = None
         self._attachment: Attachment | None = None
         self._client: Client | None = None
@@ -108,7 +86,7 @@ class Owner:
             session.say(f"step {key} has started")
         with raw_terminal(plan.wiring.pty is not None) as raw, catalog.watch_step(key, follow=True) as watch:
             self.screen.line_end = b"\r\n" if raw else b"\n"
-            source = InputSource(plan.input_fd, caller=self._caller) if plan.input_fd is not None else None
+            source = InputSource(plan.input_fd) if plan.input_fd is not None else None
             sources = len(catalog.state(key).sources) if source else 0
             self._attachment = Attachment(
                 partial(self._backend.client, key), key, sources, pinning=True, input=source
@@ -129,9 +107,7 @@ class Owner:
         signal.alarm(0)
         if self._failure:
             session.say_once(f"error: {self._failure}")
-        # On a real Slurm, a fault of ours is reported but must not fail the job.
-        incomplete = session.incomplete and self._backend.name == "local"
-        return session.exit_code() or int(bool(self._failure) or incomplete)
+        return session.exit_code() or int(bool(self._failure) or session.incomplete)
 
     def _delivered(self, delivery: Delivery) -> None:
         assert self._attachment
@@ -140,7 +116,6 @@ class Owner:
             self._attachment.failure = None
             self.session.say(f"error: input and signals no longer reach the step: {failure}")
         self._moved = self._moved or bool(delivery.items)
-        self._pause()
         if time.monotonic() >= self._backlog_check_at:
             self._leave_backlog(delivery.end)
 

@@ -108,7 +108,7 @@ class Attendant:
         reporter, launched = self.reporter, self._launched
         if quiet and not self._journal.held_up:
             self._step.show([], time.time_ns())  # time passes for unfinished lines
-        self._journal.doubt()
+        self._journal.suspect_loss()
         if (
             quiet and self._slurm.readers and launched.has_ended()
         ):  # something that it started holds its pipes

@@ -21,7 +21,7 @@ from stepwire.srun.backends.slurm.endings import Endings
 from stepwire.srun.backends.slurm.merge import Merge
 from stepwire.srun.backends.slurm.own_output import OwnOutput
 from stepwire.srun.backends.slurm.real_srun import Launched
-from stepwire.srun.backends.slurm.reporting import Reporter
+from stepwire.srun.backends.slurm.reporting import SrunReporter
 
 _ALWAYS_SAID = ("silent", "files")
 _OWN_NOTICES = ("slurm", "cancel", "disconnect")
@@ -31,7 +31,7 @@ class AttendedStep:
     def __init__(self, launched: Launched) -> None:
         self.output = OwnOutput(launched.plan, self._write_failed)
         self.endings = Endings()
-        self.reporter = Reporter(launched.folder.contact, launched.token)
+        self.reporter = SrunReporter(launched.folder.contact, launched.token)
         self.merge: Merge | None = None
         self.position = 0
         """How far the journal has been read."""

@@ -17,10 +17,11 @@ from stepwire.schemas.messages import (
     Steer,
 )
 from stepwire.schemas.specs import LoggerSpec
-from stepwire.srun.backends.base import Wiring
+from stepwire.srun.backends.base import Summarize
 from stepwire.srun.backends.slurm.catalog import SlurmCatalog
 from stepwire.srun.backends.slurm.queue import run_real
 from stepwire.srun.backends.slurm.spool import contact_of, is_listening
+from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import Options
 
 _SIGKILL = 9
@@ -29,6 +30,7 @@ _STATUS_SECONDS = 3.0
 
 class SlurmBackend:
     name = "slurm"
+    passes_unknown_options = True
 
     def catalog(self) -> SlurmCatalog:
         return SlurmCatalog(Home.slurm())
@@ -44,6 +46,16 @@ class SlurmBackend:
         if contact is None:
             raise Unreachable(f"step {step} has no collector: it has ended")
         return Client(contact, check)
+
+    def run(self, options: Options, summarize: Summarize) -> int:
+        from stepwire.srun.backends.slurm.srun import run_attached
+
+        return run_attached(options, summarize)
+
+    def run_detached(self, options: Options) -> StepKey:
+        from stepwire.srun.backends.slurm.srun import run_detached
+
+        return run_detached(options)
 
     def launch(
         self,

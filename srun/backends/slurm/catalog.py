@@ -21,10 +21,10 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH, StepKey, step_in_folder
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob
-from stepwire.srun.backends.choice import may_be_configured
 from stepwire.srun.backends.slurm import standing
 from stepwire.srun.backends.slurm.queue import Listing, run_real, shared_queue
-from stepwire.srun.backends.slurm.spool import JoinedFiles, Spool, contact_of, is_listening
+from stepwire.srun.backends.slurm.spool import JoinedFiles, SpoolReader, contact_of, is_listening
+from stepwire.srun.site import may_be_configured
 
 _LATE_FILE_SECONDS = 60.0
 _LATE_END_SECONDS = 3.0
@@ -40,7 +40,7 @@ class SlurmCatalog(Catalog):
         self._home = home
         self._disk = LocalDisk(home.jobs)
         self._queue = shared_queue()
-        self._spools: OrderedDict[HubAddress, Spool] = OrderedDict()
+        self._spools: OrderedDict[HubAddress, SpoolReader] = OrderedDict()
         self._spooled_steps: dict[HubAddress, tuple[float, set[StepKey]]] = {}
         self._gone_since: dict[StepKey, float] = {}
         self._superseded: set[int] = set()
@@ -184,12 +184,12 @@ class SlurmCatalog(Catalog):
     def reader(self, key: StepKey) -> JournalReader:
         return JournalReader(JoinedFiles(self._disk, partial(self._spool_of, key)), key)
 
-    def _spool_of(self, key: StepKey) -> Spool | None:
+    def _spool_of(self, key: StepKey) -> SpoolReader | None:
         address = self.address(key)
         return self._spool(address) if address else None
 
-    def _spool(self, address: HubAddress) -> Spool:
-        spool = self._spools[address] = self._spools.get(address) or Spool(address)
+    def _spool(self, address: HubAddress) -> SpoolReader:
+        spool = self._spools[address] = self._spools.get(address) or SpoolReader(address)
         self._spools.move_to_end(address)
         if len(self._spools) > _CONNECTIONS:
             self._spools.popitem(last=False)[1].close()

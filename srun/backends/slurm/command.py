@@ -17,10 +17,9 @@ from stepwire.daemons.slurm.link import (
 )
 from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import LoggerSpec
-from stepwire.srun.backends.choice import without_own_job
-from stepwire.srun.backends.real_commands import require_real
 from stepwire.srun.options import Options
 from stepwire.srun.options.table import scanner_of
+from stepwire.srun.site import require_real, without_own_job
 
 _JOB_FIELD = re.compile(rb"%j")
 _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")

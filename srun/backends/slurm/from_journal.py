@@ -40,9 +40,9 @@ class FromJournal:
     def finished(self) -> bool:
         return self._subscriber is None or self._subscriber.finished
 
-    def doubt(self) -> None:
+    def suspect_loss(self) -> None:
         if self._subscriber:
-            self._subscriber.doubt()
+            self._subscriber.suspect_loss()
 
     def read_some(self) -> None:
         if self._subscriber and self._subscriber.behind:
@@ -83,7 +83,7 @@ class FromJournal:
         self._step.reporter.receive(time.monotonic())
         self.subscribe()
         if self._subscriber:
-            self._subscriber.doubt()
+            self._subscriber.suspect_loss()
             self._read_journal(enough)
 
     def _resume(self, state: StepState) -> None:

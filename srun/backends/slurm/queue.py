@@ -25,7 +25,7 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
 from stepwire.schemas.wire import FileFormat
-from stepwire.srun.backends.choice import may_be_configured, real_command, without_own_job
+from stepwire.srun.site import may_be_configured, real_command, without_own_job
 
 T = TypeVar("T")
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.home import slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
-from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import NodeLink
@@ -21,10 +20,10 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.specs import Owner
-from stepwire.srun.backends.choice import in_own_job
 from stepwire.srun.backends.slurm.command import choose_route, real_srun, step_name
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, forwarding
+from stepwire.srun.site import in_own_job
 
 
 class NoCollector(StepwireError):

@@ -21,7 +21,7 @@ _IDLE_SECONDS = 1.0
 _SILENCE_SECONDS = 2.0
 
 
-class Reporter:
+class SrunReporter:
     def __init__(self, contact: Contact, launch: int) -> None:
         self.socket, _ = sockets.connect(zmq.DEALER, contact.control, contact)
         self.socket.set(zmq.SNDHWM, 8)  # repeats must not pile up

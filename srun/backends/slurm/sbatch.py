@@ -13,10 +13,9 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
-from stepwire.daemons.host.home import Home, slurm_root
+from stepwire.daemons.host.home import Home, slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
-from stepwire.daemons.local.new_records import user_name
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
@@ -24,8 +23,6 @@ from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.choice import without_own_job
-from stepwire.srun.backends.real_commands import require_real
 from stepwire.srun.backends.slurm.command import real_flag
 from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
 from stepwire.srun.options.process import work_dir
@@ -33,6 +30,7 @@ from stepwire.srun.options.script import directives
 from stepwire.srun.options.specs import forwarding_variables
 from stepwire.srun.options.table import scanner_of
 from stepwire.srun.shims import KEEP_COMMANDS, install_shims, shim_files
+from stepwire.srun.site import require_real, without_own_job
 
 _MODULE = "stepwire.daemons.slurm.batch"
 _COMMANDS = ("srun", "stepwire")

@@ -27,15 +27,15 @@ def contact_of(address: HubAddress) -> Contact:
 
 
 def is_listening(address: HubAddress) -> bool:
-    from stepwire.daemons.host.addresses import knock
+    from stepwire.daemons.host.addresses import connection_error
 
     alive = processes.is_alive(address.process)
     if alive is None:  # a collector that got no port has only its local sockets
-        return address.remote.remote and knock(address.remote) is None
+        return address.remote.remote and connection_error(address.remote) is None
     return alive
 
 
-class Spool:
+class SpoolReader:
     """A collector's files. Nothing is there while it is away, and a silent one gets half of our time."""
 
     def __init__(self, address: HubAddress) -> None:
@@ -77,7 +77,7 @@ class Spool:
 class JoinedFiles:
     """One step's journal: what the state folder has, and the rest from the spool, of which it is a copy."""
 
-    def __init__(self, disk: Files, find_spool: Callable[[], Spool | None]) -> None:
+    def __init__(self, disk: Files, find_spool: Callable[[], SpoolReader | None]) -> None:
         self._disk = disk
         self._find_spool = find_spool
         self._spooled: set[str] = set()

@@ -11,15 +11,17 @@ from typing import NoReturn
 
 from stepwire.daemons.host.home import slurm_root
 from stepwire.daemons.host.stand_in import Witness
+from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import LocalDisk, write_all
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.real_commands import exec_real
+from stepwire.srun.backends.base import Summarize
 from stepwire.srun.backends.slurm.command import plain_srun_arguments, real_flag
 from stepwire.srun.backends.slurm.real_srun import Launched, NoCollector, plan_output
-from stepwire.srun.options import Options, parse_command_line
-from stepwire.srun.options.invocation import answer_help, current_directory, say
+from stepwire.srun.options import Options
+from stepwire.srun.options.invocation import current_directory, say
+from stepwire.srun.site import exec_real
 
 # Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
@@ -117,14 +119,7 @@ def _take_over(launched: Launched, options: Options) -> None:
     take_over(launched, options)
 
 
-def _summary(key: StepKey) -> list[str]:
-    from stepwire.daemons.store.catalog import Catalog
-    from stepwire.srun.diagnosis.summary import failure_summary
-
-    return failure_summary(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key)
-
-
-def _attend(launched: Launched, options: Options) -> int:
+def _attend(launched: Launched, options: Options, summarize: Summarize) -> int:
     stdin, keys = os.pipe() if os.isatty(0) else (0, None)
     if b"%" in (options.input or b""):
         stdin, keys = launched.idle_input(), None
@@ -145,28 +140,31 @@ def _attend(launched: Launched, options: Options) -> int:
         attendant.output.say(f"srun: error: {printable(attendant.failure)}{way_out}")
     elif attendant.endings.worth_a_summary and key and not (options.quiet or attendant.reporter.news.failing):
         if attendant.merge and attendant.merge.state.info.task_count > 1 and attendant.reporter.settled:
-            for line in _summary(key):
+            for line in summarize(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key):
                 attendant.output.screen.say(line)
     signals.close()
     launched.close()
     return 1 if attendant.failure else code
 
 
-def main(argv: list[str]) -> int:
-    options = parse_command_line("srun", argv, os.environ, foreign=True)
-    if answer_help(options):
-        return 0
+def _leave_to_slurm_if_needed(options: Options) -> None:
     if _only_asks_slurm(options):
         _become_plain_srun(options)
     if reason := _left_to_slurm(options):
         if not options.quiet:
             say("srun", f"with {reason}, output takes Slurm's own path")
         _become_plain_srun(options)
-    if options.detach:
-        from stepwire.srun.backends.slurm.launching import launch_by_fork
-        from stepwire.srun.commands.slurm_names.srun import announce_detached
 
-        return announce_detached(launch_by_fork(options), options)
+
+def run_detached(options: Options) -> StepKey:
+    from stepwire.srun.backends.slurm.launching import launch_by_fork
+
+    _leave_to_slurm_if_needed(options)
+    return launch_by_fork(options)
+
+
+def run_attached(options: Options, summarize: Summarize) -> int:
+    _leave_to_slurm_if_needed(options)
     cwd = current_directory()
     _spare_discarded_output()
     try:
@@ -174,4 +172,4 @@ def main(argv: list[str]) -> int:
     except NoCollector as error:
         say("stepwire", f"warning: output takes Slurm's own path: {printable(str(error))}")
         _become_plain_srun(options)
-    return _attend(launched, options)
+    return _attend(launched, options, summarize)

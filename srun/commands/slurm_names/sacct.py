@@ -19,7 +19,7 @@ from stepwire.schemas.times import format_elapsed, format_moment
 from stepwire.srun.commands.slurm_names.columns import WIDEST_COLUMN
 from stepwire.srun.commands.slurm_names.flags import CLUSTERS, Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.commands.slurm_names.rows import JobRow, job_rows, seconds_between
-from stepwire.srun.commands.slurm_names.selection import Target, filtered, parse_targets
+from stepwire.srun.commands.slurm_names.selection import JobPattern, filtered, parse_targets
 from stepwire.srun.options.moments import parse_moment
 from stepwire.srun.options.scanner import suggestion
 
@@ -58,14 +58,14 @@ class Entry(NamedTuple):
         return seconds_between(self.started_ns, self.ended_ns or self.row.now_ns)
 
 
-class Field(NamedTuple):
+class SacctField(NamedTuple):
     width: int
     """Negative for text that is set to the left."""
     value: Callable[[Entry], object]
 
 
-def _of_job(width: int, value: Callable[[JobRow], object]) -> Field:
-    return Field(width, lambda entry: "" if entry.suffix else value(entry.row))
+def _of_job(width: int, value: Callable[[JobRow], object]) -> SacctField:
+    return SacctField(width, lambda entry: "" if entry.suffix else value(entry.row))
 
 
 def _limit_minutes(row: JobRow) -> object:
@@ -74,46 +74,46 @@ def _limit_minutes(row: JobRow) -> object:
 
 # An abbreviation means the first name that it fits, so the order matters.
 FIELDS = {
-    "JobID": Field(-12, lambda entry: entry.row.id + entry.suffix),
-    "JobIDRaw": Field(-12, lambda entry: f"{entry.row.job.id}{entry.suffix}"),
-    "JobName": Field(10, lambda entry: printable(entry.name)),
+    "JobID": SacctField(-12, lambda entry: entry.row.id + entry.suffix),
+    "JobIDRaw": SacctField(-12, lambda entry: f"{entry.row.job.id}{entry.suffix}"),
+    "JobName": SacctField(10, lambda entry: printable(entry.name)),
     "Partition": _of_job(10, lambda row: printable(row.job.partition)),
-    "Account": Field(10, lambda entry: printable(entry.row.job.account)),
+    "Account": SacctField(10, lambda entry: printable(entry.row.job.account)),
     "User": _of_job(9, lambda row: printable(row.job.user)),
     "UID": _of_job(6, lambda row: os.getuid()),
-    "Cluster": Field(10, lambda entry: "stepwire"),
-    "Start": Field(19, lambda entry: format_moment(entry.started_ns)),
-    "State": Field(10, lambda entry: entry.state),
+    "Cluster": SacctField(10, lambda entry: "stepwire"),
+    "Start": SacctField(19, lambda entry: format_moment(entry.started_ns)),
+    "State": SacctField(10, lambda entry: entry.state),
     "Reason": _of_job(22, lambda row: row.reason),
-    "ExitCode": Field(8, lambda entry: f"{entry.exit.code}:{entry.exit.signal}"),
+    "ExitCode": SacctField(8, lambda entry: f"{entry.exit.code}:{entry.exit.signal}"),
     "Restarts": _of_job(8, lambda row: row.job.attempt),
-    "Submit": Field(
+    "Submit": SacctField(
         19, lambda entry: format_moment(entry.started_ns if entry.suffix else entry.row.job.submitted_ns)
     ),
-    "End": Field(19, lambda entry: format_moment(entry.ended_ns)),
-    "Elapsed": Field(10, lambda entry: format_elapsed(entry.elapsed)),
-    "ElapsedRaw": Field(10, lambda entry: entry.elapsed),
+    "End": SacctField(19, lambda entry: format_moment(entry.ended_ns)),
+    "Elapsed": SacctField(10, lambda entry: format_elapsed(entry.elapsed)),
+    "ElapsedRaw": SacctField(10, lambda entry: entry.elapsed),
     "Timelimit": _of_job(10, lambda row: format_elapsed(row.job.time_limit_seconds)),
     "TimelimitRaw": _of_job(12, _limit_minutes),
-    "CPUTime": Field(10, lambda entry: format_elapsed(entry.elapsed * entry.cpus)),
-    "CPUTimeRAW": Field(10, lambda entry: entry.elapsed * entry.cpus),
-    "NodeList": Field(15, lambda entry: entry.nodelist or "None assigned"),
-    "NNodes": Field(8, lambda entry: entry.node_count),
-    "NCPUS": Field(10, lambda entry: entry.cpus),
-    "NTasks": Field(8, lambda entry: entry.tasks or ""),
-    "AllocCPUS": Field(10, lambda entry: entry.cpus),
-    "AllocNodes": Field(10, lambda entry: entry.node_count),
-    "AllocTRES": Field(
+    "CPUTime": SacctField(10, lambda entry: format_elapsed(entry.elapsed * entry.cpus)),
+    "CPUTimeRAW": SacctField(10, lambda entry: entry.elapsed * entry.cpus),
+    "NodeList": SacctField(15, lambda entry: entry.nodelist or "None assigned"),
+    "NNodes": SacctField(8, lambda entry: entry.node_count),
+    "NCPUS": SacctField(10, lambda entry: entry.cpus),
+    "NTasks": SacctField(8, lambda entry: entry.tasks or ""),
+    "AllocCPUS": SacctField(10, lambda entry: entry.cpus),
+    "AllocNodes": SacctField(10, lambda entry: entry.node_count),
+    "AllocTRES": SacctField(
         10, lambda entry: f"cpu={entry.cpus},node={entry.node_count}" if entry.nodelist else ""
     ),
-    "ReqCPUS": Field(8, lambda entry: entry.cpus),
-    "ReqNodes": Field(8, lambda entry: entry.node_count),
+    "ReqCPUS": SacctField(8, lambda entry: entry.cpus),
+    "ReqNodes": SacctField(8, lambda entry: entry.node_count),
     "ReqTRES": _of_job(10, lambda row: f"cpu={row.cpus},node={row.node_count}"),
     "WorkDir": _of_job(20, lambda row: row.path(row.job.work_dir)),
     "StdIn": _of_job(20, lambda row: row.path(row.job.stdin)),
     "StdOut": _of_job(20, lambda row: row.path(row.job.stdout)),
     "StdErr": _of_job(20, lambda row: row.path(row.job.stderr)),
-    **dict.fromkeys(_UNMEASURED.split(), Field(10, lambda entry: "")),
+    **dict.fromkeys(_UNMEASURED.split(), SacctField(10, lambda entry: "")),
 }
 
 COMMAND_LINE = CommandLine(
@@ -190,7 +190,7 @@ def _load(store: Store, ids: list[int]) -> Iterator[Job]:
             yield store.job(id)
 
 
-def stored_jobs(store: Store, targets: list[Target]) -> list[Job]:
+def stored_jobs(store: Store, targets: list[JobPattern]) -> list[Job]:
     """The jobs that the targets name, reading no more of the store than it takes to find them."""
     loaded = {job.id: job for job in _load(store, sorted({target.job for target in targets}))}
     for id in {target.job for target in targets}:
@@ -252,7 +252,7 @@ def _step_entries(store: Store, row: JobRow, steps: set[int | None], all_attempt
         )
 
 
-def _column(item: str) -> tuple[str, Field]:
+def _column(item: str) -> tuple[str, SacctField]:
     name, percent, size = item.strip().partition("%")
     titles = [title for title in FIELDS if name and title.lower().startswith(name.lower())]
     if not titles:
@@ -261,12 +261,12 @@ def _column(item: str) -> tuple[str, Field]:
     if not percent:
         return title, FIELDS[title]
     width = parse_number(size.removeprefix("-"), 0, WIDEST_COLUMN)
-    return title, Field(
+    return title, SacctField(
         (-width if size.startswith("-") else width) or FIELDS[title].width, FIELDS[title].value
     )
 
 
-def _render(arguments: Arguments, layout: list[tuple[str, Field]], entries: list[Entry]) -> list[str]:
+def _render(arguments: Arguments, layout: list[tuple[str, SacctField]], entries: list[Entry]) -> list[str]:
     titles = [] if "noheader" in arguments else [[title for title, _ in layout]]
     rows = [[str(field.value(entry)) for _, field in layout] for entry in entries]
     if "parsable" in arguments or "parsable2" in arguments:

@@ -14,10 +14,9 @@ from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ids import StepKey, is_stderr, task_of
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.local.owner import raw_terminal
 from stepwire.srun.commands.click_support import backend_option, run_command
 from stepwire.srun.console.attachment import Attachment, InputSource
-from stepwire.srun.console.screen import Screen, die_of_broken_pipe
+from stepwire.srun.console.screen import Screen, die_of_broken_pipe, raw_terminal
 from stepwire.srun.console.session import Session
 from stepwire.srun.console.wiring import Shown
 from stepwire.srun.options import parse_label_format

@@ -12,7 +12,7 @@ from stepwire.schemas.errors import NotFound, StepwireError, Unreachable, UsageE
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.messages import Cancel, Done, JobList, ListJobs
 from stepwire.srun.commands.slurm_names.flags import CLUSTERS, Arguments, CommandLine, Flag
-from stepwire.srun.commands.slurm_names.selection import Target, filtered, parse_targets
+from stepwire.srun.commands.slurm_names.selection import JobPattern, filtered, parse_targets
 from stepwire.srun.options.values import parse_signal
 
 _FILTERS = ("name", "user", "me", "state", "partition", "account", "nodelist")
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def chosen_targets(arguments: Arguments) -> list[Target]:
+def chosen_targets(arguments: Arguments) -> list[JobPattern]:
     targets = parse_targets(arguments.operands)
     # An empty id, as from an unset variable, must not widen the choice to all that the filters pass.
     if not targets and (arguments.operands or not any(name in arguments for name in _FILTERS)):
@@ -76,7 +76,7 @@ def chosen_targets(arguments: Arguments) -> list[Target]:
 
 
 def plan(
-    arguments: Arguments, targets: list[Target], jobs: list[Job], environ: Mapping[str, str]
+    arguments: Arguments, targets: list[JobPattern], jobs: list[Job], environ: Mapping[str, str]
 ) -> list[Cancel]:
     """The requests to send, still without tokens."""
     number = parse_signal(arguments.last("signal")) if "signal" in arguments else None

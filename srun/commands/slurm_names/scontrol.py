@@ -14,7 +14,7 @@ from stepwire.schemas.status import NodeStatus
 from stepwire.srun.commands.slurm_names import queries, records
 from stepwire.srun.commands.slurm_names.flags import Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.commands.slurm_names.rows import job_rows
-from stepwire.srun.commands.slurm_names.selection import Target, parse_targets
+from stepwire.srun.commands.slurm_names.selection import JobPattern, parse_targets
 from stepwire.srun.options.values import parse_hosts
 
 _SUPPORTED = "show job|step|node|hostnames|hostlist|hostlistsorted, and requeue"
@@ -91,7 +91,7 @@ def show_hosts(entity: str, words: list[str], environ: Mapping[str, str]) -> lis
     return names if entity == "hostnames" else [hostlist.compress(names)]
 
 
-def _matching(targets: list[Target], jobs: list[Job]) -> list[Job]:
+def _matching(targets: list[JobPattern], jobs: list[Job]) -> list[Job]:
     chosen = {}
     for target in targets:
         found = {job.id: job for job in jobs if target.matches(job)}
@@ -102,7 +102,7 @@ def _matching(targets: list[Target], jobs: list[Job]) -> list[Job]:
 
 
 def show_jobs(
-    arguments: Arguments, targets: list[Target], jobs: list[Job], now_ns: int, exact_paths: bool
+    arguments: Arguments, targets: list[JobPattern], jobs: list[Job], now_ns: int, exact_paths: bool
 ) -> list[str]:
     rows = job_rows(
         _matching(targets, jobs) if targets else jobs, now_ns, fold=False, exact_paths=exact_paths
@@ -111,7 +111,7 @@ def show_jobs(
     return records.lay_out(found, "oneliner" in arguments) or ["No jobs in the system"]
 
 
-def show_steps(arguments: Arguments, targets: list[Target], listing: JobList) -> list[str]:
+def show_steps(arguments: Arguments, targets: list[JobPattern], listing: JobList) -> list[str]:
     jobs = {job.id: job for job in listing.jobs}
     found = [
         records.step_record(job, step)
@@ -137,7 +137,7 @@ def show_nodes(arguments: Arguments, names: list[str], nodes: list[NodeStatus]) 
     )
 
 
-def jobs_to_requeue(targets: list[Target], jobs: list[Job], environ: Mapping[str, str]) -> list[Job]:
+def jobs_to_requeue(targets: list[JobPattern], jobs: list[Job], environ: Mapping[str, str]) -> list[Job]:
     """The caller's own job comes last, since requeueing it ends the caller."""
     if not targets or any(target.step is not None for target in targets):
         raise UsageError("requeue takes the ids of jobs, such as 7 or 7_3")
@@ -152,7 +152,7 @@ def jobs_to_requeue(targets: list[Target], jobs: list[Job], environ: Mapping[str
     return sorted(chosen.values(), key=lambda job: str(job.id) == own)
 
 
-def _requeue(targets: list[Target]) -> None:
+def _requeue(targets: list[JobPattern]) -> None:
     from stepwire.fabric.net.client import new_token
     from stepwire.srun.backends.local.backend import connect
 

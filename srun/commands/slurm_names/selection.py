@@ -24,7 +24,7 @@ _ITEM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
 _TARGET = re.compile(r"([0-9]{1,18})(?:_(\*|[0-9]+|\[[^\]]+\]))?(?:\.(batch|[0-9]{1,9}))?")
 
 
-class Target(NamedTuple):
+class JobPattern(NamedTuple):
     job: int
     indexes: frozenset[int] | None = None
     step: int | None = None
@@ -37,7 +37,7 @@ class Target(NamedTuple):
         return job.id == self.job or (in_array and self.step is None)
 
 
-def parse_targets(words: Iterable[str]) -> list[Target]:
+def parse_targets(words: Iterable[str]) -> list[JobPattern]:
     targets = []
     for item in (item for word in words for item in _ITEM.findall(word)):
         match = _TARGET.fullmatch(item)
@@ -45,7 +45,7 @@ def parse_targets(words: Iterable[str]) -> list[Target]:
             raise UsageError(f"Invalid job id {quoted(item)}; write it like 7, 7_3, 7_[1-3], 7.0 or 7.batch")
         indexes = frozenset(parse_array(match[2]).indexes) if match[2] not in (None, "*") else None
         step = None if match[3] is None else BATCH if match[3] == "batch" else int(match[3])
-        targets.append(Target(int(match[1]), indexes, step))
+        targets.append(JobPattern(int(match[1]), indexes, step))
     return targets
 
 

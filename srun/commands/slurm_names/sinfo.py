@@ -22,7 +22,7 @@ _STATES_THAT_NEVER_OCCUR = ("comp", "completing", "drain", "drained", "draining"
 _SUMMED_LETTERS = "NDCAF"
 
 
-class Group(NamedTuple):
+class NodeGroup(NamedTuple):
     partition: str
     nodes: list[NodeStatus]
 
@@ -44,28 +44,28 @@ def node_megabytes(node: NodeStatus) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
 
 
-def _cpu_counts(group: Group) -> str:
+def _cpu_counts(group: NodeGroup) -> str:
     used = sum(node.used_cpus for node in group.nodes if node.up)
     down = sum(node.cpus for node in group.nodes if not node.up)
     total = sum(node.cpus for node in group.nodes)
     return f"{used}/{total - used - down}/{down}/{total}"
 
 
-def _node_counts(group: Group) -> list[str]:
+def _node_counts(group: NodeGroup) -> list[str]:
     states = [node_state(node) for node in group.nodes]
     idle, down = states.count("idle"), states.count("down")
     return [str(count) for count in (len(states) - idle - down, idle, down, len(states))]
 
 
-def _starred(group: Group) -> str:
+def _starred(group: NodeGroup) -> str:
     return printable(group.partition) + ("*" if group.partition == DEFAULT_PARTITION else "")
 
 
-def _names(group: Group) -> str:
+def _names(group: NodeGroup) -> str:
     return printable(hostlist.compress(node.name for node in group.nodes))
 
 
-FIELDS: Sequence[Field[Group]] = (
+FIELDS: Sequence[Field[NodeGroup]] = (
     Field("P", "Partition", "PARTITION", _starred),
     Field("R", "PartitionName", "PARTITION", lambda group: printable(group.partition)),
     Field("a", "Available", "AVAIL", lambda group: "up"),
@@ -131,17 +131,17 @@ def report(arguments: Arguments, environ: Mapping[str, str], nodes: list[NodeSta
     partitions = arguments.items("partition") or [DEFAULT_PARTITION]
     layout = _layout(arguments, environ, nodes, partitions)
     distinguishing = [column.field for column in layout if column.field.letter not in tuple(_SUMMED_LETTERS)]
-    groups: dict[tuple[object, ...], Group] = {}
+    groups: dict[tuple[object, ...], NodeGroup] = {}
     chosen = sorted(_chosen(nodes, arguments), key=lambda node: hostlist.natural_key(node.name))
     for partition in dict.fromkeys(partitions):
         for node in chosen:
-            alone = Group(partition, [node])
+            alone = NodeGroup(partition, [node])
             key = (
                 partition,
                 "Node" in arguments and node.name,
                 *(field.value(alone) for field in distinguishing),
             )
-            groups.setdefault(key, Group(partition, [])).nodes.append(node)
+            groups.setdefault(key, NodeGroup(partition, [])).nodes.append(node)
     header = "noheader" not in arguments
     rows = columns.sort_rows(groups.values(), arguments.last("sort"), FIELDS)
     return ([time.ctime()] if header and "long" in arguments else []) + columns.render(layout, rows, header)
@@ -163,7 +163,7 @@ def _chosen(nodes: list[NodeStatus], arguments: Arguments) -> list[NodeStatus]:
 
 def _layout(
     arguments: Arguments, environ: Mapping[str, str], nodes: list[NodeStatus], partitions: list[str]
-) -> list[Column[Group]]:
+) -> list[Column[NodeGroup]]:
     if "Format" in arguments:
         return columns.parse_long_format(arguments.last("Format"), FIELDS)
     name_width = max([len("NODELIST"), *(len(node.name) for node in nodes)])

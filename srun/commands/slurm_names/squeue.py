@@ -20,7 +20,7 @@ from stepwire.srun.commands.slurm_names import columns, queries
 from stepwire.srun.commands.slurm_names.columns import Column, Field, RowT
 from stepwire.srun.commands.slurm_names.flags import CLUSTERS, Arguments, CommandLine, Flag, write_lines
 from stepwire.srun.commands.slurm_names.rows import NULL, JobRow, job_rows, seconds_between
-from stepwire.srun.commands.slurm_names.selection import STATE_CODES, Target, filtered, parse_targets
+from stepwire.srun.commands.slurm_names.selection import STATE_CODES, JobPattern, filtered, parse_targets
 
 _JOB_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG_JOB_FORMAT = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
@@ -146,7 +146,7 @@ def report(
     arguments: Arguments, environ: Mapping[str, str], listing: JobList, now_ns: int, exact_paths: bool = False
 ) -> list[str]:
     targets = _targets(arguments)
-    if len(targets) == 1 and not any(Target(targets[0].job).matches(job) for job in listing.jobs):
+    if len(targets) == 1 and not any(JobPattern(targets[0].job).matches(job) for job in listing.jobs):
         raise NotFound(f"Invalid job id specified: {targets[0].job}; sacct lists jobs that ended long ago")
     jobs = [
         job
@@ -171,7 +171,7 @@ def report(
     return date + columns.render(layout, rows, header)
 
 
-def _targets(arguments: Arguments) -> list[Target]:
+def _targets(arguments: Arguments) -> list[JobPattern]:
     # As in Slurm, the list of -j or -s may also stand as a word of its own.
     if arguments.operands and "jobs" not in arguments and "steps" not in arguments:
         raise UsageError(f"unexpected {quoted(arguments.operands[0])}; choose jobs with -j")
@@ -198,7 +198,9 @@ def _way_to_attach(detached: Sequence[StepStatus]) -> str:
     return f" (detached: {commands})" if commands else ""
 
 
-def _step_rows(jobs: list[Job], steps: list[StepStatus], targets: list[Target], now_ns: int) -> list[StepRow]:
+def _step_rows(
+    jobs: list[Job], steps: list[StepStatus], targets: list[JobPattern], now_ns: int
+) -> list[StepRow]:
     by_id = {job.id: job for job in jobs}
     return [
         StepRow(job, step, seconds_between(step.started_ns, now_ns))

@@ -22,7 +22,7 @@ def listed_options(help: str) -> dict[str, bool]:
 def _site_options(path: str) -> dict[str, bool]:
     import subprocess
 
-    from stepwire.srun.backends.choice import without_own_job
+    from stepwire.srun.site import without_own_job
 
     try:
         done = subprocess.run(
@@ -39,7 +39,7 @@ def _site_options(path: str) -> dict[str, bool]:
 
 def takes_next_word(command: str, word: str) -> bool:
     """Asks the real command, where a Slurm is configured."""
-    from stepwire.srun.backends.choice import may_be_configured, real_command
+    from stepwire.srun.site import may_be_configured, real_command
 
     if "=" in word or not may_be_configured() or not (path := real_command(command)):
         return False

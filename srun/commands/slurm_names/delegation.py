@@ -2,31 +2,13 @@
 
 import os
 import re
-import signal
-from collections.abc import Sequence
-from typing import NoReturn
 
 from stepwire.daemons.host.home import Home
-from stepwire.schemas.errors import StepwireError, UsageError
-from stepwire.srun.backends.choice import backend_name, in_real_job, real_command, without_own_job
+from stepwire.schemas.errors import UsageError
+from stepwire.srun.backends.choice import backend_name
+from stepwire.srun.site import exec_real, in_real_job
 
 _JOB_ID = re.compile(r"(?:^|[=,]|^-j)([0-9]{4,18})(?=$|[_.,])")
-
-
-def require_real(name: str) -> str:
-    path = real_command(name)
-    if path is None:
-        raise StepwireError(
-            f"the Slurm back end needs the real {name} on PATH: load it, or use --backend local"
-        )
-    return path
-
-
-def exec_real(name: str, argv: Sequence[str | bytes]) -> NoReturn:
-    path = require_real(name)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    os.execve(path, [path, *argv], without_own_job(os.environ))
 
 
 def _take_backend(argv: list[str]) -> tuple[str | None, list[str]]:

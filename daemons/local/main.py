@@ -1,4 +1,4 @@
-"""The keeper of a host's fabric. It loads the code once, and forks every daemon from that warm copy."""
+"""The keeper of a host's fabric. It loads the code once, and forks every daemon from there."""
 
 import os
 import sys
@@ -47,14 +47,8 @@ def _run(root: str) -> None:
             local_contact(home.runtime), name, config.cpus, f"{home.runtime}/{name}", home.root, wanted
         ).run()
 
-    def serve_srun() -> None:
-        from stepwire.srun.warm import serve
-
-        serve(home)
-
     roles: dict[str, Callable[[], int | None]] = {"controller": control}
     roles |= {f"agent-{name}": partial(serve_node, name) for name in local_node_names(config)}
-    roles["warm"] = serve_srun
     wire.prepare_codecs()
     processes.libc_function("prctl")
     processes.keep_freed_buffers()
