@@ -10,11 +10,11 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from stepwire.daemons import processes
+from stepwire.daemons.host import processes
 from stepwire.daemons.node.checkpoint_file import CheckpointFile
 from stepwire.daemons.node.echo import DIRECT, PIPED, RECORD, RING_RECORDS, UNNOTED, records_folder
 from stepwire.daemons.node.echo_filter import Chunk, EchoFilter
-from stepwire.fabric.disk import list_folder, remove_file, remove_folder
+from stepwire.fabric.journal.disk import list_folder, remove_file, remove_folder
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.errors import Malformed
