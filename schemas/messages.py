@@ -227,6 +227,8 @@ class StepNews(Message):
     failing: bool = False
     """It cannot get there for now."""
     ended: bool = False
+    probed: bool = False
+    """Somebody has asked what its tasks are doing."""
 
 
 class Order(Message):

@@ -1,6 +1,7 @@
 """A step as its hub knows it."""
 
 import time
+from collections.abc import Callable
 
 from stepwire.daemons.hub.dispatch import Call
 from stepwire.fabric.collector import LiveStep
@@ -24,6 +25,8 @@ class HostedStep:
         self.source_on = {placement.node: source for source, placement in enumerate(stored.placements)}
         self.routes: dict[int, bytes] = {}
         """The connection of each attached source."""
+        self.ready_for_probe: Callable[[], bool] = lambda: True
+        """Set where something must first be started on the nodes."""
         self.pids: dict[int, int] = {}
         self.feeders: dict[int, bytes] = {}
         self.silences = [0.0] * len(live.inflows)

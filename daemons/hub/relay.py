@@ -75,7 +75,7 @@ class ProbeRelay:
         gathering = self._gatherings.get((probe.token, probe.stacks))
         if gathering is None:
             step = self._host.running(probe.step)
-            if len(self._gatherings) >= _PROBES:
+            if len(self._gatherings) >= _PROBES or not step.ready_for_probe():
                 return Waiting()
             routes = {
                 source: route for source, route in step.routes.items() if step.state.sources[source].open
