@@ -91,6 +91,10 @@ class SourceLost(_Frame, tag=6):
     reason: str
 
 
+HELPER_NOTICE = "helper "
+"""With a step's number after it, the kind of a notice which says that this number went to our helper."""
+
+
 class Notice(_Frame, tag=7):
     """A remark to all viewers. docs/protocol.md lists the kinds."""
 

@@ -1,5 +1,6 @@
 """stepwire verify"""
 
+from contextlib import suppress
 from itertools import pairwise
 
 import click
@@ -7,23 +8,36 @@ import click
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound
-from stepwire.schemas.frames import Notice, SourceLost
+from stepwire.schemas.frames import HELPER_NOTICE, Notice, SourceLost
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.reading.targets import Target, resolve
 from stepwire.srun.views.completion import complete_target
 
 WHOLE, RUNNING, INCOMPLETE = 0, 3, 1
+_SLURMS_PATH = (
+    "its output took Slurm's own path, which may hold an unfinished line and end it with a newline; "
+    "what Slurm itself dropped cannot be seen"
+)
 _NO_JOURNAL = "no journal is kept: it ran without Stepwire, could not be stored, or retention has removed it"
 
 
-def _missing_steps(job: Job, keys: list[StepKey], begun: int) -> list[str]:
+def _helper_steps(state: StepState) -> list[int]:
+    numbers = (each.kind.removeprefix(HELPER_NOTICE) for each in state.notices)
+    return [int(each) for each in numbers if each.isdecimal()]
+
+
+def _missing_steps(target: Target, job: Job, keys: list[StepKey], begun: int) -> list[str]:
     """Among the steps of one attempt. Neighbours are named together, as in 3-7."""
     kept = sorted(key.step for key in keys if key.step != BATCH)
     names = ["batch"] if job.kind == "sbatch" and kept and len(kept) == len(keys) else []
-    for before, after in pairwise([-1, *kept, begun]):
+    for key in keys if len(kept) < begun else ():
+        with suppress(NotFound, Malformed):
+            kept += _helper_steps(target.catalog.reader(key).state_at()[0])
+    for before, after in pairwise([-1, *sorted(kept), begun]):
         if after - before > 1:
             names.append(str(before + 1) if after - before == 2 else f"{before + 1}-{after - 1}")
     return names
@@ -54,6 +68,9 @@ def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int
     streams = subscriber.state.streams.values()
     written = f"{size_text(sum(each.size for each in streams))} in {len(streams)} stream(s)"
     running = "" if subscriber.finished else "still running, "
+    unpublished = any(each.joined_ns and not each.batches for each in subscriber.state.sources)
+    if unpublished or _helper_steps(subscriber.state):
+        click.echo(f"step {name}: {_SLURMS_PATH}")
     if faults:
         click.echo(f"step {name}: {running}NOT WHOLE: {faults} fault(s); {written}")
         return INCOMPLETE
@@ -85,7 +102,10 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
             []
             if found.step is not None
             else _missing_steps(
-                job, [key for key in keys if key.step < FIRST_TAPPED_STEP], begun if wanted == newest else 0
+                found,
+                job,
+                [key for key in keys if key.step < FIRST_TAPPED_STEP],
+                begun if wanted == newest else 0,
             )
         )
         for names in missing:
