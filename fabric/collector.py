@@ -37,7 +37,6 @@ class Inflow(Struct, gc=False):
     last_tick: int = -1
     heard: bool = False
     """Set by every message; for whoever watches for silence to clear."""
-    vouched: bool = False
 
 
 class LiveStep:
@@ -104,7 +103,7 @@ class Collector:
         """What one step may keep."""
         self.unread_limit_bytes = 2**62
         """How far a holder of a pin may be behind, if that is to be less than the quota."""
-        self.hurried = False
+        self.backlogged = False
         """Set while messages queue up. One heartbeat then stands for many records; see `announce`."""
         self._unannounced: set[LiveStep] = set()
         self._disk = disk
@@ -197,7 +196,7 @@ class Collector:
         inflow.granted_bytes = credit
         inflow.unacknowledged_bytes = inflow.unacknowledged_batches = 0
         interval = inflow.granted_interval_seconds = self._interval_seconds()
-        ack = Ack(known.batches, credit, interval, inflow.resend_round, inflow.vouched)
+        ack = Ack(known.batches, credit, interval, inflow.resend_round)
         self._outlet.reply(step.key, source, ack)
 
     def note(self, step: LiveStep, event: Frame, time_ns: int) -> None:
@@ -249,8 +248,8 @@ class Collector:
                 self.beat(step, time_ns)
 
     def announce(self, time_ns: int) -> None:
-        """Ends a hurry."""
-        self.hurried = False
+        """Tells viewers of the records that were taken while `backlogged`."""
+        self.backlogged = False
         while self._unannounced:
             self.beat(self._unannounced.pop(), time_ns)
 
@@ -300,10 +299,10 @@ class Collector:
         step.quiet_ticks = 0
         if step.trouble:
             self._recheck_trouble(step, batch.source)
-        if self.hurried:
+        if self.backlogged:
             self._unannounced.add(step)
         elif len(body) > limits.PUBLISHED_RECORD_BYTES:
-            # Viewers fetch large records from the journal: the feed's queues stay small in bytes,
+            # Viewers fetch large records from the journal: the PUB socket's queues stay small in bytes,
             # and one more viewer costs the collector no copy.
             self.beat(step, time_ns)
         elif step.viewers:

@@ -1,17 +1,14 @@
 """Input runs the other way, with its own credit, and is never stored. Neither end has a socket or a clock."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sized
-from typing import Generic, TypeVar
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from stepwire.schemas import limits
-from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Fed, Feed
 
-P = TypeVar("P", bound=Sized)
 _KEPT_CHUNKS = 256
 _FULL_CHUNKS = 4
 _FIRST_POLL_SECONDS = 0.002
@@ -26,7 +23,6 @@ class Feeder:
         self._identity = identity
         self._consumed = dict.fromkeys(sources, 0)
         self._unheard = set(self._consumed)
-        self._without_parcels = set(self._consumed)
         self._kept: deque[Feed] = deque()
         self._outbox: list[Feed] = []
         self.size = 0
@@ -41,19 +37,13 @@ class Feeder:
         return not self._consumed
 
     @property
-    def parcels_open(self) -> bool:
-        """Every node that still reads can open the sender's parcels."""
-        return not self._without_parcels
-
-    @property
     def kept_from(self) -> int:
         return self._kept[0].offset if self._kept else self.size
 
     def room(self) -> int:
         # On a socket, acknowledgements and orders wait behind the input.
-        window_bytes = limits.PARCEL_WINDOW_BYTES if self.parcels_open else limits.INPUT_WINDOW_BYTES
-        chunk_bytes = window_bytes // _FULL_CHUNKS
-        full = self.size - self.kept_from + chunk_bytes > window_bytes
+        chunk_bytes = limits.INPUT_WINDOW_BYTES // _FULL_CHUNKS
+        full = self.size - self.kept_from + chunk_bytes > limits.INPUT_WINDOW_BYTES
         if full or self.closed or self._ended or len(self._kept) >= _KEPT_CHUNKS:
             return 0
         return chunk_bytes
@@ -76,10 +66,6 @@ class Feeder:
             del self._consumed[fed.source]
         else:
             self._consumed[fed.source] = max(self._consumed[fed.source], fed.consumed)
-        if fed.closed or fed.opens_parcels:
-            self._without_parcels.discard(fed.source)
-        else:
-            self._without_parcels.add(fed.source)
         slowest = min(self._consumed.values(), default=self.size)
         while self._kept and self._kept[0].offset + len(self._kept[0].data) <= slowest:
             self._kept.popleft()
@@ -108,25 +94,16 @@ class _Progress(Struct):
     received: int = 0
     consumed: int = 0
     resend_round: int = -1
-    opens_parcels: bool | None = None
-    """None until one has been tried. After a failure, the feeder is asked for plain data for good."""
 
 
-class InputBuffer(Generic[P]):
+class InputBuffer:
     """A node's copy of the input. Each task reads at its own pace; one that has closed holds up nobody."""
 
-    def __init__(
-        self,
-        step: StepKey,
-        source: int,
-        tasks: Iterable[int],
-        open_parcel: Callable[[SharedMemory], P | None],
-    ) -> None:
-        self._open_parcel = open_parcel
+    def __init__(self, step: StepKey, source: int, tasks: Iterable[int]) -> None:
         self._step = step
         self._source = source
         self._read = dict.fromkeys(tasks, 0)
-        self._chunks: deque[tuple[int, memoryview | P]] = deque()
+        self._chunks: deque[tuple[int, memoryview]] = deque()
         self._start = 0
         self._end = 0
         self._ended = False
@@ -138,16 +115,14 @@ class InputBuffer(Generic[P]):
         has_room = self._end - self._start < limits.INPUT_BUFFER_BYTES
         if feed.offset == progress.received and self._read and not self._ended and has_room:
             self._ended = feed.end
-            if feed.size:
+            if feed.data:
                 self._take(feed, progress)
-        if not feed.size:
-            if feed.parcel and progress.opens_parcels is None:
-                progress.opens_parcels = self._open_parcel(feed.parcel) is not None
+        if not feed.data:
             if feed.offset > progress.received:
                 progress.resend_round = feed.round
             self._to_answer.add(feed.feeder)
 
-    def unread(self, task: int) -> tuple[memoryview | P, int] | None:
+    def unread(self, task: int) -> tuple[memoryview, int] | None:
         """The task's next chunk, and how much of that it has had."""
         skip = self._read[task] - self._start
         for _, chunk in self._chunks:
@@ -181,20 +156,15 @@ class InputBuffer(Generic[P]):
                     known.consumed,
                     closed=not self._read,
                     resend_round=known.resend_round,
-                    opens_parcels=bool(known.opens_parcels),
                 )
             )
         self._to_answer.clear()
         return answers
 
     def _take(self, feed: Feed, progress: _Progress) -> None:
-        chunk = self._open_parcel(feed.parcel) if feed.parcel else feed.data
-        if chunk is None:
-            progress.opens_parcels = False  # the next poll shows the chunk as lost
-            return
-        self._chunks.append((feed.feeder, chunk))
-        self._end += len(chunk)
-        progress.received += len(chunk)
+        self._chunks.append((feed.feeder, feed.data))
+        self._end += len(feed.data)
+        progress.received += len(feed.data)
 
     def _release(self) -> None:
         slowest = min(self._read.values(), default=self._end)

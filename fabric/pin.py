@@ -4,7 +4,6 @@ from stepwire.schemas import limits
 
 _STRIDE_BYTES = 256 * limits.KIB
 _FLOOD_SECONDS = 0.005
-_ATTENTIVE_SECONDS = 10.0
 
 
 class Pin:
@@ -12,25 +11,17 @@ class Pin:
 
     def __init__(self, now: float) -> None:
         self.position = 0
-        self.may_doze = False
-        """Set on a link that cannot die unseen."""
         self._sent_position = 0
-        self._sent_at = self._moved_at = now
+        self._sent_at = now
 
     def deadline(self) -> float:
-        moved_bytes = self.position - self._sent_position
-        if moved_bytes >= _STRIDE_BYTES:
-            return self._sent_at + _FLOOD_SECONDS
-        if moved_bytes or not self.may_doze or self._sent_at - self._moved_at < _ATTENTIVE_SECONDS:
-            return self._sent_at + limits.HEARTBEAT_SECONDS
-        return self._sent_at + limits.DOZE_SECONDS
+        flooding = self.position - self._sent_position >= _STRIDE_BYTES
+        return self._sent_at + (_FLOOD_SECONDS if flooding else limits.HEARTBEAT_SECONDS)
 
     def outgoing(self, now: float) -> int | None:
         """The position to send, if it is time."""
         if now < self.deadline():
             return None
         position = self.position
-        if position != self._sent_position:
-            self._moved_at = now
         self._sent_position, self._sent_at = position, now
         return position

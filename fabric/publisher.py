@@ -24,10 +24,7 @@ class Publisher:
         self.last_order = 0
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
-        self.may_doze = False
-        """Set by a caller that sees a broken link by itself, and then calls `suspect_loss`."""
         self.on_frame: Callable[[Frame], None] | None = None
-        self._vouched = False
         self._sizes: dict[int, int] = {}
         self._frames: list[Frame] = []
         self._frame_bytes = 0
@@ -51,10 +48,6 @@ class Publisher:
         """Out of credit: reading must wait for an acknowledgement."""
         free = self.credit_bytes - self.unacknowledged_bytes - self._frame_bytes
         return free * 4 <= self.credit_bytes or len(self._kept) >= limits.UNACKNOWLEDGED_BATCHES
-
-    @property
-    def dozing(self) -> bool:
-        return self.may_doze and self._vouched and not self._kept
 
     def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
@@ -109,7 +102,6 @@ class Publisher:
             self.unacknowledged_bytes -= len(self._kept.popleft())
         self.credit_bytes = ack.credit_bytes
         self.pace.interval_seconds = ack.interval_seconds
-        self._vouched = ack.vouched
         self._asking_since = None
         # One resend per round, so a slow collector is not buried in copies.
         if ack.resend_round == self._round:
@@ -140,7 +132,7 @@ class Publisher:
 
     def _poll_at(self) -> float:
         if self._asking_since is None and self.credit_bytes and not self._kept:
-            return self._polled + (limits.DOZE_SECONDS if self.dozing else limits.HEARTBEAT_SECONDS)
+            return self._polled + limits.HEARTBEAT_SECONDS
         # In a crowd, polls keep to a small share of the messages.
         seconds = self.pace.interval_seconds * _BATCHES_PER_POLL
         return self._polled + min(limits.HEARTBEAT_SECONDS, max(_BUSY_POLL_SECONDS, seconds))

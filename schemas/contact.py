@@ -22,15 +22,6 @@ class KeyPair(Struct, frozen=True):
         return f"KeyPair(public={self.public!r})"
 
 
-class SharedMemory(Struct, frozen=True, array_like=True, gc=False):
-    """A memory file that a process holds open. Its name has the token in it."""
-
-    pid: int
-    fd: int
-    token: int
-    size: int
-
-
 class Contact(Struct, frozen=True, kw_only=True, omit_defaults=True):
     control: str
     """ROUTER: requests, acknowledgements, input."""

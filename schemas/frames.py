@@ -1,11 +1,9 @@
 """What a step's journal is made of: output and events, in one order."""
 
 import signal
-from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.ids import StepKey
 
 
@@ -125,14 +123,6 @@ class Poll(Struct, array_like=True, tag=101):
     oldest: int
     sent: int
     last_order: int
-
-
-class Ticket(Struct, array_like=True, tag=104):
-    """Stands for a message that waits in a slot of the sender's lane. Without a size, it offers the lane."""
-
-    lane: SharedMemory
-    slot: Annotated[int, Meta(ge=0)] = 0
-    size: Annotated[int, Meta(ge=0)] = 0
 
 
 class Heartbeat(Struct, array_like=True, tag=102):

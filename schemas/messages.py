@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from stepwire.schemas import limits
-from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
@@ -293,12 +292,6 @@ class Feed(Message):
     data: memoryview = memoryview(b"")
     end: bool = False
     round: int = 0
-    parcel: SharedMemory | None = None
-    """Has the data instead, for nodes that have said that they can open it."""
-
-    @property
-    def size(self) -> int:
-        return self.parcel.size if self.parcel else len(self.data)
 
 
 # Nodes
@@ -320,8 +313,6 @@ class Ack(Message):
     interval_seconds: float
     """The pace of small batches."""
     resend_round: int = -1
-    vouched: bool = False
-    """An agent reports that the source lives, so an idle one need hardly poll."""
 
 
 class Abandon(Message):
@@ -337,7 +328,6 @@ class Fed(Message):
     consumed: int
     closed: bool = False
     resend_round: int = -1
-    opens_parcels: bool = False
 
 
 class ProbeAnswer(Message):

@@ -20,7 +20,8 @@ def keep(
     stoppable: bool = True,
 ) -> None:
     """Ends the daemons and returns once `wanted` is false or, if `stoppable`, on SIGTERM or SIGINT."""
-    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT} if stoppable else {signal.SIGCHLD}
+    stopping = {signal.SIGTERM, signal.SIGINT} if stoppable else set()
+    awaited = {signal.SIGCHLD, signal.SIGALRM, *stopping}
     for number in awaited:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -32,11 +33,15 @@ def keep(
                 started[name] = time.monotonic()
                 if pid := _start(lock_folder, name, roles[name]):
                     children[pid] = name
-        got = signal.sigtimedwait(awaited, CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS)
+        # Not sigtimedwait: in a job that is suspended beyond its deadline, Python makes a signal up.
+        signal.setitimer(
+            signal.ITIMER_REAL, CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS
+        )
+        got = signal.sigwait(awaited)
         for pid, code in processes.reap()[0].items():
             if (ended := children.pop(pid, None)) and code:
                 processes.log(f"{ended} ended with {code}")
-        if got and got.si_signo in (signal.SIGTERM, signal.SIGINT):
+        if got in stopping:
             break
     _stop(set(children), (signal.SIGTERM, signal.SIGKILL) if stoppable else (signal.SIGKILL,))
 

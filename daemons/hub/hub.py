@@ -27,7 +27,7 @@ from stepwire.schemas.stored import Settings
 
 TICK_SECONDS = 0.5
 _MESSAGES_PER_TURN = 256
-_UNHURRIED_MESSAGES = 4
+_PUBLISHED_PER_TURN = 4
 _TURN_SECONDS = 0.004
 _TOPICS = 65_536
 _STEP_FOLDER = r"[0-9]{1,19}/(?:batch|[0-9]{1,10})@[0-9]{1,10}"
@@ -101,10 +101,10 @@ class Hub:
 
     def take_output(self, *, only_one: bool = False) -> None:
         collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
-        unhurried = 0 if collector.crowded else _UNHURRIED_MESSAGES
+        to_publish = 0 if collector.crowded else _PUBLISHED_PER_TURN
         while found := self.server.next_output():
-            collector.hurried = unhurried <= 0
-            unhurried -= 1
+            collector.backlogged = to_publish <= 0
+            to_publish -= 1
             message, sender = found
             try:
                 live = collector.receive(
@@ -158,7 +158,6 @@ class Hub:
     def _tick(self, seconds: float, now: float) -> None:
         self._supervisor.tick(seconds, now)
         self.host.tick()
-        self.server.lanes.drop_idle()
         self.loggers.tick(seconds)
         self._probes.tick(seconds)
         self.dispatcher.tick(seconds)

@@ -18,7 +18,6 @@ _AWAY_SECONDS = 5.0
 _LOST_NODE_GRACE_SECONDS = 2.0
 _SIGN_OF_LIFE_SECONDS = 1.0
 """How old an agent's last report may be when its link breaks."""
-_UNVOUCHED_SECONDS = 1.25
 _LATE_RANK_SECONDS = 60.0
 _HOPELESS_JOURNAL_SECONDS = 5.0
 
@@ -92,9 +91,6 @@ class Supervisor:
             source = sources[index]
             step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
             inflow.heard = False
-            if inflow.vouched and step.silences[index] > _UNVOUCHED_SECONDS:
-                inflow.vouched = False  # its agent is late, so it must speak for itself again
-                self._host.collector.acknowledge(step.live, index)
             if step.stored.run and not source.joined_ns and step.ending_seconds > _LOST_NODE_GRACE_SECONDS:
                 self._host.lose(step, index, "this rank never joined")
             if step.silences[index] < limit + _SIGN_OF_LIFE_SECONDS:

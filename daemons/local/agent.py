@@ -8,7 +8,6 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.local.spare import Spare
 from stepwire.daemons.local.stepd import STEPD_VARIABLE, Stepd, stepd_mark
 from stepwire.fabric.journal.disk import list_folder, make_private_folder, read_file, remove_file
 from stepwire.fabric.net import sockets
@@ -23,9 +22,6 @@ from stepwire.schemas.wire import FileFormat
 
 _REPORT_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
-# A spare is forked when that cannot slow a launch down: well after one, or just after a short step.
-_SPARE_DELAY_SECONDS = 0.2
-_SETTLE_SECONDS = 0.008
 _SWEEPS = 50
 
 
@@ -61,8 +57,6 @@ class Agent:
         self._wanted = wanted
         self._children: dict[StepKey, _Child] = {}
         self._own: set[int] = set()
-        self._spare: Spare | None = None
-        self._spare_at = 0.0
         self._report_at = 0.0
         self._answered = True
         self._heard = time.monotonic()
@@ -80,9 +74,8 @@ class Agent:
             while True:
                 if time.monotonic() >= self._report_at:
                     self._report(client)
-                self._keep_spare(time.monotonic())
                 watched = [(client.socket, sockets.POLLIN), (signals, sockets.POLLIN)]
-                if signals in sockets.wait(watched, min(self._report_at, self._spare_at) - time.monotonic()):
+                if signals in sockets.wait(watched, self._report_at - time.monotonic()):
                     if signal.SIGTERM in processes.read_available(signals):
                         return False
                     self._reap()
@@ -127,29 +120,14 @@ class Agent:
     def _launch(self, launch: Launch) -> None:
         if launch.step in self._children:
             return
-        spare, self._spare = self._spare, None
-        self._spare_at = time.monotonic() + _SPARE_DELAY_SECONDS
         try:
-            if not (spare and spare.take(launch)):
-                spare = self._new_spare()
-                spare.take(launch)
+            pid = processes.fork("stepd", lambda: self._be_stepd(launch))
         except OSError as error:
             self._children[launch.step] = _Child(launch.step, 0, 0, f"cannot start a stepd: {error.strerror}")
             self._report_at = 0
         else:
-            self._children[launch.step] = _Child(launch.step, spare.pid, spare.started)
-
-    def _new_spare(self) -> Spare:
-        spare = Spare(self._contact, self._be_stepd)
-        self._own.add(spare.pid)
-        return spare
-
-    def _keep_spare(self, now: float) -> None:
-        if self._spare is None and now >= self._spare_at:
-            try:
-                self._spare, self._spare_at = self._new_spare(), float("inf")
-            except OSError:
-                self._spare_at = now + _REPORT_SECONDS
+            self._own.add(pid)
+            self._children[launch.step] = _Child(launch.step, pid, processes.start_time(pid) or 0)
 
     def _be_stepd(self, launch: Launch) -> int:
         # The stepd signs in itself: if the agent dies here, the next one's launch finds the file.
@@ -166,8 +144,6 @@ class Agent:
     def _reap(self) -> None:
         ended = processes.reap()[0]
         self._own -= ended.keys()
-        if self._spare is None:
-            self._spare_at = min(self._spare_at, time.monotonic() + _SETTLE_SECONDS)
         for child in list(self._children.values()):
             if child.pid in ended and not child.ended:
                 first = _signed_in(self._path(child.step))

@@ -100,8 +100,7 @@ class NodeTable:
     def _account(self, node: Node, report: AgentReport) -> None:
         for key, _ in report.running:  # a stepd that is merely slow or stopped is not lost
             if found := self._open_source(key, report.node):
-                inflow = found[0].live.inflows[found[1]]
-                inflow.heard = inflow.vouched = True
+                found[0].live.inflows[found[1]].heard = True
         for key, how in report.ended:
             if self._open_source(key, report.node):
                 self._hub.take_output()  # its last batches may still be in our queue

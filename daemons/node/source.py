@@ -131,8 +131,6 @@ class Source:
             if room > 0 and reader.wake_fd is not None:
                 watched.append((reader.wake_fd, POLLIN))
         watched.append((uplink.socket, POLLIN))
-        if uplink.events is not None and self.publisher.dozing:
-            watched.append((uplink.events, POLLIN))
         ready = sockets.wait(watched, deadline - now)
         if room > 0:
             pipes.pump(ready, room)
@@ -142,9 +140,7 @@ class Source:
         if pipes.publishing:
             self._flush(now)  # first, as the frames point into the pipes' buffer and a viewer waits
         for each in ready:
-            if each is uplink.events:
-                uplink.check_link()
-            elif each.__class__ is not int:
+            if not isinstance(each, int):
                 for message in uplink.receive():
                     self._handle(message)
             elif callback := self.readers.get(each) or self.writers.get(each):

@@ -7,7 +7,6 @@ from functools import partial
 from stepwire.daemons.node.pipes import enlarge
 from stepwire.daemons.node.source import Source
 from stepwire.fabric.input import InputBuffer
-from stepwire.fabric.net.parcels import Parcel
 from stepwire.schemas import limits
 from stepwire.schemas.messages import Feed
 
@@ -25,7 +24,7 @@ class TaskInput:
         """When to call `resume`."""
         self._source = source
         self._fds = fds
-        self._buffer = InputBuffer(source.publisher.step, source.publisher.source, fds, Parcel.open)
+        self._buffer = InputBuffer(source.publisher.step, source.publisher.source, fds)
         self._large: set[int] | None = None
         self._resting: set[int] = set()
         source.on_feed = self._feed
@@ -48,9 +47,9 @@ class TaskInput:
 
     def _feed(self, feed: Feed) -> None:
         self._buffer.receive(feed)
-        if feed.size:
+        if feed.data:
             self._source.publisher.pace.hasten(time.monotonic())  # the sender may wait for an answer
-        if feed.size >= limits.BUSY_INPUT_BYTES and self._large is None:
+        if len(feed.data) >= limits.BUSY_INPUT_BYTES and self._large is None:
             self._large = {task for task, fd in list(self._fds.items())[:_ENLARGED_PIPES] if enlarge(fd)}
         for task in self._fds.keys() - self._resting:
             self._write(task)
@@ -62,7 +61,7 @@ class TaskInput:
         try:
             while found := buffer.unread(task):
                 chunk, start = found
-                size = chunk.write_to(fd, start) if isinstance(chunk, Parcel) else os.write(fd, chunk[start:])
+                size = os.write(fd, chunk[start:])
                 buffer.advance(task, size)
                 moved = True
                 if start + size < len(chunk):

@@ -8,7 +8,6 @@ from msgspec import Struct
 from zmq.utils import z85
 
 from stepwire.fabric.net import sockets
-from stepwire.fabric.net.lane import TICKET_BYTES, TICKET_PREFIX, Lanes
 from stepwire.fabric.net.sockets import NOBLOCK, POLLIN, Socket
 from stepwire.schemas import limits, wire
 from stepwire.schemas.contact import Contact, Identity, KeyPair
@@ -45,7 +44,6 @@ class Server:
         self.feed.set(zmq.XPUB_VERBOSER, 1)
         self._sockets = {"control": self.control, "ingest": self.ingest, "feed": self.feed}
         self.watched: list[tuple[Socket | int, int]] = [(each, POLLIN) for each in self._sockets.values()]
-        self.lanes = Lanes()
         self.authenticator: Socket | None = None
         self._identify: Callable[[str], Identity | None] = lambda _: None
         self._identities: dict[str, Identity] = {}
@@ -121,20 +119,12 @@ class Server:
             self.authenticator.send_multipart([version, request, *verdict, b""])
 
     def next_output(self) -> tuple[Buffer, Identity] | None:
-        """The message is valid until the next call."""
-        self.lanes.release()
         while (frame := sockets.receive(self.ingest)) is not None:
             message = frame.buffer
             if frame.more or not 0 < len(message) <= limits.BATCH_BYTES:
                 self._drop(self.ingest, frame)
-            elif len(message) > TICKET_BYTES or message[: len(TICKET_PREFIX)] != TICKET_PREFIX:
-                return message, self._sender(frame)
             else:
-                try:
-                    if carried := self.lanes.redeem(message):
-                        return carried, self._sender(frame)
-                except Malformed:
-                    self.dropped += 1
+                return message, self._sender(frame)
         return None
 
     def next_request(self) -> tuple[Peer, Request] | None:

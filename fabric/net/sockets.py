@@ -1,7 +1,7 @@
 """Connecting sockets, with the options that every one of them needs."""
 
 import math
-import os
+import secrets
 from typing import Any
 
 import zmq
@@ -20,7 +20,6 @@ AWAITED_SECONDS = 0.0005
 _EVENTS = int(zmq.EVENTS)
 _KERNEL_BUFFER_BYTES = 1 << 20
 _DOWN_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-_connected_ahead: dict[tuple[int, str], Socket] = {}
 
 
 def new_socket(kind: int) -> Socket:
@@ -34,8 +33,6 @@ def connect(
     kind: int, endpoint: str, contact: Contact, *, monitor: bool = False
 ) -> tuple[Socket, Socket | None]:
     """A connecting socket and, on request, a second one that reports when its link breaks."""
-    if not monitor and (ahead := _connected_ahead.pop((kind, endpoint), None)) is not None:
-        return ahead, None
     socket = new_socket(kind)
     socket.set(zmq.RECONNECT_IVL, 50)
     socket.set(zmq.RECONNECT_IVL_MAX, 500)
@@ -63,11 +60,6 @@ def monitor_of(socket: Socket) -> Socket:
     return events
 
 
-def connect_ahead(kind: int, endpoint: str, contact: Contact) -> None:
-    """For a process that waits for its work: the next `connect` there finds the socket ready."""
-    _connected_ahead[kind, endpoint] = connect(kind, endpoint, contact)[0]
-
-
 def close(socket: Socket, events: Socket | None = None) -> None:
     if events is not None:
         socket.disable_monitor()
@@ -79,8 +71,10 @@ def link_broke(events: Socket, endpoint: str) -> bool:
     """Reads a monitor socket. Raises if the other side has refused our key."""
     broke = False
     while readable(events):
+        from zmq.utils.monitor import recv_monitor_message  # it loads asyncio, so not before a link breaks
+
         broke = True
-        if int.from_bytes(events.recv_multipart()[0][:2], "little") == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+        if recv_monitor_message(events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise StepwireError(f"the fabric at {endpoint} refused this key: ask its owner for a new one")
     return broke
 
@@ -112,4 +106,4 @@ def wait(watched: list[tuple[Any, int]], seconds: float) -> dict[Any, int]:
 
 def new_token() -> int:
     """A random number that no other request will have."""
-    return int.from_bytes(os.urandom(8), "little") >> 1 or 1
+    return secrets.randbits(63) or 1

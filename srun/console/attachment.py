@@ -17,7 +17,6 @@ from stepwire.daemons.node.pipes import enlarge
 from stepwire.fabric.input import Feeder
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import Client, new_token
-from stepwire.fabric.net.parcels import Parcels
 from stepwire.fabric.pin import Pin
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError
@@ -82,7 +81,6 @@ class Attachment:
         self._pinning = pinning
         self._input = input
         self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
-        self._parcels = Parcels() if input else None
         self._pin = Pin(time.monotonic())
         self._wakes_at = 0.0
         self._orders: deque[Order] = deque(maxlen=256)
@@ -130,12 +128,9 @@ class Attachment:
         finally:
             if self._input:
                 self._input.close()
-            if self._parcels:
-                self._parcels.close()
 
     def _serve(self, client: Client) -> None:
         heard = time.monotonic()
-        self._pin.may_doze = not client.contact.remote
         while not self._stopping:
             now = time.monotonic()
             self._wakes_at = float("inf")  # first, or an advance in between would go unnoticed
@@ -145,7 +140,8 @@ class Attachment:
                 (self._woken, sockets.POLLIN),
             ]
             if self._feeder and self._input:
-                self._send_input(client, self._feeder, now)
+                for feed in self._feeder.outgoing(now):
+                    client.send(feed)
                 deadline = min(deadline, self._feeder.deadline())
                 if self._input.in_background():
                     deadline = min(deadline, now + _FOREGROUND_CHECK_SECONDS)
@@ -181,15 +177,6 @@ class Attachment:
                 client.call(request, Done, patience_seconds=limits.LINK_PATIENCE_SECONDS)
             except NotFound:
                 pass  # the step has ended
-
-    def _send_input(self, client: Client, feeder: Feeder, now: float) -> None:
-        assert self._parcels
-        self._parcels.release(feeder.kept_from)
-        for feed in feeder.outgoing(now):
-            if not feed.size:
-                client.send(self._parcels.offer(feed))
-            else:
-                client.send(self._parcels.wrap(feed) if feeder.parcels_open else feed)
 
     def _read_input(self, source: InputSource) -> None:
         feeder = self._feeder

@@ -1,10 +1,7 @@
 import random
 
-from msgspec.structs import replace
-
 from stepwire.fabric.input import Feeder, InputBuffer
 from stepwire.schemas import limits
-from stepwire.schemas.contact import SharedMemory
 from stepwire.schemas.ids import StepKey
 from tests.simulation.fakes import Clock, Link
 
@@ -19,21 +16,11 @@ class Pipeline:
         self.data = rng.randbytes(rng.choice((0, 1, 300, 3000)))
         sources = range(rng.randint(1, 3))
         self.feeder = Feeder(KEY, 9, sources, 0)
-        self.parcel_loss, self.opened = rng.choice((0, 0, 0.1, 1)), 0
-        self.buffers = [
-            InputBuffer(KEY, each, (each * 2, each * 2 + 1), self.open_parcel) for each in sources
-        ]
+        self.buffers = [InputBuffer(KEY, each, (each * 2, each * 2 + 1)) for each in sources]
         self.links = [Link(self.clock, rng, 20) for _ in sources]
         self.wanted = [rng.choice((10**6, 10**6, rng.randrange(2000))) for _ in range(len(sources) * 2)]
         self.got = [b""] * len(self.wanted)
         self.reading = set(range(len(self.wanted)))
-
-    def open_parcel(self, parcel):
-        """A parcel's token is its offset here. The sender lets go of those that it no longer keeps."""
-        if self.rng.random() < self.parcel_loss or (parcel.size and parcel.token < self.feeder.kept_from):
-            return None
-        self.opened += parcel.size
-        return self.data[parcel.token : parcel.token + parcel.size]
 
     def turn(self):
         feeder, rng = self.feeder, self.rng
@@ -44,8 +31,6 @@ class Pipeline:
             chunk = self.data[feeder.size : feeder.size + rng.randint(1, room)]
             feeder.write(chunk) if chunk else feeder.end()
         for feed in feeder.outgoing(self.clock.now):
-            if feeder.parcels_open or not feed.size:
-                feed = replace(feed, data=b"", parcel=SharedMemory(0, 0, feed.offset, feed.size))
             for link, buffer in zip(self.links, self.buffers, strict=True):
                 link.send(buffer.receive, feed)
         for task in sorted(self.reading):
@@ -55,7 +40,7 @@ class Pipeline:
                 link.send(feeder.receive, fed)
 
     def read(self, task, buffer):
-        assert self.feeder.size - len(self.got[task]) <= limits.PARCEL_WINDOW_BYTES, "beyond the window"
+        assert self.feeder.size - len(self.got[task]) <= limits.INPUT_WINDOW_BYTES, "beyond the window"
         size = min(self.rng.randrange(150), self.wanted[task] - len(self.got[task]))
         chunk, start = buffer.unread(task) or (b"", 0)
         piece = bytes(chunk[start : start + size])
@@ -67,9 +52,7 @@ class Pipeline:
 
 
 def test_each_task_reads_the_input_once_and_in_order_over_a_lossy_link(monkeypatch):
-    monkeypatch.setattr(limits, "PARCEL_WINDOW_BYTES", 1200)
     monkeypatch.setattr(limits, "INPUT_WINDOW_BYTES", 800)
-    in_parcels = 0
     for seed in range(400):
         pipeline = Pipeline(random.Random(seed))
         pipeline.turn()
@@ -77,5 +60,3 @@ def test_each_task_reads_the_input_once_and_in_order_over_a_lossy_link(monkeypat
             assert pipeline.clock.now < 200, f"seed {seed} hangs"
             pipeline.clock.advance()
         assert pipeline.got == [pipeline.data[:size] for size in pipeline.wanted], seed
-        in_parcels += pipeline.opened
-    assert in_parcels > 100_000

@@ -68,7 +68,6 @@ class Viewer:
             self.process = self._fabric.start(*self._args, *more, stdout=out, stderr=err, env=self._env)
 
     def processes(self):
-        """A warm process may be doing the command's work."""
         found = []
         for process in self._fabric.processes():
             with contextlib.suppress(OSError):

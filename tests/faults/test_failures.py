@@ -76,7 +76,7 @@ def test_a_killed_daemon_returns_by_itself_and_the_task_never_notices(fabric, ro
     fabric.run("verify", step.strip())
 
 
-def test_a_flood_in_shared_memory_survives_killed_controllers_in_both_directions(fabric):
+def test_a_flood_survives_killed_controllers_in_both_directions(fabric):
     fabric.run("up", "--nodes", 1)
     piece = 12 * limits.MIB
     data = random.Random(0).randbytes(8 * piece)

@@ -25,11 +25,10 @@ def test_input_flows_on_when_a_task_or_a_whole_node_is_done_with_it(cluster):
     assert shown.split() == [hashlib.md5(data).hexdigest(), "-"] * 2
 
 
-@pytest.mark.parametrize("limit", ["", "ulimit -f 1;"], ids=["shared memory", "sockets only"])
-def test_a_file_reaches_every_task_from_where_the_caller_stopped(cluster, limit):
+def test_a_file_reaches_every_task_from_where_the_caller_stopped(cluster):
     data = os.urandom(24 * MIB + 1)
     (cluster.cwd / "data").write_bytes(b"header\n" + data)
-    shown = cluster.bash(f"{limit} {{ read header; srun -N2 -n3 md5sum; wc -c; }} <data").stdout.decode()
+    shown = cluster.bash("{ read header; srun -N2 -n3 md5sum; wc -c; } <data").stdout.decode()
     assert shown.split() == [hashlib.md5(data).hexdigest(), "-"] * 3 + ["0"]
 
 
@@ -132,7 +131,6 @@ def test_ctrl_z_stops_the_printing_and_gives_the_keys_back_until_fg(cluster, ter
     terminal.type(f"{STEPWIRE} srun sh -c '{script}'\n")
     terminal.expect("task-2")
     (srun,) = psutil.Process(terminal.shell.pid).children()
-    assert not any("zmq" in each.path for each in srun.memory_maps()), "not the quick path"
     terminal.type("\x1a")
     terminal.expect("Stopped")
     cluster.touch("go")
