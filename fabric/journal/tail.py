@@ -1,13 +1,13 @@
 """Finding the last lines of each task by following back links, at a cost that ignores the journal's size."""
 
-import heapq
 from collections.abc import Callable
 
 from msgspec import Struct
 
 from stepwire.fabric.journal.reader import END, Hole, JournalReader
+from stepwire.fabric.journal.walk import BackWalk, HoleVisit
 from stepwire.schemas import limits
-from stepwire.schemas.frames import Batch, Output
+from stepwire.schemas.frames import Output
 from stepwire.schemas.ids import is_file
 from stepwire.schemas.steps import StepState
 
@@ -36,13 +36,17 @@ class _Budget(Struct):
     size: int
 
 
-class _Walk:
+class _StreamTail:
     """One stream, read backwards. A line is chosen when its end is met, and then followed to its start."""
 
     def __init__(self, budget: _Budget, size: int) -> None:
         self.budget = budget
         self.start = size
         self.in_line = False
+
+    @property
+    def wants_more(self) -> bool:
+        return self.in_line or self.budget.lines > 0
 
     def take(self, frame: Output) -> bool:
         """Moves `start` back over the frame. False once the stream has given all that it may."""
@@ -82,48 +86,29 @@ def find_tail(
     state, end = reader.state_at(before)
     size_limit = lines * limits.LINE_BYTES if max_bytes is None else max_bytes
     budgets: dict[int, _Budget] = {}
-    walks: dict[int, _Walk] = {}
-    waiting: dict[int, set[int]] = {}
-    heap: list[int] = []
-
-    def visit(position: int, stream: int) -> None:
-        if position >= 0:
-            if position not in waiting:
-                heapq.heappush(heap, -position)
-            waiting.setdefault(position, set()).add(stream)
-
+    tails: dict[int, _StreamTail] = {}
     for stream, known in state.streams.items():
         if wanted is None or wanted(state, stream):
             budget = budgets.setdefault(
                 stream if is_file(stream) else stream >> 1, _Budget(lines, size_limit)
             )
-            walks[stream] = _Walk(budget, known.size)
-            visit(known.last_record if lines else -1, stream)
+            tails[stream] = _StreamTail(budget, known.size)
 
     positions: list[int] = []
     holes: dict[int, Hole] = {}
-    while heap:
-        position = -heapq.heappop(heap)
-        streams = {each for each in waiting.pop(position) if walks[each].in_line or walks[each].budget.lines}
-        found = reader.read(position, backwards=True) if streams else None
-        if isinstance(found, Hole):
-            earlier = reader.state_at(position)[0].streams
-            for stream in streams:
-                holes[stream] = found
-                walks[stream].in_line = False
-                walks[stream].start = earlier[stream].size if stream in earlier else 0
-                if stream in earlier and earlier[stream].last_record < position:
-                    visit(earlier[stream].last_record, stream)
-        elif found and isinstance(batch := found.content(), Batch):
-            positions.append(position)
-            outputs = [frame for frame in batch.frames if isinstance(frame, Output)]
-            links: dict[int, int] = {}
-            for frame, link in reversed(list(zip(outputs, found.links(), strict=False))):
-                if frame.stream in streams:
-                    links[frame.stream] = link
-                    if not walks[frame.stream].take(frame):
-                        streams.remove(frame.stream)
-            for stream in streams & links.keys():
-                if links[stream] < position:
-                    visit(links[stream], stream)
-    return Tail(state, end, positions[::-1], {stream: walk.start for stream, walk in walks.items()}, holes)
+    walk = BackWalk(reader, {stream: state.streams[stream].last_record for stream in tails if lines})
+    for visit in walk:
+        if isinstance(visit, HoleVisit):
+            for stream, size in visit.sizes.items():
+                if tails[stream].wants_more:
+                    holes[stream] = visit.hole
+                    tails[stream].in_line, tails[stream].start = False, size
+                else:
+                    walk.streams.remove(stream)
+        else:
+            if any(tails[frame.stream].wants_more for frame in visit.frames):
+                positions.append(visit.record.position)
+            for frame in visit.frames:
+                if frame.stream in walk.streams and not tails[frame.stream].take(frame):
+                    walk.streams.remove(frame.stream)
+    return Tail(state, end, positions[::-1], {stream: tail.start for stream, tail in tails.items()}, holes)

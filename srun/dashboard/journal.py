@@ -4,7 +4,6 @@ A line stands where its last byte arrived. All reading follows the streams' back
 costs no more for sharing its journal with a flood.
 """
 
-import heapq
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -12,22 +11,29 @@ from msgspec import Struct
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.reader import END, Hole, JournalReader
 from stepwire.fabric.journal.records import Record
+from stepwire.fabric.journal.walk import BackWalk, HoleVisit, frames_back, linked_outputs
 from stepwire.fabric.render.remarks import gap_text
 from stepwire.fabric.subscriber import Gap, Outages
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Batch, Output
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.steps import StepState, StreamState
+from stepwire.schemas.steps import StreamState
 
 Place = tuple[int, ...]
-"""Time, step, record, frame and line_run; then line and screen row. It orders all output of a job."""
+"""Orders all output of a job: time, step, record, frame and run of lines; then line and screen row.
+
+It is a plain tuple because panes merge and compare thousands for each screen. A shorter one comes before
+all that begin with it, so `FIRST` and `LAST` bound everything.
+"""
 
 FIRST: Place = (0,)
 LAST: Place = (END,)
 LINE_BYTES = 16 * limits.KIB
-_PASSAGE_BYTES = 16 * limits.KIB
+_RUN_BYTES = 16 * limits.KIB
 _LINE_RECORDS = 2048
 _KEPT_NOTICES = 256
+# In the frame's part of a place: where things that are no frame stand within their record.
+_RECORD_MARK, _BEFORE_FRAMES, _AFTER_FRAMES = -2, -1, END
 _CUT = "…".encode()
 
 
@@ -64,7 +70,6 @@ class StepJournal:
         """More than the state keeps, of those that came while we were looking."""
         self.abandoned = ""
         """Why a journal without an end record will get none."""
-        self._before_hole: tuple[int, dict[int, StreamState]] = (-1, {})
 
     def refresh(self) -> bool:
         """Brings the state up to date, skipping to the newest checkpoint. True if there was news."""
@@ -107,7 +112,7 @@ class StepJournal:
         for stop in self._walk(heads, floor):
             if stop.time_ns <= start[0]:
                 yield from reversed(self._line_runs(stop, sizes))
-            yield LineRun(self.place(stop.time_ns, stop.position, -2), self.key)
+            yield LineRun(self.place(stop.time_ns, stop.position, _RECORD_MARK), self.key)
 
     def forwards(self, streams: set[int], start: Place) -> Iterator[LineRun]:
         """From the moment of `start` to what is the end now."""
@@ -119,7 +124,7 @@ class StepJournal:
         ]
         floor = first
         for ceiling in [*starts, end]:
-            mark = LineRun(self.place(self.reader.time_at(floor), floor, -2), self.key)
+            mark = LineRun(self.place(self.reader.time_at(floor), floor, _RECORD_MARK), self.key)
             heads = newest
             if ceiling != end:
                 state, reached = self.reader.state_at(ceiling + 1)
@@ -135,7 +140,7 @@ class StepJournal:
                 stops.append(stop)
                 yield mark
             for stop in reversed(stops):
-                yield LineRun(self.place(stop.time_ns, stop.position, -2), self.key)
+                yield LineRun(self.place(stop.time_ns, stop.position, _RECORD_MARK), self.key)
                 yield from self._line_runs(stop, sizes)
             floor = ceiling
 
@@ -153,57 +158,33 @@ class StepJournal:
         reached = {stream: size for stream, (_, size) in heads.items()}
         outages = Outages(self.state.notices)
         before_gap: set[int] = set()
-        waiting: dict[int, set[int]] = {}
-        heap: list[int] = []
-
-        def visit(position: int, stream: int) -> None:
-            if position >= floor:
-                if position not in waiting:
-                    heapq.heappush(heap, -position)
-                waiting.setdefault(position, set()).add(stream)
-
-        for stream, (position, _) in heads.items():
-            visit(position, stream)
-        while heap:
-            position = -heapq.heappop(heap)
-            streams = waiting.pop(position)
-            found = self.reader.read(position, backwards=True)
+        for visit in BackWalk(self.reader, {stream: head[0] for stream, head in heads.items()}, floor):
             gaps = []
-            if isinstance(found, Hole):
-                if self._before_hole[0] != found.end:
-                    self._before_hole = found.end, self.reader.state_at(position)[0].streams
-                for stream in sorted(streams):
-                    earlier = self._before_hole[1].get(stream, StreamState())
+            if isinstance(visit, HoleVisit):
+                for stream, size in visit.sizes.items():
                     gaps.append(
-                        Gap(stream, earlier.size, reached[stream] - earlier.size, found.cause, found.detail)
+                        Gap(stream, size, reached[stream] - size, visit.hole.cause, visit.hole.detail)
                     )
-                    reached[stream] = earlier.size
-                    if earlier.last_record < position:
-                        visit(earlier.last_record, stream)
-                before_gap |= streams
-                yield _Stop(position, self.reader.time_at(found.end), gaps, set())
-            elif found:
-                links = {}
-                for frame, link in reversed(_outputs(found)):
-                    if frame.stream in streams:
-                        if (size := frame.offset + len(frame.data)) < reached[frame.stream]:
-                            gaps.append(outages.gap(frame.stream, size, reached[frame.stream]))
-                            before_gap.add(frame.stream)
-                        reached[frame.stream], links[frame.stream] = frame.offset, link
-                for stream, link in links.items():
-                    if link < 0 < reached[stream]:
-                        gaps.append(outages.gap(stream, 0, reached[stream]))
-                    elif link < position:
-                        visit(link, stream)
-                yield _Stop(position, found.time_ns, gaps, before_gap & streams, found)
-                before_gap -= streams
+                reached |= visit.sizes
+                before_gap |= visit.sizes.keys()
+                yield _Stop(visit.position, self.reader.time_at(visit.hole.end), gaps, set())
+                continue
+            for frame in visit.frames:
+                if (size := frame.offset + len(frame.data)) < reached[frame.stream]:
+                    gaps.append(outages.gap(frame.stream, size, reached[frame.stream]))
+                    before_gap.add(frame.stream)
+                reached[frame.stream] = frame.offset
+            gaps += [outages.gap(stream, 0, reached[stream]) for stream in visit.begun if reached[stream]]
+            record, streams = visit.record, {frame.stream for frame in visit.frames}
+            yield _Stop(record.position, record.time_ns, gaps, before_gap & streams, record)
+            before_gap -= streams
 
     def _line_runs(self, stop: _Stop, sizes: dict[int, int]) -> list[LineRun]:
         """`sizes` holds the streams that are wanted."""
         record = stop.record or (
             None if stop.gaps and not stop.before_gap else self.reader.read(stop.position)
         )
-        outputs = _outputs(record) if isinstance(record, Record) else []
+        outputs = linked_outputs(record) if isinstance(record, Record) else []
         line_runs = []
         gaps = stop.gaps
         if isinstance(record, Hole) and not gaps:
@@ -219,7 +200,7 @@ class StepJournal:
             data = bytes(frame.data)
             if not (shows_rest or b"\n" in data):
                 continue
-            runs, rest = _runs(self._line_start(outputs[: index + 1]) + data)
+            runs, rest = _runs(self._line_start(frame, stop.position) + data)
             for number, run in enumerate(runs):
                 place = self.place(stop.time_ns, stop.position, index, number)
                 line_runs.append(LineRun(place, self.key, frame.stream, run))
@@ -227,38 +208,25 @@ class StepJournal:
                 place = self.place(stop.time_ns, stop.position, index, len(runs))
                 line_runs.append(LineRun(place, self.key, frame.stream, rest, "", size if is_end else 0))
         for number, gap in enumerate(gaps):
-            place = self.place(stop.time_ns, stop.position, END if gap.offset else -1, number)
+            place = self.place(
+                stop.time_ns, stop.position, _AFTER_FRAMES if gap.offset else _BEFORE_FRAMES, number
+            )
             # The pane says whose it is, and has little room.
             text = gap_text(self.state, gap).rpartition(": gap of ")[2]
             line_runs.append(LineRun(place, self.key, gap.stream, f"gap of {text}".encode(), "gap"))
         return sorted(line_runs, key=lambda line_run: line_run.place)
 
-    def _line_start(self, outputs: list[tuple[Output, int]]) -> bytes:
-        """What came before the last of these frames in the same line."""
-        frame, link = outputs.pop()
-        start, offset = b"", frame.offset
-        for _ in range(_LINE_RECORDS):
-            for earlier, its_link in reversed(outputs):
-                if earlier.stream == frame.stream:
-                    if earlier.offset + len(earlier.data) != offset:
-                        return start
-                    _, line_end, text = bytes(earlier.data[-LINE_BYTES:]).rpartition(b"\n")
-                    start, offset, link = text + start, earlier.offset, its_link
-                    if line_end or b"\r" in start.rstrip(b"\r")[:-8]:
-                        return start
-                    if len(start) >= LINE_BYTES:
-                        return _CUT + start
-            found = self.reader.read(link, backwards=True) if link >= 0 else None
-            if not isinstance(found, Record):
-                return start
-            outputs = _outputs(found)
-        return _CUT + start
-
-
-def _outputs(record: Record) -> list[tuple[Output, int]]:
-    content: Batch | StepState = record.content()
-    frames = content.frames if isinstance(content, Batch) else []
-    return list(zip((frame for frame in frames if isinstance(frame, Output)), record.links(), strict=False))
+    def _line_start(self, frame: Output, position: int) -> bytes:
+        """What came before this frame, of the record at `position`, in the same line."""
+        start = b""
+        for count, earlier in enumerate(frames_back(self.reader, frame.stream, position, frame.offset), 1):
+            _, line_end, text = bytes(earlier.data[-LINE_BYTES:]).rpartition(b"\n")
+            start = text + start
+            if line_end or b"\r" in start.rstrip(b"\r")[:-8]:
+                break
+            if len(start) >= LINE_BYTES or count == _LINE_RECORDS:
+                return _CUT + start
+        return start
 
 
 def _runs(data: bytes) -> tuple[list[bytes], bytes]:
@@ -266,7 +234,7 @@ def _runs(data: bytes) -> tuple[list[bytes], bytes]:
     runs = []
     start, last = 0, data.rfind(b"\n")
     while start <= last:
-        stop = data.find(b"\n", min(start + _PASSAGE_BYTES, last))
+        stop = data.find(b"\n", min(start + _RUN_BYTES, last))
         runs.append(data[start:stop])
         start = stop + 1
     return runs, data[start:]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from stepwire.fabric import subscriber as viewing
 from stepwire.fabric.journal.reader import JournalReader
-from stepwire.fabric.journal.records import Record
+from stepwire.fabric.journal.walk import frames_back
 from stepwire.fabric.render.lines import whole_characters
 from stepwire.fabric.render.remarks import gap_text, remark_on
 from stepwire.schemas import frames, limits
@@ -36,26 +36,17 @@ class OpenLine(Struct):
 def read_back(reader: JournalReader, stream: int, known: StreamState, first: int, since_ns: int) -> OpenLine:
     """What a stream has after its last newline, but not before the offset `first`."""
     line = OpenLine(known.size, 0, bytearray(), time.monotonic())
-    position = known.last_record
-    while position >= 0 and line.offset > first and len(line.data) <= _MOST_HELD_BYTES:
-        record = reader.read(position, backwards=True)
-        if not (isinstance(record, Record) and isinstance(batch := record.content(), frames.Batch)):
+    for frame in frames_back(reader, stream, known.last_record, known.size):
+        if line.offset <= first or len(line.data) > _MOST_HELD_BYTES or frame.time_ns < since_ns:
             break
-        outputs = [frame for frame in batch.frames if isinstance(frame, frames.Output)]
-        position = -1
-        for frame, link in reversed(list(zip(outputs, record.links(), strict=False))):
-            if frame.stream == stream:
-                data = bytes(frame.data)
-                if frame.offset + len(data) != line.offset or frame.time_ns < since_ns:
-                    return line
-                cut = max(data.rfind(b"\n") + 1, first - frame.offset)
-                if cut < len(data):
-                    line.data[:0] = data[cut:]
-                    line.newest_ns = line.newest_ns or frame.time_ns
-                    line.offset, line.time_ns = frame.offset + cut, frame.time_ns
-                if cut:
-                    return line
-                position = link if link < record.position else -1
+        data = bytes(frame.data)
+        cut = max(data.rfind(b"\n") + 1, first - frame.offset)
+        if cut < len(data):
+            line.data[:0] = data[cut:]
+            line.newest_ns = line.newest_ns or frame.time_ns
+            line.offset, line.time_ns = frame.offset + cut, frame.time_ns
+        if cut:
+            break
     return line
 
 
