@@ -18,6 +18,7 @@ from stepwire.srun.api.threads import in_thread
 from stepwire.srun.reading import output
 from stepwire.srun.reading.events import Event, Frame, Gap, Line
 from stepwire.srun.reading.output import LogOptions
+from stepwire.srun.reading.targets import Name
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,7 +78,7 @@ class Logs(Generic[E]):
 
 @overload
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: Literal[False] = False,
     events: Literal[False] = False,
@@ -85,7 +86,7 @@ def logs(
 ) -> Logs[Line | Gap]: ...
 @overload
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: Literal[True],
     events: Literal[False] = False,
@@ -93,10 +94,10 @@ def logs(
 ) -> Logs[Frame | Gap]: ...
 @overload
 def logs(
-    job: int | str | None = None, *, frames: bool = False, events: bool, **options: "Unpack[LogOptions]"
+    job: Name = None, *, frames: bool = False, events: bool, **options: "Unpack[LogOptions]"
 ) -> Logs[Event]: ...
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: bool = False,
     events: bool = False,

@@ -33,12 +33,14 @@ class Job:
     """A handle on a job. Dropping it does not affect the job."""
 
     def __init__(self, id: int | str, backend: Backend | str | None = None) -> None:
-        """Text is looked up as an id, an array task such as 7_3, or a name."""
+        """Text is looked up as an id, an array task such as 7_3, a name, or a log file."""
         self._backend = choose_backend(backend) if backend is None or isinstance(backend, str) else backend
+        self._name = id
         if isinstance(id, str):
             from stepwire.srun.reading.targets import resolve
 
-            id = resolve(id, self._backend.name).job.id
+            found = resolve(id, self._backend.name)
+            id, self._backend = found.job.id, found.backend
         self.id: int = id
 
     def __repr__(self) -> str:
@@ -70,6 +72,8 @@ class Job:
         """`stepwire.logs` for this job, or its whole array."""
         from stepwire.srun.reading.output import logs
 
+        if self._backend.name == "file":
+            return logs(self._name, **options)
         options.setdefault("backend", self._backend.name)
         return logs(self.id, **options)
 

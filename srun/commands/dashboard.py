@@ -15,19 +15,19 @@ from stepwire.srun.views.completion import complete_target
 
 
 @click.command()
-@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.argument("target", metavar="[JOB[.STEP] | FILE...]", nargs=-1, shell_complete=complete_target)
 @click.option("--attempt", type=click.IntRange(min=0), help="Of a requeued job; 0 is the first.")
 @backend_option
-def dashboard(target: str | None, attempt: int | None, backend: str | None) -> int:
+def dashboard(target: tuple[str, ...], attempt: int | None, backend: str | None) -> int:
     """Watch a job with a pane per node, or pick one from a list.
 
     Press ? for the keys. Quitting leaves the job running.
     """
     if not (os.isatty(0) and os.isatty(1) and os.isatty(2)) or os.environ.get("TERM") == "dumb":
         raise UsageError("the dashboard needs a terminal: use `stepwire logs -f` in a pipe or script")
-    if target is None and attempt is not None:
+    if not target and attempt is not None:
         raise UsageError("--attempt needs a job: `stepwire dashboard JOB --attempt N`")
-    found = None if target is None else resolve(target, backend, attempt=attempt)
+    found = resolve(target, backend, attempt=attempt) if target else None
 
     from stepwire.srun.dashboard.app import Dashboard
 

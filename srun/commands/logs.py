@@ -15,7 +15,7 @@ from stepwire.srun.views.printing import print_frames
 
 
 @click.command()
-@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.argument("target", metavar="[JOB[.STEP] | FILE...]", nargs=-1, shell_complete=complete_target)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the step or the job has ended.")
 @click.option("-n", "--tail", type=click.IntRange(min=0), metavar="N", help="The last N lines of each task.")
 @click.option("--since", metavar="WHEN", help="From 30s or 1h30m ago, or from a time such as 14:05.")
@@ -40,7 +40,7 @@ from stepwire.srun.views.printing import print_frames
 @click.option("--cursor", help="Go on behind the --json object that had this cursor.")
 @backend_option
 def logs(
-    target: str | None,
+    target: tuple[str, ...],
     follow: bool,
     tail: int | None,
     since: str | None,
@@ -61,6 +61,7 @@ def logs(
     """Print the output of a step or a job, during or after it.
 
     JOB is an id, an array task such as 7_3, or a name. Without it, the latest job is shown.
+    FILE is any log file, or - for a pipe.
     """
     if fold and as_json:
         raise UsageError("--fold and --json cannot be combined: choose one")

@@ -7,7 +7,7 @@ import click
 
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
-from stepwire.schemas.errors import Malformed, NotFound
+from stepwire.schemas.errors import Malformed, NotFound, UsageError
 from stepwire.schemas.frames import HELPER_NOTICE, Notice, SourceLost
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.jobs import Job
@@ -88,6 +88,8 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
     Exits with 0 if every stream is whole, 1 if not, and 3 if all is whole so far but more may come.
     """
     found = resolve(target, backend, attempt=attempt)
+    if found.job.kind == "file":
+        raise UsageError(f"{found} is a file, which cannot tell whether lines are missing: name a job")
     results: set[int] = set()
     for job in found.jobs():
         # Asked first: the journals of a job that had ended by then must have their ends.

@@ -17,12 +17,14 @@ _WITHOUT_A_TERMINAL = (200, 40)
 
 
 @click.command()
-@click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
+@click.argument("target", metavar="[JOB[.STEP] | FILE...]", nargs=-1, shell_complete=complete_target)
 @click.option("--stacks", is_flag=True, help="Add the stacks of Python processes. Needs py-spy.")
 @click.option("--json", "as_json", is_flag=True, help="Every group and every frame, for programs.")
 @click.option("--attempt", type=click.IntRange(min=0), help="Of a requeued job; 0 is the first.")
 @backend_option
-def why(target: str | None, stacks: bool, as_json: bool, attempt: int | None, backend: str | None) -> None:
+def why(
+    target: tuple[str, ...], stacks: bool, as_json: bool, attempt: int | None, backend: str | None
+) -> None:
     """Show which tasks are silent, failed first or differ from the rest.
 
     Tasks that behave alike are folded, and the odd ones come first, marked *. Default: the latest job.

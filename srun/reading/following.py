@@ -10,6 +10,8 @@ from stepwire.fabric.subscriber import Delivery, Subscriber
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
+from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.reading.cursors import Cursor, Mark, Scope
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.targets import Target
@@ -39,6 +41,8 @@ class Following:
         self.scope = Scope(min(self.jobs), frames, selection.tail, selection.since_ns)
         self.marks: dict[StepKey, Mark] = {}
         self.unfinished: dict[StepKey, Subscriber] = {}
+        self.from_files: dict[int, FileJournals] = {}
+        """Of the jobs that are read from log files, which have neither times nor cursors."""
         self._resumed = cursor is not None
         if cursor:
             self._resume(cursor)
@@ -60,7 +64,11 @@ class Following:
             may_grow and target.step is None and target.job.kind in ("sbatch", "salloc")
         )
         """Whether the reader has to be told which step a line is from."""
-        if self.unfinished and not cursor and not (may_grow and self.several_steps):
+        if len(self.jobs) == len(self.from_files) == 1:
+            self.several_steps = self.from_files[target.job.id].several
+        if self.from_files:
+            self._check_files()
+        elif self.unfinished and not cursor and not (may_grow and self.several_steps):
             subject = f"{'job' if target.step is None else 'step'} {target}"
             selection.check(subject, [each.state for each in self.unfinished.values()])
 
@@ -80,7 +88,14 @@ class Following:
     def caught_up(self) -> bool:
         return self._watch.caught_up
 
+    def is_unlabelled(self, key: StepKey) -> bool:
+        """Whether the step holds the lines of a log file that belong to no known task."""
+        files = self.from_files.get(key.job)
+        return bool(files and not files.several and files.is_unlabelled(key))
+
     def step_name(self, key: StepKey) -> str:
+        if self.target.job.kind == "file":
+            return self.from_files[key.job].name_of(key)
         return f"{self.jobs[key.job].display_id}.{key.step_name}"
 
     def close(self) -> None:
@@ -93,6 +108,25 @@ class Following:
                 subscriber.finished = True
             if subscriber.finished:
                 del self.unfinished[key]
+
+    def _check_files(self) -> None:
+        states = [each.state for each in self.unfinished.values() if each.state.tasks]
+        if states and all(each.is_read_whole for each in self.from_files.values()):
+            self.selection.check(str(self.target), states)
+
+    def _open_files(self, job: Job) -> FileJournals | None:
+        if job.id not in self.from_files and (files := files_of(self.target.catalog, job.id)):
+            name, scope = files.inputs[0].name, self.scope
+            if scope.since_ns:
+                raise UsageError(f"{name} does not tell when its lines were written: use tail, not since")
+            if self._resumed:
+                raise UsageError(f"{name} is a file, which has no cursors: use tail instead")
+            if scope.tail is None or not self._opening:
+                files.cover_all(follow=self.follow)
+            else:
+                files.cover_tail(scope.tail, self.selection.tasks, follow=self.follow)
+            self.from_files[job.id] = files
+        return self.from_files.get(job.id)
 
     def _resume(self, cursor: Cursor) -> None:
         if cursor.scope.job != self.scope.job:
@@ -138,10 +172,14 @@ class Following:
 
     def _new_steps(self, job: Job, grows: bool) -> Iterator[Subscriber]:
         target = self.target
+        files = self._open_files(job)
         keys = [key for key in target.catalog.steps(job.id) if target.step in (None, key.step)]
+        if files and self.selection.tasks is not None and (len(keys) > 1 or grows):
+            keys = [key for key in keys if not self.is_unlabelled(key)]
         first = self._first_attempts.setdefault(job.id, max((key.attempt for key in keys), default=0))
         for key in keys:
             wanted = key.attempt == target.attempt if target.one_attempt else key.attempt >= first
+            wanted |= target.all_attempts
             if wanted and key in self.marks and self.marks[key].done:
                 self._seen.add(key)
             elif wanted and key not in self._seen:
@@ -167,7 +205,7 @@ class Following:
             subscriber = Subscriber(reader, tail, since_ns=scope.since_ns)
         else:
             subscriber = Subscriber(reader, mark.start, since_ns=scope.since_ns)
-        if not self.follow and self.jobs[key.job].active:
+        if not self.follow and self.jobs[key.job].active and key.job not in self.from_files:
             self._stops[key] = reader.state_at()[1]
         # A used reader keeps a block in memory, and a thousand steps may be waiting for their turn.
         subscriber.reader = self.target.catalog.reader(key)

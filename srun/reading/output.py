@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Generic, Literal, TypedDict, TypeVar, cast, overload
 
+from msgspec.structs import replace
+
 from stepwire.fabric.net.watch import LinkChange
 from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas import limits
@@ -13,11 +15,11 @@ from stepwire.schemas.errors import UnknownOption, UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.steps import StepState
 from stepwire.srun.reading.cursors import CursorWriter, parse_cursor
-from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, OfStream
+from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, OfStream, TaskExit
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.selection import Moment, Names, Selection, Tasks, select
 from stepwire.srun.reading.splitting import Splitter
-from stepwire.srun.reading.targets import Target, resolve
+from stepwire.srun.reading.targets import Attempt, Name, Target, resolve
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +32,7 @@ class LogOptions(TypedDict, total=False):
     """The keywords of `logs`."""
 
     step: int | str | None
-    attempt: int | None
+    attempt: Attempt
     task: Tasks | None
     node: Names | None
     stream: Names | None
@@ -102,7 +104,7 @@ class Reading:
         self._held_bytes += splitter.held_bytes
 
     def _cursor(self, key: StepKey | None) -> str:
-        return self._writer.write(key) if self._writer else ""
+        return self._writer.write(key) if self._writer and not self.feed.from_files else ""
 
     def _advance(self, key: StepKey, events: Iterator[Event]) -> Iterator[Event]:
         """Every change to a splitter goes through here."""
@@ -110,7 +112,7 @@ class Reading:
         before = splitter.held_bytes
         if self._writer:
             self._writer.moved(key)
-        yield from events
+        yield from map(_without_time, events) if self._writer and key.job in self.feed.from_files else events
         self._held_bytes += splitter.held_bytes - before
 
     def _unfinished(self) -> list[tuple[StepKey, int]]:
@@ -129,6 +131,11 @@ class Reading:
         for key, stream in self._unfinished():
             if self._splitters[key].unfinished[stream].held_since <= moment:
                 yield from self._advance(key, self._splitters[key].release(stream))
+
+
+def _without_time(event: Event) -> Event:
+    """For programs. The times in a log file's journal only keep its lines in order."""
+    return replace(event, time_ns=0) if isinstance(event, Line | Frame | TaskExit) else event
 
 
 class Logs(Generic[E]):
@@ -165,7 +172,7 @@ class Logs(Generic[E]):
         self.close()
 
 
-def open_logs(job: int | str | None, frames: bool, events: bool, options: LogOptions) -> Logs[Event]:
+def open_logs(job: Name, frames: bool, events: bool, options: LogOptions) -> Logs[Event]:
     known = [*LogOptions.__annotations__, "frames", "events"]
     for name in options:
         if name not in known:
@@ -193,7 +200,7 @@ def open_logs(job: int | str | None, frames: bool, events: bool, options: LogOpt
 
 @overload
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: Literal[False] = False,
     events: Literal[False] = False,
@@ -201,7 +208,7 @@ def logs(
 ) -> Logs[Line | Gap]: ...
 @overload
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: Literal[True],
     events: Literal[False] = False,
@@ -209,10 +216,10 @@ def logs(
 ) -> Logs[Frame | Gap]: ...
 @overload
 def logs(
-    job: int | str | None = None, *, frames: bool = False, events: bool, **options: "Unpack[LogOptions]"
+    job: Name = None, *, frames: bool = False, events: bool, **options: "Unpack[LogOptions]"
 ) -> Logs[Event]: ...
 def logs(
-    job: int | str | None = None,
+    job: Name = None,
     *,
     frames: bool = False,
     events: bool = False,
@@ -221,7 +228,8 @@ def logs(
     """The output of a job, during or after it: a Line for each line, and a Gap where bytes are missing.
 
     job: an id, "12.0", "7_3" or a name. None is the latest job, and an array's id means all of its tasks.
-    step, attempt: one step (a number or "batch"); one attempt of a requeued job, 0 being the first.
+         A path, or a list of paths, names log files; their events have 0 for a time, and no cursor.
+    step, attempt: one step (a number or "batch"); one attempt of a requeued job, 0 being the first, or "all".
     task, node, stream: one, a list, or text such as "0,2-3", "n[1-4]" and "stdout,file".
     tail: start with the last so many lines of each task.
     since: start at a datetime, or a timedelta ago.

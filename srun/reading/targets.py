@@ -1,9 +1,12 @@
-"""Naming a job or a step: 12, 12.0, 12.batch, 7_3, a job's name, or nothing for the latest job."""
+"""Naming what to read: 12, 12.0, 12.batch, 7_3, a job's name, log files, or nothing for the latest job."""
 
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
@@ -12,10 +15,15 @@ from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import backend_called, choose_backend
+from stepwire.srun.backends.files import FileBackend
+from stepwire.srun.logfiles.catalog import FILES_JOB, files_of
 from stepwire.srun.site import in_real_job
 
 _BY_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,9}))?(?:\.([0-9]{1,9}|batch))?")
 _WITH_STEP = re.compile(r"(.+)\.([0-9]{1,9}|batch)", re.DOTALL)
+
+Name = str | int | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Attempt = int | Literal["all"] | None
 
 
 class Target(Struct, frozen=True):
@@ -29,8 +37,11 @@ class Target(Struct, frozen=True):
     """The attempt was asked for, so later ones are not meant."""
     whole_array: bool = False
     """An array was named, not one of its tasks. Viewers of a single job take `job`."""
+    all_attempts: bool = False
 
     def __str__(self) -> str:
+        if self.job.kind == "file":
+            return self.job.name
         return str(self.job.id if self.step is None else StepKey(self.job.id, self.step))
 
     def jobs(self, known: Collection[int] = ()) -> list[Job]:
@@ -58,7 +69,8 @@ class Target(Struct, frozen=True):
     def steps(self) -> list[StepKey]:
         """The steps that exist now."""
         keys = self.catalog.steps(self.job.id)
-        return [key for key in keys if key.attempt == self.attempt and self.step in (None, key.step)]
+        keys = [key for key in keys if self.all_attempts or key.attempt == self.attempt]
+        return [key for key in keys if self.step in (None, key.step)]
 
     def single_step(self) -> StepKey:
         """The step named, or else the job's newest."""
@@ -76,19 +88,50 @@ def parse_step(step: int | str) -> int:
 
 
 def resolve(
-    target: str | int | None,
+    target: Name,
     backend: str | None = None,
     *,
     step: int | str | None = None,
-    attempt: int | None = None,
+    attempt: Attempt = None,
     to_come: bool = False,
 ) -> Target:
     """Raises NotFound for a job, step or attempt that is not there. The default attempt is the latest.
 
-    With `to_come`, a job that has not ended need not have the step yet.
+    With `to_come`, a job that has not ended need not have the step yet. A job's name wins over a file's,
+    because jobs are named after their scripts.
     """
-    if attempt is not None and type(attempt) is not int:
-        raise UsageError(f"{attempt!r} is not an attempt: give its number, counting from 0")
+    if attempt not in (None, "all") and type(attempt) is not int:
+        raise UsageError(f"{attempt!r} is not an attempt: give its number, counting from 0, or all")
+    if isinstance(target, Sequence) and not isinstance(target, str) and len(target) < 2:
+        target = target[0] if target else None
+    if not isinstance(target, str | int | None):
+        return _files(list(target) if isinstance(target, Sequence) else [target], step, attempt)
+    is_file = isinstance(target, str) and not _BY_ID.fullmatch(target) and _is_log(target)
+    if target == "-" or (is_file and "/" in str(target)):
+        return _files([str(target)], step, attempt)
+    try:
+        found = _job(target, backend, step, None if attempt == "all" else attempt, to_come)
+    except NotFound:
+        if not is_file:
+            raise
+        return _files([str(target)], step, attempt)
+    return replace(found, all_attempts=attempt == "all")
+
+
+def _is_log(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isdir(path)
+
+
+def _files(paths: Sequence[str | os.PathLike[str]], step: int | str | None, attempt: Attempt) -> Target:
+    if step is not None or attempt not in (None, 0, "all"):
+        raise UsageError("a log file does not tell steps or attempts apart: leave that option out")
+    backend = FileBackend([os.fsencode(path) for path in paths])
+    return Target(backend, backend.catalog(), backend.job(FILES_JOB), None, 0)
+
+
+def _job(
+    target: str | int | None, backend: str | None, step: int | str | None, attempt: int | None, to_come: bool
+) -> Target:
     chosen = choose_backend(backend)
     if backend is None and chosen.name == "slurm" and not _BY_ID.fullmatch(str(target)) and not in_real_job():
         # What `tap` publishes outside a job is on the local fabric, and may be the latest.
@@ -131,7 +174,8 @@ def _resolve(
     number = None if step is None else parse_step(step)
     if number is not None and job.active:
         catalog.await_step(job.id, number)
-    keys = catalog.steps(job.id)
+    # Files are not read before the reader has said how much of them it wants.
+    keys = [] if files_of(catalog, job.id) else catalog.steps(job.id)
     latest = max([job.attempt, *(key.attempt for key in keys)])
     if attempt is not None and not 0 <= attempt <= latest:
         raise NotFound(f"job {job.id} has no attempt {attempt}: its attempts are 0-{latest}")
@@ -170,5 +214,5 @@ def _find(catalog: Catalog, text: str) -> tuple[Job, str | None]:
     if split and by_prefix:
         return by_prefix, split[2]
     if not text:
-        raise NotFound("there is no job yet: start one with `stepwire srun`")
-    raise NotFound(f"no job has the id or name {printable(text[:200])}: `stepwire sacct` lists the jobs")
+        raise NotFound("there is no job yet: start one with `stepwire srun`, or name a log file")
+    raise NotFound(f"there is no job or file called {printable(text[:200])}: `stepwire jobs` lists the jobs")

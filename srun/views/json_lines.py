@@ -14,7 +14,9 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 @lru_cache(maxsize=16)
-def _time(time_ns: int) -> str:
+def _time(time_ns: int) -> str | None:
+    if not time_ns:
+        return None  # a log file has no times
     return f"{(_EPOCH + timedelta(microseconds=max(0, time_ns) // 1000)).isoformat(timespec='microseconds')}Z"
 
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from stepwire.fabric.render.labels import SLURM_LABEL, Labels, clock_text
+from stepwire.schemas.errors import UsageError
 from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
 from stepwire.srun.reading.following import Following
@@ -22,6 +23,8 @@ class Style(Struct, frozen=True, kw_only=True):
 
 def has_one_author(feed: Following, state: StepState) -> bool:
     tasks = feed.selection.tasks
+    if state.info.key.job in feed.from_files:
+        return False  # its lines without a label are in another step
     return not feed.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
 
 
@@ -36,6 +39,8 @@ class Labeller:
 
     def __call__(self, state: StepState, stream: int, time_ns: int) -> bytes:
         feed, label = self._feed, b""
+        if state.info.key.job in feed.from_files:
+            return self._of_log_file(state, stream)
         if is_file(stream) or not (self._automatic and has_one_author(feed, state)):
             label = self._labels(state, stream, time_ns)
         if label and feed.several_steps:
@@ -43,3 +48,15 @@ class Labeller:
         if self._coloured[is_stderr(stream)]:
             label = painted(label, state.node_of(stream))
         return f"{clock_text(time_ns)} ".encode() + label if self._style.timestamps else label
+
+    def _of_log_file(self, state: StepState, stream: int) -> bytes:
+        feed, key = self._feed, state.info.key
+        if self._style.timestamps or "{time" in (self._style.label_format or ""):
+            raise UsageError("a log file does not tell when its lines were written: leave the times out")
+        label = self._labels(state, stream, 0)
+        if label and feed.from_files[key.job].is_unlabelled(key):
+            name = state.node_of(stream) or (feed.several_steps and feed.jobs[key.job].display_id)
+            label = f"{name}: ".encode() if name else b""
+        elif label and feed.several_steps:
+            label = f"{feed.step_name(key)} ".encode() + label
+        return painted(label, state.node_of(stream)) if label and self._coloured[is_stderr(stream)] else label

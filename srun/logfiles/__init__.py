@@ -1,0 +1,1 @@
+"""Log files that were written without Stepwire, made to read like journals."""

@@ -1,0 +1,165 @@
+"""The labels that launchers put before lines, read as tasks, nodes and streams. No I/O."""
+
+import re
+import signal
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from operator import itemgetter
+
+from msgspec import Struct
+
+from stepwire.schemas import limits
+from stepwire.schemas.errors import UsageError
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import STDERR, STDOUT
+from stepwire.schemas.ranks import parse_ranks
+
+_COLOURS = rb"(?:\x1b\[[0-9;]*m)*"
+_SAMPLE_BYTES = 64 * limits.KIB
+_LONGEST_ROW_OF_TASKS = 64
+_SRUN_PIECE_BYTES = 1024
+_KNOWN_LABELS = 4 * limits.TASKS
+_COUNTED_THING = rb"(?:step|epoch|iter|iteration|batch|layer|fold|run|test|trial|rank|task|python|sha|md)"
+_SRUN_EXIT = re.compile(rb"^srun: error: ([\w.-]+): tasks? ([0-9][0-9,-]*): (.+)$", re.MULTILINE)
+_SIGNALS = {signal.strsignal(each): int(each) for each in signal.Signals} | {"Out Of Memory": 9}
+
+
+class Author(Struct, frozen=True):
+    task: int
+    node: str = ""
+    channel: int | None = None
+    """None if the label does not say."""
+
+
+class _Form:
+    def __init__(self, label: bytes, sign: bytes, *, removed: bool = True) -> None:
+        """No line has the label unless the text contains `sign`, which is much faster to look for."""
+        self.sign = sign
+        self.removed = removed
+        self.label = re.compile(rb"^" + _COLOURS + label, re.MULTILINE)
+        anonymous = re.sub(rb"\(\?P<\w+>", b"(?:", label)
+        self.lines = re.compile(rb"(%s%s|)(.*\n|.+)" % (_COLOURS, anonymous))
+
+    def is_in(self, text: bytes) -> bool:
+        return self.sign in text and bool(self.label.search(text))
+
+
+_SRUN = _Form(rb"(?P<padded> {0,4}(?P<task>0|[1-9][0-9]{0,4})):(?: |(?=\n))", b": ")
+_OPEN_MPI = _Form(
+    rb"\[[\w.@-]+,(?P<task>[0-9]{1,5})\](?:\[(?P<node>[\w.-]+):[0-9]+\])?<(?P<channel>std[a-z]{3,4})>: ?",
+    b"]<std",
+)
+_HOST = _Form(
+    rb"(?P<node>localhost|[0-9]{1,3}(?:\.[0-9]{1,3}){3}|(?!" + _COUNTED_THING + rb"[-_]?[0-9])"
+    rb"[a-z][a-z_-]{0,60}[0-9][a-z0-9_-]{0,60}(?:\.(?!(?:py|sh|so|c|cc|cpp|h):)[a-z0-9-]+)*):(?: |(?=\n))",
+    b": ",
+)
+_RAY = _Form(
+    rb"\((?P<process>raylet|[^\n]{0,100}?pid=[0-9]+)(?:, ip=(?P<node>[0-9a-f.:]+))?\)" + _COLOURS + b" ?",
+    b"pid=",
+)
+# These stay in the line, as they do in a journal, since one task may hold many ranks.
+_TORCH = _Form(
+    rb"(?:(?:\[default[0-9]+\]: ?)?\[rank(?P<task>[0-9]{1,5})\]:|\[default(?P<local>[0-9]{1,5})\]:)",
+    b"]:",
+    removed=False,
+)
+
+
+def _sample(text: bytes) -> bytes:
+    if len(text) <= 2 * _SAMPLE_BYTES:
+        return text
+    return text[: text.rfind(b"\n", 0, _SAMPLE_BYTES) + 1] + text[text.find(b"\n", -_SAMPLE_BYTES) + 1 :]
+
+
+def _has_srun_labels(sample: bytes) -> bool:
+    """A loop's counter, a numbered list and the frames of a stack look much the same."""
+    labels = _SRUN.label.findall(sample)
+    tasks = [int(task) for _, task in labels]
+    if not tasks:
+        return False
+    most_lines = 2 * len(tasks) >= len(re.findall(rb"(?m)^.", sample))
+    if len(tasks) > 1 and all(after > before for before, after in pairwise(tasks)):
+        if len(tasks) > _LONGEST_ROW_OF_TASKS or not (most_lines or 0 in tasks):
+            return False
+    width = min(len(padded) for padded, _ in labels)
+    return most_lines or (0 in tasks and width <= len(str(max(tasks)))) or bool(_SRUN_EXIT.search(sample))
+
+
+def _has_host_labels(sample: bytes) -> bool:
+    hosts = _HOST.label.findall(sample)
+    most_lines = 2 * len(hosts) > len(re.findall(rb"(?m)^.", sample))
+    distinct = len(set(hosts))
+    return (most_lines and distinct <= _LONGEST_ROW_OF_TASKS) or 1 < distinct <= len(hosts) / 3
+
+
+class LabelReader:
+    """Of one job's files. Where launchers are nested, the outermost label names the task."""
+
+    def __init__(self) -> None:
+        self._form: _Form | None = None
+        self._authors: dict[bytes, Author | None] = {}
+        self._numbers: dict[tuple[bytes, bytes], int] = {}
+
+    def learn(self, text: bytes) -> None:
+        """Settles which form the labels have, if this text shows it."""
+        if self._form not in (None, _TORCH):
+            return
+        sample = _sample(text)
+        if _OPEN_MPI.is_in(text):
+            self._form = _OPEN_MPI
+        elif _has_srun_labels(sample):
+            self._form = _SRUN
+        elif _has_host_labels(sample):
+            self._form = _HOST
+        elif _RAY.is_in(text):
+            self._form = _RAY
+        elif _TORCH.is_in(text):
+            self._form = _TORCH
+
+    def split(self, text: bytes) -> Iterator[tuple[Author | None, bytes]]:
+        """Runs of lines that have the same label, or none."""
+        form = self._form
+        if form is None:
+            yield None, text
+            return
+        for label, run in groupby(form.lines.findall(text), itemgetter(0)):
+            author = self._author(form, label) if label else None
+            if not (author and form.removed):
+                yield author, b"".join([label + line for _, line in run])
+            elif form is _SRUN:  # it has cut long lines into pieces, each with a newline
+                yield author, b"".join([line[:-1] if _is_piece(line) else line for _, line in run])
+            else:
+                yield author, b"".join([line for _, line in run])
+
+    def exits(self, text: bytes) -> Iterator[tuple[Author, Exit]]:
+        """What srun says of its tasks in lines without a label."""
+        for node, tasks, how in _SRUN_EXIT.findall(text) if self._form is _SRUN else ():
+            words = how.decode(errors="replace").removesuffix(" (core dumped)")
+            code = re.fullmatch(r"Exited with exit code ([0-9]{1,3})", words)
+            if code or words in _SIGNALS:
+                exit = Exit(code=int(code[1])) if code else Exit(signal=_SIGNALS[words])
+                try:
+                    numbers = parse_ranks(tasks.decode())
+                except UsageError:
+                    continue
+                yield from ((Author(task, node.decode()), exit) for task in numbers)
+
+    def _author(self, form: _Form, label: bytes) -> Author | None:
+        if label not in self._authors and len(self._authors) < _KNOWN_LABELS:
+            match = form.label.match(label + b"\n")
+            assert match
+            said = {name: value for name, value in match.groupdict().items() if value}
+            node = said.get("node", b"")
+            if number := said.get("task", said.get("local")):
+                task = int(number)
+            else:  # hosts and processes are numbered as they appear
+                process = said.get("process", b"").rpartition(b"pid=")[2]
+                task = self._numbers.setdefault((node, process), len(self._numbers))
+            channel = None if "channel" not in said else STDOUT if said["channel"] == b"stdout" else STDERR
+            self._authors[label] = Author(task, node.decode(), channel) if task < limits.TASKS else None
+        return self._authors.get(label)
+
+
+def _is_piece(line: bytes) -> bool:
+    return len(line) == _SRUN_PIECE_BYTES + 1 and line.endswith(b"\n")
