@@ -1,0 +1,26 @@
+"""The samples of all that a feed delivers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from stepwire.fabric.render.remarks import gap_text
+from stepwire.fabric.subscriber import Delivery, Gap
+from stepwire.schemas.frames import Output
+from stepwire.srun.progress.scanning import Sample, SampleScanner
+from stepwire.srun.reading.following import Following
+
+
+def samples_of(feed: Following, on_gap: Callable[[str], None]) -> Iterator[Sample]:
+    scanner = SampleScanner()
+    with closing(feed):
+        for news in feed:
+            if not isinstance(news, Delivery):
+                continue
+            state = news.state
+            for item in news.items:
+                if isinstance(item, Output) and feed.selection.covers(state, item.stream):
+                    yield from scanner.feed(state.info.key, item)
+                elif isinstance(item, Gap) and feed.selection.covers(state, item.stream):
+                    scanner.skip(state.info.key, item.stream)
+                    on_gap(gap_text(state, item))
+    yield from scanner.finish()
