@@ -16,6 +16,7 @@ _OWN = {
     "forward": "forward",
     "dashboard": "dashboard",
     "why": "why",
+    "metrics": "metrics",
     "verify": "verify",
     "tap": "tap",
     "agent": "agent",

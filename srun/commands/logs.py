@@ -1,5 +1,7 @@
 """stepwire logs"""
 
+import os
+
 import click
 
 from stepwire.schemas.errors import UsageError
@@ -35,6 +37,11 @@ from stepwire.srun.views.printing import print_frames
 @click.option(
     "--color", type=click.Choice(["auto", "always", "never"]), default="auto", help="Colour by node."
 )
+@click.option(
+    "--clean/--no-clean",
+    default=None,
+    help="Drop colours, and give a bar's last state. Default: on a terminal, with --tail or --grep.",
+)
 @click.option("--fold", is_flag=True, help="Print equal lines once, with their tasks.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each line or event.")
 @click.option("--cursor", help="Go on behind the --json object that had this cursor.")
@@ -53,6 +60,7 @@ def logs(
     label_format: str | None,
     timestamps: bool,
     color: str,
+    clean: bool | None,
     fold: bool,
     as_json: bool,
     cursor: str | None,
@@ -71,11 +79,16 @@ def logs(
         task=task or None, node=node or None, stream=stream or None, tail=tail, since=since, grep=grep
     )
     by_line = fold or as_json or grep is not None
+    if clean and (fold or as_json):
+        raise UsageError("--clean cannot be combined with --fold or --json: choose one")
+    if clean is None:
+        clean = os.isatty(1) and (tail is not None or grep is not None) and not (fold or as_json)
     style = Style(
         label=label,
         label_format=label_format and parse_label_format(label_format),
         timestamps=timestamps,
         colour=color,
+        clean=clean,
         errors_on_stdout=by_line or bool(stream),
     )
     found = resolve(target, backend, attempt=attempt, to_come=follow)
@@ -84,7 +97,7 @@ def logs(
         click.echo(
             f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
         )
-    if not by_line:
+    if clean or not by_line:
         print_frames(Following(found, selection, follow=follow), style)
         return
     from stepwire.srun.reading.output import Reading

@@ -19,6 +19,7 @@ class Style(Struct, frozen=True, kw_only=True):
     timestamps: bool = False
     colour: str = "auto"
     errors_on_stdout: bool = False
+    clean: bool = False
 
 
 def has_one_author(feed: Following, state: StepState) -> bool:

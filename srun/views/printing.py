@@ -10,16 +10,21 @@ from stepwire.schemas.ids import is_file, is_stderr
 from stepwire.schemas.steps import StepState
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe
 from stepwire.srun.reading.following import Following
+from stepwire.srun.views.clean import CleanSink
 from stepwire.srun.views.labelling import Labeller, Style, has_one_author
 
 
 def print_frames(feed: Following, style: Style) -> None:
     screen = Screen(die_of_broken_pipe)
+    stdout, stderr = (
+        CleanSink(sink, feed.selection.pattern, feed.follow) if style.clean else sink
+        for sink in (screen.stdout, screen.stderr)
+    )
 
     def route(state: StepState, stream: int) -> Sink | None:
         if not feed.selection.covers(state, stream):
             return None
-        return screen.stderr if is_stderr(stream) and not style.errors_on_stdout else screen.stdout
+        return stderr if is_stderr(stream) and not style.errors_on_stdout else stdout
 
     printer = Printer(
         route,
@@ -28,7 +33,7 @@ def print_frames(feed: Following, style: Style) -> None:
         lone=lambda state, stream: not is_file(stream) and has_one_author(feed, state),
         live=feed.follow,
     )
-    with closing(feed), closing(screen):
+    with closing(feed), closing(screen), closing(stderr), closing(stdout):
         for news in feed:
             if isinstance(news, LinkChange):
                 screen.say(f"stepwire: {news.text}")
