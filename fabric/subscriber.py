@@ -226,7 +226,9 @@ class Subscriber:
                     # The journal lost its end after we had read it, and the source has sent that again.
                     if seen >= len(frame.data):
                         continue
-                    frame = Output(frame.stream, frame.offset + seen, frame.time_ns, frame.data[seen:])
+                    frame = Output(
+                        frame.stream, frame.offset + seen, frame.time_ns, frame.data[seen:], frame.rank
+                    )
             elif isinstance(frame, StreamEnded):
                 self._expect(frame.stream, frame.size, items)
             items.append(frame)
@@ -341,6 +343,12 @@ class Subscriber:
                     self._shown[frame.stream] = frame.offset + len(frame.data)
                     if frame.time_ns >= self._since_ns:
                         items.append(
-                            Output(frame.stream, frame.offset + skip, frame.time_ns, frame.data[skip:])
+                            Output(
+                                frame.stream,
+                                frame.offset + skip,
+                                frame.time_ns,
+                                frame.data[skip:],
+                                frame.rank,
+                            )
                         )
         return Delivery(self.state, position, found.end, found.time_ns, items, batch.source)

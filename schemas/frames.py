@@ -47,6 +47,8 @@ class Output(_Frame, tag=0):
     offset: int
     time_ns: int
     data: memoryview
+    rank: int | None = None
+    """The worker that wrote them, if the task is a launcher such as torchrun."""
 
 
 class SourceJoined(_Frame, tag=1):
@@ -78,6 +80,16 @@ class TaskExited(_Frame, tag=4):
     time_ns: int
 
 
+class WorkerChanged(_Frame, tag=12):
+    """A worker that the task has launched has started or `ended`. Its exit is not always known."""
+
+    task: int
+    rank: int
+    time_ns: int
+    ended: bool = False
+    exit: Exit | None = None
+
+
 class SourceDone(_Frame, tag=5):
     """A publisher's last frame."""
 
@@ -102,7 +114,17 @@ class Notice(_Frame, tag=7):
     tasks: list[int] = []
 
 
-Frame = Output | SourceJoined | FileNamed | StreamEnded | TaskExited | SourceDone | SourceLost | Notice
+Frame = (
+    Output
+    | SourceJoined
+    | FileNamed
+    | StreamEnded
+    | TaskExited
+    | WorkerChanged
+    | SourceDone
+    | SourceLost
+    | Notice
+)
 
 
 class Batch(Struct, array_like=True, tag=100):

@@ -45,5 +45,11 @@ class TaskProbe(Struct, frozen=True, kw_only=True):
     activity: str
     """computing, sleeping, stopped, disk, back-pressure or gone."""
     stacks: list[list[str]] = []
-    """For each Python process of the task, its frames, innermost first."""
+    """For each process of the task, the main one first, its frames, innermost first."""
     stack_error: str = ""
+    samples: list[list[str]] = []
+    """The main process's frames at several moments over a few seconds, oldest first."""
+    workers: "list[TaskProbe]" = []
+    """If the task is a launcher such as torchrun: the same for each of its workers."""
+    rank: int | None = None
+    """Of a worker."""

@@ -39,6 +39,15 @@ class TaskState(Struct, array_like=True, gc=False):
     """By the collector's clock."""
 
 
+class WorkerState(Struct, array_like=True, gc=False):
+    """The newest process of this rank. Times are by the node's clock."""
+
+    task: int
+    started_ns: int
+    ended_ns: int = 0
+    exit: Exit | None = None
+
+
 class SourceState(Struct, array_like=True, gc=False):
     node: str = ""
     joined_ns: int = 0
@@ -73,6 +82,8 @@ class StepState(Struct, array_like=True, tag=103):
     outcome: Outcome | None = None
     reported: int = 0
     """The number of the last batch that the step's srun has had recorded."""
+    workers: dict[int, WorkerState] = {}
+    """By global rank, where tasks are launchers such as torchrun."""
 
     def source_of(self, stream: int) -> int | None:
         task = task_of(stream)

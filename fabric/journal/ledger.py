@@ -14,9 +14,18 @@ from stepwire.schemas.frames import (
     SourceLost,
     StreamEnded,
     TaskExited,
+    WorkerChanged,
 )
 from stepwire.schemas.ids import COLLECTOR, STDERR, index_of_file, is_file, source_of_file, task_stream
-from stepwire.schemas.steps import Placement, SourceState, StepInfo, StepState, StreamState, TaskState
+from stepwire.schemas.steps import (
+    Placement,
+    SourceState,
+    StepInfo,
+    StepState,
+    StreamState,
+    TaskState,
+    WorkerState,
+)
 
 _KEPT_NOTICES = 16
 
@@ -61,6 +70,9 @@ def may_send(state: StepState, batch: Batch) -> bool:
         elif isinstance(frame, TaskExited):
             stream = task_stream(frame.task, STDERR)
             allowed = 0 <= frame.task < state.info.task_count and _owns(state, source, stream, joining)
+        elif isinstance(frame, WorkerChanged):
+            stream = task_stream(frame.task, STDERR)
+            allowed = 0 <= frame.rank < limits.TASKS and _owns(state, source, stream, joining)
         elif isinstance(frame, SourceJoined):
             joining = set(frame.tasks)
             allowed = state.sources[source].node in ("", frame.node) and all(
@@ -109,6 +121,12 @@ def apply_frame(state: StepState, source: int, frame: Frame, position: int, time
         state.sources[source].joined_ns = time_ns
         for task in frame.tasks:
             state.tasks.setdefault(task, TaskState(source))
+    elif isinstance(frame, WorkerChanged):
+        worker = state.workers.get(frame.rank)
+        if not frame.ended:
+            state.workers[frame.rank] = WorkerState(frame.task, frame.time_ns)
+        elif worker and worker.task == frame.task:
+            worker.ended_ns, worker.exit = frame.time_ns, frame.exit
     elif isinstance(frame, FileNamed):
         stream = stream_state(state, frame.stream)
         stream.path = frame.path

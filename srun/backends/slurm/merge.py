@@ -33,7 +33,7 @@ class Merge:
                 if source == COLLECTOR or skip >= len(item.data):
                     continue
                 if skip:
-                    item = Output(item.stream, item.offset + skip, item.time_ns, item.data[skip:])
+                    item = Output(item.stream, item.offset + skip, item.time_ns, item.data[skip:], item.rank)
                 ledger.stream_state(self.state, item.stream).size = item.offset + len(item.data)
             elif isinstance(item, Gap):
                 if item.size is None or item.offset + item.size <= self._shown(item.stream):
