@@ -1,0 +1,1 @@
+"""The watchdog's errands: what it does about an event, outside the hub."""

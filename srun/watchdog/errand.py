@@ -1,0 +1,162 @@
+"""One errand of the watchdog: explain the event to the hooks, then do what --on-hang asks."""
+
+import io
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+import msgspec
+
+from stepwire.fabric.net.sockets import new_token
+from stepwire.schemas import wire
+from stepwire.schemas.errands import ERRAND_SECONDS, Errand, Remark
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.evidence import saved_evidence
+from stepwire.schemas.ids import BATCH
+from stepwire.schemas.messages import Done, Requeue
+from stepwire.schemas.steps import StepState
+from stepwire.schemas.text import printable
+from stepwire.srun.backends.base import Backend
+from stepwire.srun.backends.choice import backend_called
+from stepwire.srun.progress.journals import frames_between, recent_progress
+from stepwire.srun.progress.scanning import SampleScanner
+from stepwire.srun.progress.series import RunProgress
+from stepwire.srun.watchdog.hooks import run_hook
+
+MOST_REQUEUES = 3
+_JOURNAL_SECONDS = 10.0
+_SEARCHED_BYTES = 8 << 20
+_NOTICE_SECONDS = 1.0
+
+
+def _remark(kind: str, text: str) -> None:
+    os.write(1, msgspec.json.encode(Remark(kind, printable(text))) + b"\n")
+
+
+def _await_journal(backend: Backend, errand: Errand) -> StepState | None:
+    """On Slurm, readers see a copy that is a moment behind."""
+    deadline, state = time.monotonic() + _JOURNAL_SECONDS, None
+    while time.monotonic() < deadline:
+        with suppress(StepwireError, OSError):
+            state, end = backend.catalog().reader(errand.step).state_at()
+            if end >= errand.end:
+                break
+        time.sleep(0.1)
+    return state
+
+
+def _divergence(backend: Backend, errand: Errand) -> str:
+    reader = backend.catalog().reader(errand.step)
+    if errand.end - errand.start > _SEARCHED_BYTES:
+        return recent_progress(reader).divergence_text()
+    progress, scanner = RunProgress(), SampleScanner()
+    for frame in frames_between(reader, errand.start, errand.end):
+        for sample in scanner.feed(errand.step, frame):
+            progress.add(sample)
+    return progress.divergence_text()
+
+
+def _explanation(errand: Errand) -> dict[str, Any]:
+    from stepwire.srun.commands.click_support import run_command
+    from stepwire.srun.commands.why import why
+
+    key = errand.step
+    target = errand.job_name if key.step == BATCH else str(key)
+    try:
+        with redirect_stdout(io.StringIO()) as text:
+            run_command(
+                why, [target, "--json", f"--attempt={key.attempt}", f"--backend={errand.backend}"], "why"
+            )
+        return dict(json.loads(text.getvalue()))
+    except (StepwireError, OSError) as error:  # the event is still worth telling
+        return {"job": key.job, "notes": [printable(str(error))]}
+
+
+def _notify(errand: Errand, state: StepState | None) -> None:
+    report = _explanation(errand) | {"event": errand.event}
+    if state and state.outcome and (errand.step.step == BATCH or len(report.get("steps", ())) == 1):
+        report["state"] = state.outcome.state  # Slurm calls the job running for as long as we are
+    variables = {"STEPWIRE_EVENT": errand.event, "STEPWIRE_EVENT_JOB": errand.job_name}
+    for hook in errand.hooks:
+        if trouble := run_hook(hook, variables, json.dumps(report).encode() + b"\n"):
+            _remark("notify", f"step {errand.step}: the --notify command for the {errand.event} {trouble}")
+
+
+def _is_suspended(errand: Errand) -> bool:
+    if errand.backend != "slurm":
+        return False
+    from stepwire.srun.backends.slurm.queue import run_real
+
+    with suppress(StepwireError):
+        return run_real("squeue", "-h", "-o%T", f"-j{errand.step.job}").strip() in ("SUSPENDED", "STOPPED")
+    return False
+
+
+def _is_still_hung(backend: Backend, errand: Errand) -> bool:
+    state = backend.catalog().state(errand.step)
+    evidence = saved_evidence(state.notices)
+    heard_ns = max((stream.last_output_ns for stream in state.streams.values()), default=0)
+    return evidence is not None and evidence.hung and heard_ns < evidence.time_ns and not state.outcome
+
+
+def _requeue(backend: Backend, errand: Errand) -> None:
+    if errand.backend == "slurm":
+        from stepwire.srun.backends.slurm.queue import run_real
+
+        run_real("scontrol", "requeue", str(errand.step.job))
+    else:
+        with backend.client(errand.step) as client:
+            client.call(Requeue(new_token(), errand.step.job), Done)
+
+
+def _announce(text: str) -> None:
+    _remark("watchdog", text)
+    time.sleep(_NOTICE_SECONDS)  # for the hub to record it before the step ends
+
+
+def _act(backend: Backend, errand: Errand) -> None:
+    key, reason = errand.step, f"--on-hang={errand.action}"
+    if not _is_still_hung(backend, errand):
+        _remark("watchdog", f"step {key} is left alone: it has written again, or its evidence is not saved")
+        return
+    if errand.action == "requeue" and key.attempt >= MOST_REQUEUES:
+        reason = f"it has been requeued {key.attempt} times already"
+    elif errand.action == "requeue":
+        _announce(f"requeueing job {errand.job_name} ({reason})")
+        try:
+            return _requeue(backend, errand)
+        except StepwireError as error:
+            reason = f"it cannot be requeued: {error}"
+    _announce(f"cancelling {f'job {errand.job_name}' if errand.whole_job else f'step {key}'} ({reason})")
+    backend.cancel(key.job, None if errand.whole_job else key.step)
+
+
+def run(errand: Errand) -> None:
+    backend = backend_called(errand.backend)
+    state = _await_journal(backend, errand)
+    if errand.event == "divergence":
+        if not (state and (text := _divergence(backend, errand))):
+            return
+        _remark("divergence", f"step {errand.step} has diverged: {text}")
+    if errand.event == "hang" and _is_suspended(errand):
+        return
+    if errand.hooks:
+        _notify(errand, state)
+    if errand.action != "report":
+        _act(backend, errand)
+
+
+def main() -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(ERRAND_SECONDS)  # the hub may be gone
+    errand = wire.Codec[Errand](Errand).decode(sys.stdin.buffer.read())
+    try:
+        run(errand)
+    except (StepwireError, OSError) as error:
+        _remark(
+            "watchdog", f"step {errand.step}: the watchdog could not deal with the {errand.event}: {error}"
+        )

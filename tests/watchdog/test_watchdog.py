@@ -1,0 +1,114 @@
+"""--hang-after, --on-hang and --notify on the local back end, and the rules behind them."""
+
+import json
+import os
+import sys
+
+from stepwire.daemons.hub.silence import Silence, is_held
+from stepwire.fabric.journal import ledger
+from stepwire.schemas import wire
+from stepwire.schemas.errands import Hook
+from stepwire.schemas.evidence import Evidence, pack_evidence, saved_evidence
+from stepwire.schemas.frames import Frame, Notice
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.status import TaskProbe
+from stepwire.schemas.steps import StepInfo
+from stepwire.srun.watchdog.hooks import run_hook
+from tests.support import wait_until
+
+
+def saves(silence, seconds, written=1, held=lambda second: False, counts=True):
+    """The seconds at which evidence is saved, and as what."""
+    saved = []
+    for second in range(seconds):
+        silence.advance(1, written, counts=counts)
+        if (look := silence.due()) and silence.looked(look, held(second)):
+            saved.append((second, look))
+    return saved
+
+
+def test_without_options_evidence_is_saved_once_and_only_of_a_step_that_wrote():
+    assert saves(Silence(None), 1000, written=0) == []
+    silence = Silence(None)
+    assert saves(silence, 1000) == [(300, "evidence")]
+    assert saves(silence, 1000, written=2) == []
+
+
+def test_each_silence_is_one_hang():
+    silence = Silence(20)
+    assert saves(silence, 100) == saves(silence, 100, written=2) == [(20, "hang")]
+
+
+def test_time_suspended_or_held_up_does_not_count():
+    assert saves(Silence(20), 100, counts=False) == []
+    [(second, _)] = saves(Silence(20), 200, held=lambda second: 8 <= second < 108)
+    assert 120 <= second <= 130
+    probes = [TaskProbe(task=0, pid=1, activity="stopped", suspended=True)]
+    assert is_held(probes) and is_held([])
+    assert not is_held([*probes, TaskProbe(task=1, pid=2, activity="sleeping")])
+
+
+def test_evidence_is_bounded_and_outlasts_other_notices():
+    probes = [
+        TaskProbe(task=n, pid=n, activity="sleeping", stacks=[[os.urandom(8).hex() for _ in range(100)]])
+        for n in range(512)
+    ]
+    packed = pack_evidence(Evidence(time_ns=1, position=0, quiet_seconds=9, hung=True, probes=probes))
+    state = ledger.first_state(StepInfo(key=StepKey(1, 0), name="", task_count=1, started_ns=0), [])
+    for notice in [Notice("hang", "", 1, [], packed)] * 2 + [Notice("silent", "", n) for n in range(40)]:
+        ledger.apply_frame(state, -1, notice, 0, 0)
+    assert len(state.notices) == 16 and len(wire.pack(state)) < 270_000
+    assert saved_evidence(state.notices).probes[511].stacks[0][0] == probes[511].stacks[0][0]
+    assert wire.Codec(Frame).unpack(wire.pack([7, "silent", "", 1, []])) == Notice("silent", "", 1)
+
+
+def test_a_hook_has_a_deadline_and_its_failure_is_told(tmp_path):
+    def run(command, seconds):
+        return run_hook(Hook(command, dict(os.environb), bytes(tmp_path)), {}, b"{}", seconds)
+
+    assert run(b"sleep 600", 0.1) == "was killed after 0.1 s"
+    assert run(b"echo no mail >&2; exit 3", 60) == "exited with 3: no mail"
+
+
+def events(fabric, last="end", count=1):
+    wait_until(lambda: fabric.read("events").count(f'"event": "{last}"'.encode()) >= count, what=last)
+    return [json.loads(line) for line in fabric.read("events").splitlines()]
+
+
+STUCK = "import time\ndef read_shard(): time.sleep(600)\nprint('$(touch injected) loss=nan'); read_shard()"
+
+
+def test_a_hang_is_told_cancelled_and_explained_afterwards(fabric):
+    options = "--hang-after=1", "--on-hang=cancel", "--notify=cat >>events; exit 1"
+    done = fabric.run("srun", *options, sys.executable, "-c", STUCK, check=False)
+    assert done.returncode and b"is hung" in done.stderr and b"exited with 1" in done.stderr
+    told = events(fabric)
+    assert sorted(each["event"] for each in told) == ["divergence", "end", "hang"]
+    assert "$(touch injected)" in json.dumps(told) and not (fabric.cwd / "injected").exists()
+
+
+def test_a_hang_is_only_reported_unless_more_is_asked(fabric):
+    script = "echo a; until [ -s events ]; do sleep 0.1; done; echo b"
+    assert fabric.out("srun", "--hang-after=1", "--notify=cat >>events", "sh", "-c", script) == "a\nb\n"
+    assert [each["event"] for each in events(fabric)] == ["hang", "end"]
+
+
+def test_a_script_is_requeued_and_its_hook_hears_each_event_once(fabric):
+    (fabric.cwd / "job.sh").write_text(
+        "#!/bin/bash\n#SBATCH --hang-after=2s --on-hang requeue\n#SBATCH --notify='cat >>events'\n"
+        '[ "$SLURM_RESTART_COUNT" ] || stepwire srun sleep 600\nstepwire srun false\n'
+    )
+    fabric.run("sbatch", "job.sh")
+    assert [each["event"] for each in events(fabric, count=2)] == ["hang", "end", "failure", "end"]
+
+
+def test_a_failure_is_told_while_other_tasks_hold_their_nodes(fabric):
+    script = "[ $SLURM_PROCID = 1 ] && exit 3; until [ -s events ]; do sleep 0.1; done"
+    fabric.run("srun", "-n2", "sh", "-c", script, env={"STEPWIRE_NOTIFY": "cat >>events"}, check=False)
+    assert [each["event"] for each in events(fabric)] == ["failure", "end"]
+
+
+def test_bad_options(fabric):
+    for option, complaint in [("--hang-after=5x", b"not a duration"), ("--on-hang=cancel", b"--hang-after")]:
+        done = fabric.run("srun", option, "true", check=False)
+        assert done.returncode and complaint in done.stderr and done.stderr.count(b"\n") == 1
