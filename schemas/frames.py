@@ -112,6 +112,8 @@ class Notice(_Frame, tag=7):
     text: str
     time_ns: int
     tasks: list[int] = []
+    evidence: bytes = b""
+    """The watchdog's: see schemas/evidence.py."""
 
 
 Frame = (

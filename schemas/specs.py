@@ -115,6 +115,19 @@ class Owner(Spec, frozen=True, kw_only=True):
     started: int
 
 
+class Guard(Spec, frozen=True, kw_only=True):
+    """What the user has asked of the watchdog."""
+
+    hang_seconds: Seconds | None = None
+    on_hang: Literal["report", "cancel", "requeue"] = "report"
+    notify: bytes = b""
+
+    def context(self, environment: dict[bytes, bytes], cwd: bytes) -> Process:
+        """What the watchdog's errands need of a step that another launcher starts."""
+        sends_errands = self.notify or self.on_hang != "report"
+        return Process(environment=environment, cwd=cwd) if sends_errands else Process()
+
+
 class StepSpec(Spec, frozen=True, kw_only=True):
     name: Name
     process: Process
@@ -130,6 +143,7 @@ class StepSpec(Spec, frozen=True, kw_only=True):
     wait_seconds: Seconds | None = None
     time_limit_seconds: Seconds | None = None
     warn_silent_seconds: Seconds | None = None
+    guard: Guard = Guard()
     on_disconnect: Literal["detach", "cancel"] = "detach"
     pinned: bool = True
     """Whether the owner reads the output, so that retention must wait for it."""
@@ -157,6 +171,8 @@ class BatchSpec(Spec, frozen=True, kw_only=True):
     array: Annotated[tuple[int, ...], Meta(max_length=limits.ARRAY_TASKS)] = ()
     array_throttle: Count | None = None
     requeue: bool = True
+    warn_silent_seconds: Seconds | None = None
+    guard: Guard = Guard()
 
 
 class JobSpec(Spec, frozen=True, kw_only=True):

@@ -47,6 +47,8 @@ class TaskProbe(Struct, frozen=True, kw_only=True):
     stacks: list[list[str]] = []
     """For each process of the task, the main one first, its frames, innermost first."""
     stack_error: str = ""
+    suspended: bool = False
+    """Every one of its processes is stopped."""
     samples: list[list[str]] = []
     """The main process's frames at several moments over a few seconds, oldest first."""
     workers: "list[TaskProbe]" = []

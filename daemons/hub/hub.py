@@ -15,6 +15,7 @@ from stepwire.daemons.hub.loggers import LoggerPool
 from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
 from stepwire.daemons.hub.steps import StepHost
 from stepwire.daemons.hub.supervision import Supervisor
+from stepwire.daemons.hub.watchdog import Watchdog
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.server import Server
 from stepwire.schemas import wire
@@ -51,6 +52,7 @@ class Hub:
             self.host, settings.node_silence_seconds, settings.node_patience_seconds
         )
         self._probes = ProbeRelay(self.host, self.server, self.dispatcher)
+        self.watchdog = Watchdog(self.host, self._probes)
         InputRelay(self.host, self.server, self.dispatcher)
         FileBroker(self.host, self.dispatcher, self.loggers.writes_file)
         self.dispatcher.on(ListFolder, self._list_folder, VIEWERS)
@@ -160,6 +162,7 @@ class Hub:
         self.host.tick()
         self.loggers.tick(seconds)
         self._probes.tick(seconds)
+        self.watchdog.tick(seconds)
         self.dispatcher.tick(seconds)
         for topic in self.host.viewers.keys() - {live.topic for live in self.host.collector.steps.values()}:
             self._say_ended(topic)

@@ -72,6 +72,10 @@ class ProbeRelay:
     def _probe(self, call: Call, probe: Probe) -> ProbeReport | Waiting:
         if probe.stacks and call.peer.identity.role != "owner":
             raise StepwireError("a viewer's key may not read stacks: leave out --stacks")
+        return self.gather(probe)
+
+    def gather(self, probe: Probe) -> ProbeReport | Waiting:
+        """To be repeated until it gives the report."""
         gathering = self._gatherings.get((probe.token, probe.stacks))
         if gathering is None:
             step = self._host.running(probe.step)

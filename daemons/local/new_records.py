@@ -112,6 +112,8 @@ def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> St
             stdout=stdout, stderr=stderr, umask=batch.process.umask, script_writes=script_writes
         ),
         forwarding=batch.forwarding,
+        warn_silent_seconds=batch.warn_silent_seconds,
+        guard=batch.guard,
         merge_stderr=job.stdout == job.stderr,  # one pipe keeps the two in the order written
     )
     variables = job_environment(job, spec, home) | encoded(batch_variables(job))

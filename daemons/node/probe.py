@@ -43,8 +43,12 @@ def probe_tasks(
     for task, pids in families.items():
         ticks = sum(max(0, _cpu_ticks(pid) - before[pid]) for pid in pids)
         activity = _activity(pids, ticks, task in held_up)
-        probes.append(TaskProbe(task=task, pid=roots[task], activity=activity))
+        probes.append(TaskProbe(task=task, pid=roots[task], activity=activity, suspended=_all_stopped(pids)))
     return _with_stacks(probes, families) if stacks else probes
+
+
+def _all_stopped(pids: list[int]) -> bool:
+    return {fields[0] for pid in pids if (fields := processes.stat_fields(pid))} - {b"Z"} == {b"T"}
 
 
 def _cpu_ticks(pid: int) -> int:

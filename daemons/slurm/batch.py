@@ -38,7 +38,7 @@ from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH
-from stepwire.schemas.specs import Forwarding
+from stepwire.schemas.specs import Forwarding, Guard
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.text import printable
 
@@ -66,6 +66,8 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     """Our commands, by name. They are put on the node, as the state folder may fail."""
     token: int = 0
     submitted_ns: int = 0
+    warn_silent_seconds: float | None = None
+    guard: Guard = Guard()
 
 
 class _Script:
@@ -169,7 +171,15 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
     )
     folder.remove()  # an earlier attempt's
     folder.enter(setup)
-    folder.write_launch(SCRIPT_LAUNCH, LaunchRecord(name="batch", launcher=me, attendants=(me,)))
+    launch = LaunchRecord(
+        name="batch",
+        launcher=me,
+        attendants=(me,),
+        warn_silent_seconds=task.warn_silent_seconds,
+        guard=task.guard,
+        context=task.guard.context(script.environment, os.getcwdb()),
+    )
+    folder.write_launch(SCRIPT_LAUNCH, launch)
     os.mkfifo(folder.script_lifeline, 0o600)
     _keep_commands(script, folder, task)
     _pipe_discarded(script, folder)

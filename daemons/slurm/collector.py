@@ -75,7 +75,7 @@ class JobCollector:
 
     def run(self) -> None:
         host = self._hub.host
-        while not self._may_leave():
+        while self._hub.watchdog.busy or not self._may_leave():
             self._hub.turn()
             self._steps.advance()
             self._spool.offer(host.steps)

@@ -19,7 +19,7 @@ from stepwire.fabric.journal.disk import list_folder, read_file, remove_folder, 
 from stepwire.schemas.contact import Contact, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.frames import Exit
-from stepwire.schemas.specs import Forwarding, Owner
+from stepwire.schemas.specs import Forwarding, Guard, Owner, Process
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.wire import FileFormat
 
@@ -80,6 +80,9 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     tapped: bool = False
     """Its launcher is rank 0 of `tap`, which the other ranks may outlive."""
     warn_silent_seconds: float | None = None
+    guard: Guard = Guard()
+    context: Process = Process()
+    """For the watchdog's errands."""
 
 
 class ScriptEnd(Struct, frozen=True):

@@ -16,7 +16,7 @@ from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoine
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.messages import JoinStep, SrunReport, StepNews, StepStarted
-from stepwire.schemas.specs import Process, StepSpec
+from stepwire.schemas.specs import StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import StoredStep, Verdict
 
@@ -118,7 +118,10 @@ class SlurmSteps:
                 ),
                 placements=[Placement()] * join.source_count,
                 spec=StepSpec(
-                    name=record.name, process=Process(), warn_silent_seconds=record.warn_silent_seconds
+                    name=record.name,
+                    process=record.context,
+                    guard=record.guard,
+                    warn_silent_seconds=record.warn_silent_seconds,
                 ),
                 facts=self._describe(join),
                 token=join.launch,

@@ -65,7 +65,7 @@ def may_send(state: StepState, batch: Batch) -> bool:
             size = len(frame.path) + len(frame.label)
             allowed = size <= limits.FILE_NAME_BYTES and _owns(state, source, frame.stream, joining)
         elif isinstance(frame, Notice):  # every checkpoint repeats these two
-            size = len(frame.kind) + len(frame.text)
+            size = len(frame.kind) + len(frame.text) + len(frame.evidence)
             allowed = size <= limits.NOTICE_CHARACTERS and len(frame.tasks) <= state.info.task_count
         elif isinstance(frame, TaskExited):
             stream = task_stream(frame.task, STDERR)
@@ -136,7 +136,15 @@ def apply_frame(state: StepState, source: int, frame: Frame, position: int, time
     elif isinstance(frame, SourceLost):
         state.sources[frame.source].lost = frame.reason
     elif isinstance(frame, Notice):
-        state.notices = [*state.notices[1 - _KEPT_NOTICES :], frame]
+        state.notices = _with_notice(state.notices, frame)
+
+
+def _with_notice(notices: list[Notice], new: Notice) -> list[Notice]:
+    """Evidence is large and outlasts other notices: only newer evidence takes its place."""
+    kept = [each for each in notices if not (each.evidence and new.evidence)]
+    if len(kept) >= _KEPT_NOTICES:
+        del kept[1 if kept[0].evidence else 0]
+    return [*kept, new]
 
 
 def apply_batch(state: StepState, batch: Batch, position: int, time_ns: int) -> None:

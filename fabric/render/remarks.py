@@ -36,7 +36,7 @@ def remark_on(state: StepState, item: Item) -> str | None:
     if isinstance(item, Gap):
         return gap_text(state, item)
     if isinstance(item, Notice):
-        return printable(item.text)
+        return None if item.kind == "evidence" else printable(item.text)  # nobody asked for that one
     if isinstance(item, SourceLost):
         node = state.sources[item.source].node or f"#{item.source}"
         return printable(f"error: step {state.info.key} lost node {node}: {item.reason}")

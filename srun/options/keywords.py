@@ -13,7 +13,8 @@ from stepwire.srun.options.scanner import suggestion
 from stepwire.srun.options.table import Option, options_of
 
 _SWITCHES = (values.parse_switch, values.parse_negated_switch)
-_SECONDS = (values.parse_seconds, values.parse_whole_seconds)
+_FRACTIONS = (values.parse_seconds, values.parse_duration)
+_SECONDS = (*_FRACTIONS, values.parse_whole_seconds)
 _WHOLE_NUMBERS = (values.parse_count, values.parse_offset, values.parse_job_id, values.parse_whole_seconds)
 _NEVER_NUMBERS = (
     values.parse_path,
@@ -105,11 +106,11 @@ def _text(option: Option, name: str, value: object) -> str:
     if isinstance(value, timedelta) and (option.parse is parse_time_limit or option.parse in _SECONDS):
         if value <= timedelta(0):
             raise UsageError(f"{name} must be a time above zero; pass None for no limit")
-        if option.parse is values.parse_seconds:
+        if option.parse in _FRACTIONS:
             return f"{value.total_seconds():f}"
         seconds = -(-value // timedelta(seconds=1))
         return format_elapsed(seconds) if option.parse is parse_time_limit else str(seconds)
-    if isinstance(value, float) and option.parse is values.parse_seconds:
+    if isinstance(value, float) and option.parse in _FRACTIONS:
         return f"{value:f}"
     if isinstance(value, int) and not isinstance(value, bool) and option.parse not in _NEVER_NUMBERS:
         if value.bit_length() > 64 or (value < 0 and option.parse is parse_time_limit):

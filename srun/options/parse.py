@@ -14,6 +14,7 @@ from stepwire.srun.options.table import Option, options_of, scanner_of
 
 _SERVED_BY_SRUN = frozenset({"output", "error", "open_mode", "label"})
 _OF_THE_OUTER_JOB = frozenset({"nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_task"})
+_OF_THE_WATCHDOG = ("warn_silent", "hang_after", "on_hang", "notify")
 _ONLY_FOR_NEW_JOBS = ("dependency", "signal")
 
 
@@ -135,7 +136,7 @@ def _input_variables(command: str, environ: Mapping[str, str]) -> Iterator[tuple
     for option in options_of(command):
         for variable in option.variables:
             reader = {"SBATCH": "sbatch", "SALLOC": "salloc"}.get(variable.partition("_")[0], "srun")
-            if reader == command and (text := environ.get(variable)):
+            if (reader == command or option.field in _OF_THE_WATCHDOG) and (text := environ.get(variable)):
                 for item in _json_list(variable, text) if option.repeatable else [text]:
                     yield option, variable, item
 

@@ -64,6 +64,10 @@ class Options(Struct, frozen=True, kw_only=True):
     forward_files: tuple[bytes, ...] = ()
     forward_ray: bool = False
     warn_silent: float | None = None
+    hang_after: float | None = None
+    """0 turns an inherited limit off."""
+    on_hang: Literal["report", "cancel", "requeue"] = "report"
+    notify: bytes = b""
 
     job_name: str | None = None
     chdir: bytes | None = None

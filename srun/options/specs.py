@@ -10,6 +10,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.specs import BatchSpec, FileRoute, Forwarding, JobSpec, Shape, StepSpec
 from stepwire.srun.options import values
+from stepwire.srun.options.guard import guard_of, guard_variables
 from stepwire.srun.options.multiprog import task_commands
 from stepwire.srun.options.parsed import Options
 from stepwire.srun.options.process import build_process, task_environment, work_dir
@@ -79,6 +80,7 @@ def step_spec(options: Options, environ: Mapping[str, str], cwd: bytes, *, insid
         wait_seconds=options.wait_seconds or None,
         time_limit_seconds=options.time if inside_job else None,
         warn_silent_seconds=options.warn_silent,
+        guard=guard_of(options),
         on_disconnect=options.on_disconnect,
     )
 
@@ -210,6 +212,8 @@ def _batch_spec(
         array=options.array.indexes,
         array_throttle=options.array.throttle,
         requeue=options.requeue,
+        warn_silent_seconds=options.warn_silent,
+        guard=guard_of(options),
     )
 
 
@@ -220,7 +224,7 @@ def _for_inner_steps(options: Options, forwarded: Forwarding) -> dict[bytes, byt
         variables[b"SLURM_EXPORT_ENV"] = options.export
     if options.open_mode:
         variables[b"SLURM_OPEN_MODE"] = options.open_mode[0].encode()
-    return variables | forwarding_variables(forwarded)
+    return variables | forwarding_variables(forwarded) | guard_variables(options)
 
 
 def forwarding_variables(forwarded: Forwarding) -> dict[bytes, bytes]:

@@ -146,7 +146,13 @@ TABLE = (
     _option("forward-ray", "add Ray's worker and error logs to the output", of=RUNNERS, own=True,
             variables="STEPWIRE_FORWARD_RAY"),
     _option("warn-silent=SECONDS", "report tasks that write nothing for this long", values.parse_seconds,
-            of=SRUN, own=True, variables="STEPWIRE_WARN_SILENT"),
+            of=RUNNERS, own=True, variables="STEPWIRE_WARN_SILENT"),
+    _option("hang-after=DURATION", "a step is hung when no task writes for this long: 90, 10m, 1h30m",
+            values.parse_duration, of=RUNNERS, own=True, variables="STEPWIRE_HANG_AFTER"),
+    _option("on-hang=ACTION", "once the evidence is saved: report (the default), cancel or requeue",
+            values.one_of("report", "cancel", "requeue"), of=RUNNERS, own=True, variables="STEPWIRE_ON_HANG"),
+    _option("notify=COMMAND", "run this on a hang, a failure, divergence and the end, with JSON on stdin",
+            os.fsencode, of=RUNNERS, own=True, variables="STEPWIRE_NOTIFY"),
 
     # Life
     _option("job-name|J=NAME", "name of the job or step", values.parse_name,

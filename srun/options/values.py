@@ -86,6 +86,14 @@ def parse_seconds(text: str) -> float:
     return float(text)
 
 
+def parse_duration(text: str) -> float:
+    """In seconds."""
+    units, amount = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+    if not re.fullmatch(f"{amount}|(?:{amount}[smhd]){{1,4}}", text):
+        raise UsageError(f"{quoted(text)} is not a duration; write seconds, or as in 90s, 10m or 1h30m")
+    return sum(float(count) * units[unit] for count, unit in re.findall(f"({amount})([smhd]?)", text))
+
+
 def parse_node_range(text: str) -> tuple[int, int]:
     low, dash, high = text.partition("-")
     fewest = parse_count(low)

@@ -23,6 +23,7 @@ from stepwire.schemas.specs import Owner
 from stepwire.srun.backends.slurm.command import choose_route, real_srun, step_name
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, forwarding
+from stepwire.srun.options.guard import guard_of
 from stepwire.srun.site import in_own_job
 
 
@@ -70,6 +71,8 @@ class Launched:
         self.pipes: dict[int, int] = {}
         """The reading ends of the real srun's stdout and stderr."""
         self._options = options
+        self._guard = guard_of(options)
+        self._context = self._guard.context({os.fsencode(k): os.fsencode(v) for k, v in environ.items()}, cwd)
         self._name = step_name(options, job is not None)
         self.facts = _job_facts(options, environ, job, self._name)
         home = os.fsencode(slurm_root())
@@ -145,6 +148,8 @@ class Launched:
             prints=not self.route.mirrored,
             detached=detached,
             warn_silent_seconds=self._options.warn_silent,
+            guard=self._guard,
+            context=self._context,
         )
         with suppress(OSError):
             self.folder.write_launch(self.token, record)

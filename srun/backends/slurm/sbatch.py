@@ -25,6 +25,7 @@ from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.command import real_flag
 from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
+from stepwire.srun.options.guard import guard_of, guard_variables
 from stepwire.srun.options.process import work_dir
 from stepwire.srun.options.script import directives
 from stepwire.srun.options.specs import forwarding_variables
@@ -99,6 +100,7 @@ class _Submission:
         self._variables = {name: text for name, text in own.items() if not name.startswith(inherited)}
         self._variables[b"PYTHONUNBUFFERED"] = self.environment.get(b"PYTHONUNBUFFERED", b"1")
         self._variables |= dict(options.set_env) | forwarding_variables(self._forwarding)
+        self._variables |= guard_variables(options)
         self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
         self._exported = [word.upper() for word in (options.export or b"ALL").split(b",")]
         self._environ = environ
@@ -150,6 +152,8 @@ class _Submission:
             variables=self._variables,
             programs=shim_files(_COMMANDS),
             token=self.token,
+            warn_silent_seconds=self._options.warn_silent,
+            guard=guard_of(self._options),
             submitted_ns=self.time_ns,
         )
         self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()
