@@ -104,6 +104,10 @@ class StepState(Struct, array_like=True, tag=103):
             tasks[self.tasks[task].source].append(task)
         return [Placement(source.node, tuple(own)) for source, own in zip(self.sources, tasks, strict=True)]
 
+    def has_written(self, task: int) -> bool:
+        streams = (self.streams.get(stream) for stream in (task * 2, task * 2 + 1))
+        return any(stream.last_output_ns for stream in streams if stream)
+
     def last_heard_ns(self, task: int) -> int:
         """When the task last wrote, or else when it started; 0 if it has not."""
         streams = (self.streams.get(stream) for stream in (task * 2, task * 2 + 1))

@@ -13,7 +13,7 @@ from stepwire.schemas.status import TaskProbe
 _REMEMBERED_FEEDERS = 64
 _PROBES = 32
 _PROBE_SECONDS = 2.5
-_STACKS_SECONDS = 30.0
+_STACKS_SECONDS = 8.0
 
 
 class InputRelay:

@@ -2,49 +2,101 @@
 
 import os
 import re
-import sys
 import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
-from msgspec import Struct, json
+from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.stand_in import first_environment
+from stepwire.daemons.node import stack_tools
 from stepwire.schemas.status import TaskProbe
 
 _SAMPLE_SECONDS = 0.25
 _BUSY_SHARE = 0.1
-_SPY_SECONDS = 10
+_STACKS_SECONDS = 6.0
+_LOOKS = 8
+_SECONDS_BETWEEN_LOOKS = 0.37
+"""No round number, so that the looks do not fall in step with a loop."""
+_NATIVE_SECONDS = 3.5
+"""A debugger pauses the program, so it gets fewer looks."""
 _SPIED_PROCESSES = 64
-_FRAMES = 100
-_OUR_COMMAND = re.compile(r"/srun/(front|entry)\.py:")
+_TOOLS_AT_ONCE = 4
+_OUR_FRAME = re.compile(r"/srun/(front|entry)\.py:|/daemons/(slurm|local|node)/\w+\.py:")
 """An srun that a script waits for says nothing about the job."""
+_AWAITS_CHILD = re.compile(r"/subprocess\.py:|/multiprocessing/(spawn|resource_tracker)\.py:\d+\)$")
+_WORKER_VARIABLES = {
+    b"TORCHELASTIC_RUN_ID": b"RANK",
+    b"CROSS_RANK": b"RANK",
+    b"OMPI_COMM_WORLD_RANK": b"OMPI_COMM_WORLD_RANK",
+}
+"""What torchrun, DeepSpeed and mpirun give their workers, and where each puts the global rank."""
 
 
-class _SpyFrame(Struct):
-    name: str
-    filename: str
-    line: int
+class _Subject(Struct):
+    """A task or a worker, with its processes: parents before children."""
 
-
-class _SpyThread(Struct):
-    frames: list[_SpyFrame]
-    thread_name: str | None = None
+    probe: TaskProbe
+    pids: list[int]
+    main: int = 0
 
 
 def probe_tasks(
     roots: Mapping[int, int], held_up: Collection[int], stacks: bool, ignored: Collection[int] = ()
 ) -> list[TaskProbe]:
-    """Blocks for a moment. `roots` has each task's process; `held_up` are tasks that we keep waiting."""
+    """Blocks for a moment, and for some seconds with `stacks`.
+
+    `roots` has each task's process; `held_up` are tasks that we keep waiting.
+    """
     children = processes.process_tree()
-    families = {task: sorted(processes.family([pid], children) - {*ignored}) for task, pid in roots.items()}
+    families = {task: _family(pid, children, ignored) for task, pid in roots.items()}
     before = {pid: _cpu_ticks(pid) for pids in families.values() for pid in pids}
     time.sleep(_SAMPLE_SECONDS)
-    probes = []
-    for task, pids in families.items():
-        ticks = sum(max(0, _cpu_ticks(pid) - before[pid]) for pid in pids)
-        activity = _activity(pids, ticks, task in held_up)
-        probes.append(TaskProbe(task=task, pid=roots[task], activity=activity, suspended=_all_stopped(pids)))
-    return _with_stacks(probes, families) if stacks else probes
+    ticks = {pid: max(0, _cpu_ticks(pid) - before[pid]) for pid in before}
+
+    def subject(task: int, root: int, rank: int | None) -> _Subject:
+        pids = [pid for pid in _family(root, children, ignored) if pid in ticks]
+        activity = _activity(pids, sum(ticks[pid] for pid in pids), task in held_up)
+        probe = TaskProbe(task=task, pid=root, activity=activity, suspended=_all_stopped(pids), rank=rank)
+        return _Subject(probe, pids)
+
+    tasks = [subject(task, pid, None) for task, pid in roots.items()]
+    workers = {
+        task: [subject(task, pid, rank) for rank, pid in _workers(pids).items()]
+        for task, pids in families.items()
+    }
+    if stacks:
+        _add_stacks([each for task in tasks for each in workers[task.probe.task] or [task]])
+    return [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
+
+
+def _family(root: int, children: Mapping[int, list[int]], ignored: Collection[int]) -> list[int]:
+    family = [root]
+    for pid in family:
+        family += [child for child in children.get(pid, ()) if child not in ignored and child != root]
+    return family
+
+
+def _workers(family: list[int]) -> dict[int, int]:
+    """The topmost process of each rank."""
+    found: dict[int, int] = {}
+    for pid in family[1:]:
+        environment = first_environment(pid)
+        for mark, name in _WORKER_VARIABLES.items():
+            if mark in environment and (rank := environment.get(name, b"")).isdigit() and len(rank) < 9:
+                found.setdefault(int(rank), pid)
+                break
+    return found
+
+
+def _with_workers(task: TaskProbe, workers: list[TaskProbe]) -> TaskProbe:
+    if not workers:
+        return task
+    error = next((each.stack_error for each in workers if each.stack_error), "")
+    stacks = [stack for each in workers for stack in each.stacks]
+    return replace(task, workers=workers, stacks=stacks, stack_error=error)
 
 
 def _all_stopped(pids: list[int]) -> bool:
@@ -79,51 +131,50 @@ def _stays(state: bytes, pids: list[int]) -> bool:
     return True
 
 
-def _with_stacks(probes: list[TaskProbe], families: Mapping[int, list[int]]) -> list[TaskProbe]:
-    import shutil
-    from concurrent.futures import ThreadPoolExecutor
+def _add_stacks(subjects: list[_Subject]) -> None:
+    """Looks at every process once, and then again and again at the main ones."""
+    began = time.monotonic()
+    deadline = began + _STACKS_SECONDS
+    languages = {pid: stack_tools.language(pid) for each in subjects for pid in each.pids}
 
-    from msgspec.structs import replace
+    def look(pid: int) -> list[str]:
+        tool = stack_tools.python_stack if languages[pid] == "python" else stack_tools.native_stack
+        return tool(pid, deadline)
 
-    spy = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+    def look_at_all(subject: _Subject) -> None:
+        found, error = {}, ""
+        # Helpers of a Python program, such as a compiler or an uploader, are not worth a pause.
+        kind = "python" if any(_is_users_python(pid, languages) for pid in subject.pids) else "native"
+        wanted = [pid for pid in subject.pids if languages[pid] == kind and not _is_task_parent(pid)]
+        for pid in wanted[:_SPIED_PROCESSES]:
+            try:
+                if (stack := look(pid)) and not any(map(_OUR_FRAME.search, stack)):
+                    found[pid] = stack
+            except stack_tools.NoStack as trouble:
+                error = error or (str(trouble) if processes.start_time(pid) else "")
+        order = sorted(found, key=lambda pid: any(map(_AWAITS_CHILD.search, found[pid][:3])))
+        subject.main = order[0] if order else 0
+        stacks = [found[pid] for pid in order]
+        subject.probe = replace(subject.probe, stacks=stacks, samples=stacks[:1], stack_error=error)
 
-    def add_stacks(probe: TaskProbe) -> TaskProbe:
-        pythons = [pid for pid in families[probe.task] if _runs_python(pid)][:_SPIED_PROCESSES]
-        if spy is None:
-            return replace(probe, stack_error="py-spy is not installed: add Stepwire's `stacks` extra")
-        found = [_dump(spy, pid) for pid in pythons]
-        error = next((each for each in found if isinstance(each, str)), "")
-        stacks = [
-            each for each in found if isinstance(each, list) and not any(map(_OUR_COMMAND.search, each))
-        ]
-        return replace(probe, stacks=stacks, stack_error=error)
+    def look_again(subject: _Subject) -> None:
+        if languages[subject.main] == "python" or time.monotonic() < began + _NATIVE_SECONDS:
+            try:
+                subject.probe.samples.extend(filter(None, [look(subject.main)]))
+            except stack_tools.NoStack:
+                pass  # it has ended, or time is up
 
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(add_stacks, probes))
-
-
-def _runs_python(pid: int) -> bool:
-    try:
-        program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return False
-    return program.startswith("python") or b"/libpython" in processes.read_proc(pid, "maps")
+    with ThreadPoolExecutor(_TOOLS_AT_ONCE) as pool:
+        list(pool.map(look_at_all, subjects))
+        visible = [each for each in subjects if each.main]
+        for number in range(1, _LOOKS if visible else 0):
+            time.sleep(max(0, began + number * _SECONDS_BETWEEN_LOOKS - time.monotonic()))
+            list(pool.map(look_again, visible))
 
 
-def _dump(spy: str, pid: int) -> list[str] | str:
-    """The main thread's frames, or why there are none."""
-    import subprocess
+def _is_task_parent(pid: int) -> bool:
+    return b"stepwire.daemons.slurm.task_parent" in processes.read_proc(pid, "cmdline")
 
-    command = [spy, "dump", "--json", "--nonblocking", "--pid", str(pid)]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SPY_SECONDS)
-        threads = json.decode(done.stdout, type=list[_SpyThread]) if done.stdout else []
-    except (OSError, subprocess.TimeoutExpired, ValueError) as error:
-        return f"py-spy failed: {type(error).__name__}"
-    if not threads:
-        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        if "permission" in complaint.lower() or "not permitted" in complaint.lower():
-            return "py-spy is not permitted to read the process: see kernel.yama.ptrace_scope"
-        return f"py-spy failed: {complaint[:200]}"
-    main = next((thread for thread in threads if thread.thread_name == "MainThread"), threads[-1])
-    return [f"{frame.name} ({frame.filename}:{frame.line})" for frame in main.frames[:_FRAMES]]
+
+def _is_users_python(pid: int, languages: Mapping[int, str]) -> bool:
+    return languages[pid] == "python" and not _is_task_parent(pid)

@@ -1,27 +1,40 @@
 """Examining steps: their journals, and the processes of those that still run."""
 
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net.client import new_token
-from stepwire.schemas.errors import NotFound, StepwireError
+from stepwire.schemas.errors import NotFound, StepwireError, Unreachable
 from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
+from stepwire.schemas.jobs import Job
 from stepwire.schemas.messages import Probe, ProbeReport
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
+from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.groups import Group, group_tasks
-from stepwire.srun.diagnosis.last_words import read_last_words
+from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
+from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
+from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.ranks import ranks_of
+from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.diagnosis.wording import clip, job_list
+from stepwire.srun.reading.targets import Target
 
 _PROBES_AT_ONCE = 16
 _COMPLETED_STEPS = 16
 _STEPS = 512
+_LINES = 3
 
 
 class Member(Struct, frozen=True):
@@ -32,6 +45,7 @@ class Member(Struct, frozen=True):
 
 
 class Findings(Struct, kw_only=True):
+    verdict: Verdict
     steps: list[StepState]
     members: list[Member]
     """The tasks of all steps in one row. Groups name tasks by their index here."""
@@ -46,35 +60,108 @@ class _Examined(Struct):
     state: StepState
     lines: dict[int, list[str]]
     probes: list[TaskProbe]
+    blame: Blame
 
 
-def examine(backend: Backend, catalog: Catalog, keys: Sequence[StepKey], *, stacks: bool) -> Findings:
-    """Tasks are compared across the steps, since a job may start one step for each node."""
+Probes = Mapping[StepKey, Sequence[TaskProbe]]
+
+
+def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findings]:
+    """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows."""
+    keys = target.steps()
+    for other in target.jobs(known=[target.job.id]):
+        keys += replace(
+            target, job=other, attempt=target.attempt if target.one_attempt else other.attempt
+        ).steps()
+    # Why a job waits is not stored: only its scheduler knows.
+    job = target.backend.job(target.job.id) if target.job.state == "PENDING" else target.job
+    return job, examine(target.catalog, keys, backend=target.backend, stacks=stacks)
+
+
+def examine(
+    catalog: Catalog,
+    keys: Sequence[StepKey],
+    *,
+    backend: Backend | None = None,
+    stacks: bool | None = None,
+    saved: Probes | None = None,
+) -> Findings:
+    """Without a back end to ask, it judges by the journals, and by probes that were `saved` earlier.
+
+    Tasks are compared across the steps, since a job may start one step for each node.
+    """
     states = _worth_examining([catalog.state(key) for key in keys])
-    running = [state.info.key for state in states if not state.outcome]
-    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-        answers = dict(zip(running, pool.map(lambda key: _probe(backend, key, stacks), running), strict=True))
+    answers: dict[StepKey, list[TaskProbe] | str] = {}
+    if backend:
+        running = [state.info.key for state in states if not state.outcome]
+        with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+            answers |= zip(running, pool.map(partial(_probe, backend, stacks), running), strict=True)
+    jobs = {job: catalog.job(job) for job in {state.info.key.job for state in states}}
     steps, notes = [], []
     if len(states) < len(keys):
         notes.append(f"{len(keys) - len(states)} earlier steps are left out: name one as JOB.STEP")
     for key in (state.info.key for state in states):
-        state, lines = read_last_words(catalog.reader(key))
-        answer = [] if state.outcome else answers[key]
-        steps.append(_Examined(state, lines, [] if isinstance(answer, str) else answer))
-        notes += [answer] if isinstance(answer, str) else _probe_notes(state, answer)
+        answer = answers.get(key, "")
+        probes = list((saved or {}).get(key, ()) if isinstance(answer, str) else answer)
+        steps.append(step := _examine_step(jobs[key.job], catalog.reader(key), probes))
+        if key in answers and not step.state.outcome:
+            notes += [answer] if isinstance(answer, str) else _probe_notes(step.state, answer)
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
-        notes.append("no stacks: no task is running a Python process")
+        notes.append("no stacks: no task is running a Python process or a program of its own")
+    verdict, decisive = _verdict(jobs, steps)
     members: list[Member] = []
     # The script is unlike any task, and would always be the odd one out.
-    groups = _group([step for step in steps if step.state.info.key.step != BATCH], members)
-    groups += _group([step for step in steps if step.state.info.key.step == BATCH], members)
+    groups = _group([step for step in steps if step.state.info.key.step != BATCH], members, decisive)
+    groups += _group([step for step in steps if step.state.info.key.step == BATCH], members, decisive)
     return Findings(
-        job_names={job: catalog.job(job).display_id for job in {each.state.info.key.job for each in steps}},
+        verdict=verdict,
+        job_names={job.id: job.display_id for job in jobs.values()},
         steps=[step.state for step in steps],
         members=members,
         groups=groups,
         notes=[*dict.fromkeys(notes)],
     )
+
+
+def _examine_step(job: Job, reader: JournalReader, probes: list[TaskProbe]) -> _Examined:
+    lines = read_last_words(reader)[1]
+    state, end = reader.state_at()
+    ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
+    blame = judge_step(job, state, ranks, time.time_ns())
+    # An error says more than the last lines, which may be a launcher's table or a tracker's farewell.
+    for rank in sorted(ranks, key=lambda rank: rank.number is not None):
+        if rank.state in ("failed", "ended") and (errors := [each for each in rank.errors if each.certain]):
+            lines[rank.task] = errors[-1].record[-_LINES:]
+    if blame.guilty and blame.record:
+        lines[blame.guilty[0].task] = blame.record[-_LINES:]
+    return _Examined(state, lines, probes, blame)
+
+
+def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:
+    """With the steps that it rests on: one, or in an array one of each job that has the same trouble."""
+    if not steps:
+        return Verdict(kind="unknown", summary="nothing has run yet"), []
+    by_job: dict[int, list[_Examined]] = defaultdict(list)
+    for step in steps:
+        by_job[step.state.info.key.job].append(step)
+    chosen = [
+        own[choose(jobs[job], [(each.state, each.blame) for each in own])]
+        for job, own in sorted(by_job.items())
+    ]
+    first = min(chosen, key=lambda step: urgency(step.blame))
+    key, cause = first.state.info.key, form_of(first.blame.cause)
+    alike = [
+        step for step in chosen if (step.blame.kind, form_of(step.blame.cause)) == (first.blame.kind, cause)
+    ]
+    where = (
+        f"step {key}"
+        if sum(each.state.info.key.step != BATCH for each in steps) > 1 and key.step != BATCH
+        else ""
+    )
+    if len(jobs) > 1:
+        names = [jobs[step.state.info.key.job].display_id for step in alike]
+        where = f"job{'s' * (len(names) > 1)} {clip(job_list(names), 32)}"
+    return verdict_on(first.state, first.blame, where, alone=len(by_job[key.job]) == 1), alike
 
 
 def _worth_examining(states: list[StepState]) -> list[StepState]:
@@ -91,13 +178,15 @@ def _worth_examining(states: list[StepState]) -> list[StepState]:
     return [state for state in states if state.info.key not in left_out]
 
 
-def _probe(backend: Backend, key: StepKey, stacks: bool) -> list[TaskProbe] | str:
+def _probe(backend: Backend, stacks: bool | None, key: StepKey) -> list[TaskProbe] | str:
     try:
         with backend.client(key) as client:
-            return client.call(Probe(key, new_token(), stacks), ProbeReport).tasks
+            return client.call(Probe(key, new_token(), stacks is not False), ProbeReport).tasks
     except NotFound:
         return []  # it has just ended
     except StepwireError as error:
+        if stacks is None and not isinstance(error, Unreachable):  # a viewer's key may not read stacks
+            return _probe(backend, False, key)
         return f"the tasks' processes were not examined: {printable(str(error))}"
 
 
@@ -113,23 +202,29 @@ def _probe_notes(state: StepState, probes: list[TaskProbe]) -> list[str]:
     return [*map(printable, notes + [probe.stack_error for probe in probes if probe.stack_error])]
 
 
-def _group(steps: list[_Examined], members: list[Member]) -> list[Group]:
+def _group(steps: list[_Examined], members: list[Member], decisive: list[_Examined]) -> list[Group]:
     """Groups the tasks as if they were one step's, and adds them to `members`."""
     if not steps:
         return []
     joint, lines, probes = StepState(steps[0].state.info, []), {}, []
+    blamed, involved = set(), set()
     for step in steps:
+        decides = any(step is each for each in decisive)
+        guilty = {rank.task for rank in step.blame.guilty if decides}
         state, probed = step.state, {probe.task: probe for probe in step.probes}
         for task, known in sorted(state.tasks.items()):
             index = len(members)
             pid = probed[task].pid if task in probed else None
             members.append(Member(state.info.key, task, state.node_of_task(task), pid))
             joint.tasks[index] = replace(known, source=len(joint.sources) + known.source)
-            lines[index] = step.lines[task]
+            lines[index] = step.lines.get(task, [])
+            blamed.update([index] if task in guilty else [])
+            involved.update([index] if guilty else [])
             if task in probed:
                 probes.append(replace(probed[task], task=index))
             for channel in (STDOUT, STDERR):
                 if stream := state.streams.get(task_stream(task, channel)):
                     joint.streams[task_stream(index, channel)] = stream
         joint.sources += [replace(each, lost="ended") if state.outcome else each for each in state.sources]
-    return group_tasks(joint, lines, probes)
+    groups = group_tasks(joint, lines, probes, blamed=blamed)
+    return [replace(group, victim=group.victim and involved.issuperset(group.tasks)) for group in groups]

@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.hostlist import natural_key
@@ -38,7 +39,11 @@ class Group(Struct, frozen=True, kw_only=True):
     failed_first: bool
     """`example` is the step's first failure."""
     odd: bool
-    """A minority, set against a larger group."""
+    """To blame; or a minority, set against a larger group, where nobody is."""
+    victim: bool = False
+    """Another task of its step is to blame."""
+    mixed: bool = False
+    """It joins tasks that ended in different ways."""
 
 
 class _Condition(Struct, frozen=True):
@@ -46,6 +51,7 @@ class _Condition(Struct, frozen=True):
     exit: Exit | None
     activity: str
     quiet: bool
+    blamed: bool
 
 
 def group_tasks(
@@ -53,20 +59,24 @@ def group_tasks(
     lines: Mapping[int, Sequence[str]],
     probes: Iterable[TaskProbe] = (),
     now_ns: int | None = None,
+    blamed: Collection[int] = (),
 ) -> list[Group]:
     """`lines` has each task's last lines, oldest first; the newest decides which tasks are alike."""
     now_ns = state.outcome.ended_ns if state.outcome else now_ns or time.time_ns()
     probed = {probe.task: probe for probe in probes if probe.task in state.tasks}
-    states = {task: _task_state(state, task) for task in state.tasks}
+    states = {task: task_state(state, task) for task in state.tasks}
     silences = {task: _silence(state, task, now_ns) for task in state.tasks}
-    quiet = _quiet_tasks({task: silences[task] for task in states if states[task] == "running"})
+    # In many programs only one task ever prints.
+    writers = [task for task in states if states[task] == "running" and state.has_written(task)]
+    quiet = _quiet_tasks({task: silences[task] for task in writers})
     failures = [task for task in states if states[task] == "failed"]
     first_failure = min(failures, key=lambda task: (state.tasks[task].exited_ns, task), default=None)
 
     conditions: dict[_Condition, list[int]] = defaultdict(list)
     for task in sorted(states):
         activity = probed[task].activity if task in probed and states[task] == "running" else ""
-        conditions[_Condition(states[task], state.tasks[task].exit, activity, task in quiet)].append(task)
+        exit = state.tasks[task].exit
+        conditions[_Condition(states[task], exit, activity, task in quiet, task in blamed)].append(task)
 
     members: dict[tuple[_Condition, Hashable, Hashable], list[int]] = defaultdict(list)
     for condition, tasks in conditions.items():
@@ -82,6 +92,9 @@ def group_tasks(
     groups = []
     for (condition, _, _), tasks in members.items():
         example = min(tasks, key=lambda task: state.tasks[task].exited_ns or -silences[task])
+        rare = len(tasks) * 2 <= largest and (condition.state != "completed" or bool(failures))
+        if tasks == writers and condition.activity in ("", "sleeping", "computing"):
+            rare = False
         groups.append(
             Group(
                 tasks=tasks,
@@ -95,10 +108,28 @@ def group_tasks(
                 silent_seconds=min(silences[task] for task in tasks),
                 quiet=condition.quiet,
                 failed_first=example == first_failure,
-                odd=len(tasks) * 2 <= largest and (condition.state != "completed" or bool(failures)),
+                odd=condition.blamed and len(blamed) < len(states) if blamed else rare,
+                victim=bool(blamed) and not condition.blamed and condition.state != "completed",
             )
         )
-    return _odd_first(groups)
+    return sorted(_odd_first(groups), key=lambda group: group.example not in blamed)
+
+
+def with_victims_as_one(groups: Sequence[Group]) -> list[Group]:
+    """The largest group of victims speaks for them all."""
+    victims = [group for group in groups if group.victim]
+    if len(victims) < 2:
+        return list(groups)
+    largest = max(victims, key=lambda group: len(group.tasks))
+    joint = replace(
+        largest,
+        tasks=sorted(task for group in victims for task in group.tasks),
+        nodes=sorted({node for group in victims for node in group.nodes}, key=natural_key),
+        mixed=len({(group.state, group.exit) for group in victims}) > 1,
+    )
+    return [
+        joint if group is victims[0] else group for group in groups if group is victims[0] or not group.victim
+    ]
 
 
 def _odd_first(groups: list[Group]) -> list[Group]:
@@ -124,7 +155,7 @@ def _odd_first(groups: list[Group]) -> list[Group]:
     return sorted(groups, key=oddness)
 
 
-def _task_state(state: StepState, task: int) -> str:
+def task_state(state: StepState, task: int) -> str:
     known = state.tasks[task]
     if known.exit:
         return "failed" if known.exit.failed else "completed"

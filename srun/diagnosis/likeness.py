@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 
 _CLOCK = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\b\d{10,}\b"
@@ -25,15 +26,27 @@ def likenesses(lines: Mapping[int, str], nodes: Mapping[int, str], settled: bool
     """
     forms: dict[str, dict[int, list[str]]] = defaultdict(dict)
     for task, line in lines.items():
-        if node := nodes.get(task):
-            line = line.replace(node, "#") if len(node) > 1 else line
-        line = _MEASURE.sub("#", _CLOCK.sub("#", line))
-        forms[_PADDING.sub("", _COUNT.sub("#", line))][task] = _COUNT.findall(line)
+        line = _without_measures(line, nodes.get(task, ""))
+        forms[_without_counts(line)][task] = _COUNT.findall(line)
     alike: dict[int, Hashable] = {}
     for form, counts in forms.items():
         dissent = _dissent(counts) if settled else {}
         alike |= {task: (form, dissent.get(task)) for task in counts}
     return alike
+
+
+@lru_cache(maxsize=4096)
+def form_of(line: str, node: str = "") -> str:
+    """The line without its numbers, and without the name of its writer's node."""
+    return _without_counts(_without_measures(line, node))
+
+
+def _without_measures(line: str, node: str) -> str:
+    return _MEASURE.sub("#", _CLOCK.sub("#", line.replace(node, "#") if len(node) > 1 else line))
+
+
+def _without_counts(line: str) -> str:
+    return _PADDING.sub("", _COUNT.sub("#", line))
 
 
 def _dissent(counts: Mapping[int, list[str]]) -> dict[int, str]:

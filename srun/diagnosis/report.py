@@ -1,40 +1,44 @@
 """Findings as one screen of text, and as data."""
 
-import os
-import re
 from collections import Counter
 from typing import Any
+
+import msgspec
 
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.findings import Findings
-from stepwire.srun.diagnosis.groups import Group
-from stepwire.srun.diagnosis.wording import clip, condition, counted, foremost, node_list, task_list
+from stepwire.srun.diagnosis.groups import Group, with_victims_as_one
+from stepwire.srun.diagnosis.stacks import in_library, is_bystander, short_frame
+from stepwire.srun.diagnosis.wording import clip, condition, counted, foremost, job_list, node_list, task_list
 
 _NOTES = 3
 _STACKS = 2
 _FRAMES = 4
-_LIBRARY = re.compile(r"/lib(64)?/python[0-9.]+/|/(site|dist)-packages/|\(<frozen ")
-_FRAME = re.compile(r"(.*?) \((.*)\)", re.DOTALL)
 
 
 def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
     """At most `rows` lines. What tasks said is cut to `columns`."""
-    head = [_title(job, findings)]
+    head = [clip(line, columns * 2) for line in findings.verdict.lines] if findings.steps else []
+    head.append(_title(job, findings))
+    groups = with_victims_as_one(findings.groups)
+    everywhere = Counter(
+        tuple(stack) for group in findings.groups for stack in group.stacks * len(group.tasks)
+    )
     head += [f"reason: {reason}" for reason in _reasons(job, findings)[:_NOTES]]
     head += [f"note: {note}" for note in findings.notes[:_NOTES]]
-    for count in range(min(len(findings.groups), rows), -1, -1):
-        shown = foremost(findings.groups, count)
+    for count in range(min(len(groups), rows), -1, -1):
+        shown = foremost(groups, count)
         lines = list(head)
         for group in shown:
             lines.append(_headline(group, findings))
             detailed = group is shown[0] or group.failed_first
             details = [f"| {line}" for line in (group.lines if detailed else group.lines[-1:])]
             lines += [clip(f"    {line}", columns) for line in details or ["(no output)"]]
-            lines += [clip(f"    {line}", columns) for line in _stack_lines(group.stacks)]
-        if hidden := len(findings.groups) - count:
+            lines += [clip(f"    {line}", columns) for line in _stack_lines(group.stacks, everywhere)]
+        if hidden := len(groups) - count:
             tasks = len(findings.members) - sum(len(group.tasks) for group in shown)
             lines.append(f"  and {counted(tasks, 'more task')} in {counted(hidden, 'group')}: see --json")
         if len(lines) <= rows:
@@ -50,6 +54,7 @@ def as_data(job: Job, findings: Findings) -> dict[str, Any]:
     return {
         "job": job.id,
         "state": job.state,
+        "verdict": msgspec.to_builtins(findings.verdict),
         "steps": [
             {
                 "id": str(state.info.key),
@@ -107,11 +112,7 @@ def _reasons(job: Job, findings: Findings) -> list[str]:
 
 
 def _job_list(jobs: set[int], findings: Findings) -> str:
-    """Several jobs are the tasks of one array."""
-    names = [findings.job_names.get(job, str(job)).partition("_") for job in sorted(jobs)]
-    if len(names) == 1 or not all(index for _, _, index in names):
-        return ",".join("".join(name) for name in names)
-    return f"{names[0][0]}_[{format_ranks(int(index) for _, _, index in names)}]"
+    return job_list([findings.job_names.get(job, str(job)) for job in sorted(jobs)])
 
 
 def _headline(group: Group, findings: Findings) -> str:
@@ -140,21 +141,16 @@ def _headline(group: Group, findings: Findings) -> str:
     return f"{text}; task {example.task}{step} on {printable(example.node)} failed first"
 
 
-def _stack_lines(stacks: list[list[str]]) -> list[str]:
-    distinct = Counter(map(tuple, filter(None, stacks)))
-    # A launcher that waits for its workers has nothing but library code on its stack.
-    order = sorted(distinct, key=lambda stack: (all(map(_LIBRARY.search, stack)), distinct[stack]))
+def _stack_lines(stacks: list[list[str]], everywhere: Counter[tuple[str, ...]]) -> list[str]:
+    """The rarest first."""
+    distinct = Counter(tuple(stack) for stack in stacks if stack and not is_bystander(stack))
+    order = sorted(distinct, key=lambda stack: (all(map(in_library, stack)), everywhere[stack]))
     lines = []
     for stack in order[:_STACKS]:
-        own = [frame for frame in stack[1:] if not _LIBRARY.search(frame)] or list(stack[1:])
-        innermost, *callers = map(_short_frame, [stack[0], *own[: _FRAMES - 1]])
+        own = [frame for frame in stack[1:] if not in_library(frame)] or list(stack[1:])
+        innermost, *callers = map(short_frame, [stack[0], *own[: _FRAMES - 1]])
         lines.append(f"in {innermost}" + (f", {distinct[stack]} processes" if distinct[stack] > 1 else ""))
         lines += [f"  from {caller}" for caller in callers]
     if len(order) > _STACKS:
         lines.append(f"and {counted(len(order) - _STACKS, 'more stack')}: see --json")
     return lines
-
-
-def _short_frame(frame: str) -> str:
-    match = _FRAME.fullmatch(frame)
-    return printable(f"{match[1]} ({os.path.basename(match[2])})" if match else frame)

@@ -1,5 +1,7 @@
 """Short descriptions of groups of tasks."""
 
+from msgspec.structs import replace
+
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import age_text, printable
@@ -28,6 +30,14 @@ def task_list(tasks: list[int]) -> str:
     return f"task {ranks}" if len(tasks) == 1 else f"{len(tasks)} tasks ({ranks})"
 
 
+def job_list(names: list[str]) -> str:
+    """Several jobs are the tasks of one array, with names such as 7_3."""
+    parts = [name.partition("_") for name in names]
+    if len(names) == 1 or not all(index for _, _, index in parts):
+        return ",".join(names)
+    return f"{parts[0][0]}_[{format_ranks(int(index) for _, _, index in parts)}]"
+
+
 def node_list(nodes: list[str]) -> str:
     """With a space before it, and empty while the nodes are unknown."""
     names = printable(compress(nodes))
@@ -38,6 +48,8 @@ def node_list(nodes: list[str]) -> str:
 
 def condition(group: Group) -> str:
     """Such as `sleeping, silent for 4m10s`, or `exit code 1`."""
+    if group.mixed:
+        return f"{condition(replace(group, mixed=False))}, among others"
     silence = age_text(group.silent_seconds)
     if group.state == "running":
         return f"{_ACTIVITIES.get(group.activity) or printable(group.activity)}, silent for {silence}"

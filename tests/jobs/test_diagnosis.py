@@ -93,7 +93,9 @@ def test_the_summary_puts_the_hung_task_before_63_timeouts(cluster):
     srun.wait()
     lines = cluster.read("err").decode().splitlines()
     summary = [line for line in lines if line.startswith("stepwire: ")]
-    assert summary == lines[-5:]
+    assert summary == lines[-len(summary) :]
+    assert summary[0].startswith("stepwire: rank 7 on n1 did not reach the collective")
+    summary = summary[-5:]
     assert "64 of 64 tasks" in summary[0]
     assert "task 7 on n1: signal 9" in summary[1]
     assert summary[2].endswith("| loading shard")
@@ -124,7 +126,8 @@ def test_a_thousand_tasks_fit_on_one_screen(cluster):
     cluster.run("srun", "-O", "-N2", "-n1000", "sh", "-c", script, check=False)
     lines = cluster.out("why", env={"LINES": "24", "COLUMNS": "80"}).splitlines()
     assert len(lines) <= 24
-    assert "task 777 on n2: exit code 1" in lines[1]
+    assert lines[0] == "rank 777 on n2 failed: exit code 1, after: hhh"
+    assert "task 777 on n2: exit code 1" in lines[3]
     assert "more tasks in" in lines[-1]
     assert sum(len(group["tasks"]) for group in why(cluster)["groups"]) == 1000
 
@@ -135,7 +138,7 @@ def test_tasks_are_compared_across_the_steps_of_a_job(cluster):
     job = cluster.bash(f"sbatch --parsable -o out --wrap '{loop}'").stdout.decode().strip()
     wait_until(lambda: cluster.read("out").count(b"\n") == 6)
     wait_until(lambda: len(why(cluster, job)["groups"]) == 3)
-    lines = cluster.out("why", job).splitlines()
+    lines = cluster.out("why", job).splitlines()[-7:]
     assert lines[1].startswith(f"* task 0 of step {job}.")
     assert lines[2] == "    | refused 4"
     assert lines[3].startswith("  5 tasks of steps ")
@@ -146,11 +149,12 @@ def test_the_jobs_of_an_array_are_compared(cluster):
     script = "echo result $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID != 2 ]"
     done = cluster.run("sbatch", "--parsable", "--wait", "--array=0-4", "--wrap", script, check=False)
     job = int(done.stdout)
-    lines = cluster.out("why", job).splitlines()
+    verdict, *lines = cluster.out("why", job).splitlines()
+    assert verdict.startswith(f"the batch script of job {job}_2 on ")
     assert lines[0] == f"array {job} (wrap): 5 jobs; tasks: 1 failed, 4 completed"
     assert lines[1].startswith(f"* batch script of job {job}_2 on ")
     assert lines[3].startswith(f"  4 batch scripts of jobs {job}_[0-1,3-4]")
-    assert cluster.out("why", f"{job}_3").startswith(f"step {job + 3}.batch (batch): COMPLETED")
+    assert f"\nstep {job + 3}.batch (batch): COMPLETED" in cluster.out("why", f"{job}_3")
 
 
 def activities(fabric, step):

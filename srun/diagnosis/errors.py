@@ -1,0 +1,101 @@
+"""Finding errors in a rank's output. A traceback is one error."""
+
+import re
+
+from msgspec import Struct
+
+from stepwire.srun.diagnosis.messages import HINTS, ZEROED, Meaning, Message, recognize
+from stepwire.srun.diagnosis.transcript import Transcript, shown
+
+_TRACEBACK = "Traceback (most recent call last):"
+_UNLISTED_EXCEPTION = Message(Meaning.ERROR, "Python", "")
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
+_LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate/commands/")
+_RULE = re.compile(r"[-=*\s]*")
+_LOWER_CASE = ZEROED | {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
+_RECORD_LINES = 400
+_LINE_CHARACTERS = 1000
+CONSEQUENCES = (Meaning.TERMINATED, Meaning.TIMED_OUT, Meaning.LOST_PEER)
+
+
+class Error(Struct, frozen=True, kw_only=True):
+    meaning: Meaning
+    certain: bool
+    text: str
+    """The line that matters."""
+    record: list[str]
+    """That line, after its traceback if it has one."""
+    time_ns: int
+    end: int
+    """Where it ends in its transcript."""
+    transcript: Transcript
+
+    @property
+    def consequence(self) -> bool:
+        return self.meaning in CONSEQUENCES
+
+
+def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[Error]:
+    """Oldest first. With `most_lines`, only that many of the newest suspicious lines are read."""
+    text, errors, read_to = transcript.text, [], 0
+    for start, end in _suspicious_lines(transcript)[-most_lines if most_lines else 0 :]:
+        if start < read_to:
+            continue
+        record = [text[start:end][:_LINE_CHARACTERS]]
+        if record[0].endswith(_TRACEBACK):
+            record, end = _traceback(transcript, end)
+            message = recognize(record[-1]) if len(record) > 1 else None
+            ignored = text.startswith("Exception ignored", transcript.line_around(max(0, start - 1))[0])
+            if len(record) > 1 and not (message and message.certain) and not record[-1].startswith(" "):
+                message = message if message and message.meaning in CONSEQUENCES else _UNLISTED_EXCEPTION
+            if ignored or any(map(_LAUNCHERS_OWN.search, record[:12])):
+                message = None
+        else:
+            message = recognize(record[0])
+        read_to = end
+        if message and message.meaning != Meaning.NOISE:
+            if message.meaning == Meaning.ABORT:
+                before = [line for line in transcript.lines_before(start, 3) if not _RULE.fullmatch(line)]
+                record = before[-1:] + record
+            errors.append(
+                Error(
+                    meaning=message.meaning,
+                    certain=message.certain,
+                    text=shown(record[-1].strip()),
+                    record=[shown(line) for line in record],
+                    time_ns=transcript.time_at(start),
+                    end=end,
+                    transcript=transcript,
+                )
+            )
+    return errors
+
+
+def _suspicious_lines(transcript: Transcript) -> list[tuple[int, int]]:
+    # One byte for each character, so that offsets hold.
+    folded = transcript.text.encode("ascii", "replace").decode().translate(_LOWER_CASE)
+    found = set()
+    for hint in HINTS:
+        at = folded.find(hint)
+        while at >= 0:
+            found.add(line := transcript.line_around(at + 1))
+            at = folded.find(hint, line[1])
+    return sorted(found)
+
+
+def _traceback(transcript: Transcript, end: int) -> tuple[list[str], int]:
+    """The record whose first line ends here, and its end. Others' lines may have got into it."""
+    record, text, reached = [_TRACEBACK], transcript.text, end
+    for _ in range(_RECORD_LINES):
+        if end >= len(text):
+            break
+        start, end = transcript.line_around(end + 1)
+        line = text[start:end][:_LINE_CHARACTERS]
+        if line.endswith(_TRACEBACK):
+            break
+        if line.startswith(" ") or _EXCEPTION.match(line):
+            record.append(line)
+            reached = end
+            if not line.startswith(" "):
+                break
+    return record, reached

@@ -1,0 +1,262 @@
+"""Telling the rank that failed from those that failed because of it. No I/O."""
+
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+
+from msgspec import Struct
+
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.ranks import format_ranks
+from stepwire.srun.diagnosis.blame import Blame, others, verb
+from stepwire.srun.diagnosis.errors import Error
+from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.messages import Meaning
+from stepwire.srun.diagnosis.progress import SECOND_NS, Progress
+from stepwire.srun.diagnosis.ranks import Rank
+from stepwire.srun.diagnosis.stalls import whereabouts
+from stepwire.srun.diagnosis.verdict import Kind
+
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_TOGETHER_NS = SECOND_NS // 4
+"""A rank's peers may notice its death before we do."""
+_OUTLIVED_NS = 5 * SECOND_NS
+_FATES = {
+    Meaning.TIMED_OUT: "timed out",
+    Meaning.LOST_PEER: "lost a peer",
+    Meaning.TERMINATED: "had to stop",
+}
+
+
+class _Fault(Struct):
+    rank: Rank
+    kind: Kind
+    cause: str
+    time_ns: int
+    error: Error | None = None
+
+
+def last_errors(ranks: Sequence[Rank], progress: Progress) -> dict[Rank, Error]:
+    """For each rank, the error that it ended or stopped with, if any."""
+    survived = {rank: [each for each in rank.errors[-20:] if progress.survived(rank, each)] for rank in ranks}
+    harmless = {
+        form_of(error.text) for errors in survived.values() for error in errors if not error.consequence
+    }
+    found = {}
+    for rank in ranks:
+        after_ns = max((error.time_ns for error in survived[rank]), default=-1)
+        passed = set(map(id, survived[rank]))
+        errors = [
+            error
+            for error in rank.errors[-20:]
+            if id(error) not in passed and error.time_ns >= after_ns
+            if form_of(error.text) not in harmless or (error is rank.errors[-1] and _gave_up(rank))
+        ]
+        if errors:
+            found[rank] = _decisive(errors)
+    return found
+
+
+def _gave_up(rank: Rank) -> bool:
+    return rank.state == "failed" and rank.signal in (0, signal.SIGABRT)
+
+
+def _decisive(errors: list[Error]) -> Error:
+    """Of a rank's last errors, the one that started its end."""
+    # One that went on to wait for its peers has got over what came before.
+    complaint = next((error for error in errors if error.consequence and error.certain), None)
+    if complaint and complaint.meaning != Meaning.TERMINATED:
+        errors = [error for error in errors if error.time_ns >= complaint.time_ns - SECOND_NS]
+    telling = [error for error in errors if error.certain and error.meaning != Meaning.ABORT] or errors
+    if telling[0].consequence:
+        return telling[0]
+    # Of chained exceptions, the last is the one that was not handled.
+    chain = [each for each in telling if each.meaning == Meaning.ERROR and len(each.record) > 1]
+    return chain[-1] if chain and len(telling[0].record) > 1 else telling[0]
+
+
+def _signal_text(rank: Rank, out_of_memory: Collection[int]) -> str:
+    name = next((each.name for each in signal.Signals if each == rank.signal), "")
+    text = f"signal {rank.signal} ({name}: {Exit(signal=rank.signal)})"
+    if rank.signal == signal.SIGKILL and rank.task in out_of_memory:
+        return f"Out Of Memory, {text}"
+    return text
+
+
+def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _Fault | None:
+    """What a rank has against it, leaving aside signals that may have been sent because of another."""
+    crashed = (
+        rank.signal and rank.signal not in (*_SENT_BY_OTHERS, signal.SIGABRT) and rank.number is not None
+    )
+    if crashed and not (error and error.consequence and error.certain):
+        time_ns = error.time_ns if error and error.meaning == Meaning.SIGNAL else rank.ended_ns
+        return _Fault(rank, "killed", _signal_text(rank, ()), time_ns)
+    if error and error.meaning == Meaning.SIGNAL:
+        return _Fault(rank, "killed", error.text, error.time_ns, error)
+    if error and not error.consequence:
+        aborts = any(each.meaning == Meaning.ABORT for each in rank.errors)
+        if rank.state == "completed" or (rank.state == "running" and not aborts):
+            return None
+        if error.certain or aborts or _gave_up(rank):
+            cause = ": ".join(reversed(error.record)) if error.meaning == Meaning.ABORT else error.text
+            return _Fault(rank, "error", cause, error.time_ns, error)
+    if error or rank.number is None or not _gave_up(rank):
+        return None
+    if rank.signal:
+        return _Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns)
+    said = f", after: {rank.last_line}" if rank.last_line else ", without a word"
+    return _Fault(rank, "error", f"exit code {rank.exit and rank.exit.code}{said}", rank.ended_ns)
+
+
+def _killed_first(
+    ranks: Sequence[Rank], errors: dict[Rank, Error], out_of_memory: Collection[int]
+) -> list[_Fault]:
+    """Launchers and Slurm signal the rest only after one has ended, so an earlier signal is a cause."""
+    signalled = [rank for rank in ranks if rank.signal in _SENT_BY_OTHERS]
+    if starved := [
+        rank for rank in signalled if rank.signal == signal.SIGKILL and rank.task in out_of_memory
+    ]:
+        signalled = [rank for rank in starved if rank.number is not None] or starved
+    else:
+        limits = [rank.ended_ns for rank in ranks if _gave_up(rank)]
+        limits += [error.time_ns + _TOGETHER_NS for error in errors.values() if error.consequence]
+        limits += [rank.ended_ns + _TOGETHER_NS for rank in signalled]
+        first_ns = min(limits, default=0)
+        signalled = [rank for rank in signalled if rank.ended_ns <= first_ns]
+        signalled = [rank for rank in signalled if not (rank in errors and errors[rank].consequence)]
+        signalled = [rank for rank in signalled if rank.signal == signal.SIGKILL] or signalled
+        signalled = [rank for rank in signalled if rank.number is not None] or signalled
+    return [_Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns) for rank in signalled]
+
+
+def _first_alike(faults: Sequence[_Fault]) -> list[_Fault]:
+    """The earliest fault with those like it. Of several at one moment, the rarest."""
+    groups: dict[Hashable, list[_Fault]] = defaultdict(list)
+    for fault in sorted(faults, key=lambda fault: fault.time_ns):
+        groups[fault.kind, form_of(fault.cause, fault.rank.node)].append(fault)
+    earliest_ns = min(fault.time_ns for fault in faults)
+    close = [group for group in groups.values() if group[0].time_ns <= earliest_ns + _TOGETHER_NS]
+    return min(close, key=lambda group: (group[0].rank.number is None, len(group)))
+
+
+def _fates(ranks: Sequence[Rank], errors: dict[Rank, Error], guilty: Collection[Rank]) -> list[str]:
+    fates: Counter[str] = Counter()
+    rest = [rank for rank in ranks if rank not in guilty and rank.number is not None]
+    for rank in rest:
+        if rank in errors and errors[rank].consequence:
+            fates[_FATES[errors[rank].meaning]] += 1
+        elif rank.signal in _SENT_BY_OTHERS:
+            fates[_FATES[Meaning.TERMINATED]] += 1
+        else:
+            fates["ran on" if rank.state == "running" else rank.state] += 1
+    if len(fates) == 1:
+        return [f"{others(rest)} {next(iter(fates))}"]
+    told = ", ".join(f"{count} {fate}" for fate, count in fates.most_common())
+    return [f"of {others(rest)}, {told}"] if rest else []
+
+
+def find_failure(
+    ranks: Sequence[Rank], errors: dict[Rank, Error], out_of_memory: Collection[int], ending_ns: int | None
+) -> Blame | None:
+    """With `ending_ns`, the step was ended from outside then, and only what came well before counts."""
+    if ending_ns is not None:
+        limit_ns = ending_ns - SECOND_NS
+        errors = {
+            rank: error
+            for rank, error in errors.items()
+            if error.time_ns < limit_ns or error.meaning == Meaning.TIMED_OUT
+        }
+    faults = [fault for rank in ranks if (fault := _fault(rank, errors.get(rank), out_of_memory))]
+    accused = {fault.rank for fault in faults}
+    killed = [fault for fault in _killed_first(ranks, errors, out_of_memory) if fault.rank not in accused]
+    faults += [fault for fault in killed if len(killed) * 2 <= len(ranks) or not faults]
+    if ending_ns is not None:
+        faults = [fault for fault in faults if fault.time_ns < limit_ns]
+    complaints = {
+        rank: error for rank, error in errors.items() if error.consequence and rank.state != "completed"
+    }
+    complaints = {rank: error for rank, error in complaints.items() if error.meaning != Meaning.TERMINATED}
+    # Whatever a rank did after its peers had given up on it did not make them give up.
+    certain_ns = min((error.time_ns for error in complaints.values() if error.certain), default=None)
+    if certain_ns is not None:
+        timeout = any(
+            each.meaning == Meaning.TIMED_OUT and each.time_ns == certain_ns for each in complaints.values()
+        )
+        grace_ns = 0 if timeout else _OUTLIVED_NS
+        faults = [fault for fault in faults if fault.time_ns <= certain_ns + grace_ns]
+    blame = _of_faults(_first_alike(faults), ranks) if faults else _of_complaints(ranks, errors, complaints)
+    if blame:
+        blame.evidence += _fates(ranks, errors, set(blame.guilty)) if blame.guilty else []
+    return blame
+
+
+def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
+    first, guilty = faults[0], [fault.rank for fault in faults]
+    if first.rank.number is None:
+        # The workers' lines are mixed. If the launcher saw just one of them fail, it is that one's error.
+        failed = [rank for rank in ranks if rank.task == first.rank.task and rank.number is not None]
+        failed = [rank for rank in failed if _gave_up(rank) and not rank.errors]
+        mixed = any(error.consequence for error in first.rank.errors)
+        guilty = failed if len(failed) == len(faults) == 1 and not mixed and first.error else guilty
+    record = first.error.record[:-1] if first.error and first.error.meaning == Meaning.ERROR else []
+    frames = [line.strip() for line in record if line.lstrip().startswith('File "')]
+    own = [line for line in frames if "-packages/" not in line and "/lib/python" not in line] or frames
+    words = f"failed: {first.cause}" if first.kind == "error" else f"died of {first.cause}"
+    evidence = [f"raised at {line}" for line in own[-1:]]
+    return Blame(
+        first.kind,
+        guilty,
+        words,
+        first.cause,
+        evidence,
+        first.time_ns,
+        first.error.record if first.error else [],
+    )
+
+
+def _of_complaints(
+    ranks: Sequence[Rank], errors: dict[Rank, Error], complaints: dict[Rank, Error]
+) -> Blame | None:
+    """Every error points at somebody else, so the culprit is the rank that has none."""
+    if not complaints:
+        return None
+    complainer, first = min(complaints.items(), key=lambda each: each[1].time_ns)
+    silent = [rank for rank in ranks if rank not in complaints and rank.number is not None]
+    mixed = {rank.task for rank in complaints if rank.number is None}
+    quote = f"the first complaint: {first.text}"
+    gone = [
+        rank for rank in silent if rank.state == "completed" and rank.ended_ns <= first.time_ns + _OUTLIVED_NS
+    ]
+    if gone and len(gone) * 2 <= len(ranks) and (first.certain or len(complaints) > len(gone)):
+        if (error := errors.get(gone[0])) and error.certain and not error.consequence:
+            return _of_faults([_Fault(gone[0], "error", error.text, error.time_ns, error)], ranks)
+        cause = "left early, with exit code 0"
+        return Blame("hang", gone, cause, cause, [quote], first.time_ns)
+    if not first.certain:
+        alike = [rank for rank, error in complaints.items() if form_of(error.text) == form_of(first.text)]
+        if len(alike) * 2 < len(ranks) or not silent:
+            if not _gave_up(complainer):
+                return None
+            return _of_faults(
+                [_Fault(rank, "error", first.text, first.time_ns, first) for rank in alike], ranks
+            )
+    silent = [rank for rank in silent if rank.state != "completed"]
+    # A launcher stops its other workers at once, perhaps just before they would have timed out too.
+    lasting = [rank for rank in silent if not rank.ended_ns or rank.ended_ns > first.time_ns + _OUTLIVED_NS]
+    guilty = silent if len(silent) == 1 else lasting
+    decided = guilty and len(guilty) <= len(complaints) and not any(rank.task in mixed for rank in guilty)
+    if first.meaning == Meaning.TIMED_OUT and decided:
+        where = whereabouts(guilty[0], ranks)
+        cause = where or "did not reach the collective in which the others timed out"
+        words = f"{verb(guilty, 'hangs', 'hang')} in {where}" if where else cause
+        said = [f"its last line: {guilty[0].last_line}"] if guilty[0].last_line else []
+        return Blame("hang", guilty, words, cause, [*said, quote], first.time_ns)
+    numbers = format_ranks(rank.number for rank in silent if rank.number is not None)
+    advice = (
+        f"look at rank {numbers[:60]}, which did not complain"
+        if silent
+        else "look at the network and the nodes"
+    )
+    if first.meaning == Meaning.TIMED_OUT:
+        return Blame("hang", [], "ranks timed out, and it is not clear for whom", first.text, [quote, advice])
+    return Blame("unknown", [], "ranks lost a peer, and it is not clear which", first.text, [quote, advice])

@@ -1,0 +1,206 @@
+"""The verdict on one step, and the choice among a job's steps. No I/O."""
+
+import re
+from collections.abc import Sequence
+
+from stepwire.schemas.hostlist import natural_key
+from stepwire.schemas.ids import BATCH
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.steps import StepState
+from stepwire.schemas.text import age_text, printable
+from stepwire.srun.diagnosis import stalls
+from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.errors import Error
+from stepwire.srun.diagnosis.failures import find_failure, last_errors
+from stepwire.srun.diagnosis.messages import Meaning
+from stepwire.srun.diagnosis.progress import SECOND_NS, Progress, bad_value, first_bad_loss, step_in
+from stepwire.srun.diagnosis.ranks import Rank
+from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.diagnosis.wording import clip, node_list
+
+_LEAST_STALL_SECONDS = 3.0
+_USUAL_PAUSES = 3
+_ENDINGS = {
+    "TIMEOUT": "reached its time limit",
+    "PREEMPTED": "was preempted",
+    "REQUEUED": "was requeued",
+    "CANCELLED": "was cancelled",
+}
+_DUE_TO = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "JOB REQUEUE": "REQUEUED"}
+_CANCELLATION = re.compile(r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT .*")
+_URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknown", "healthy")
+
+
+def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -> Blame:
+    progress = Progress(ranks)
+    errors = last_errors(ranks, progress)
+    diverged = _divergence(ranks)
+    if state.outcome and state.outcome.state == "COMPLETED" and not any(r.state == "failed" for r in ranks):
+        return diverged or Blame("healthy", [], "all ranks completed")
+    ending, ending_ns = _ending(job, state, ranks)
+    if ending == "CANCELLED" and job.state != "CANCELLED" and _ended_itself(ranks, errors, ending_ns or 0):
+        ending_ns = None
+    starved = {task for notice in state.notices if "Out Of Memory" in notice.text for task in notice.tasks}
+    blame = _lost_node(state, ranks, errors) or find_failure(ranks, errors, starved, ending_ns)
+    if not blame and ending:
+        blame = Blame("ended", [], f"the step {_ENDINGS[ending]}", _ENDINGS[ending].removeprefix("was "))
+    if not state.outcome and not (blame and (blame.guilty or ending)):
+        live = _judge_running(state, ranks, errors, progress, now_ns)
+        blame = live if live.guilty else blame or live
+    blame = blame or Blame("unknown", [], "the step failed, and no rank shows why", evidence=["see its logs"])
+    if diverged and blame.kind in ("healthy", "straggler", "unknown"):
+        return diverged
+    if diverged:
+        blame.evidence.append(diverged.words)
+    if blame.kind in ("hang", "ended", "healthy", "unknown") and (last := progress.last_step()):
+        blame.evidence.append(last)
+    return blame
+
+
+def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int | None]:
+    """Whether the step was ended from outside, as a key of _ENDINGS, and when."""
+    said = [(notice.time_ns, notice.text) for notice in state.notices if notice.kind == "cancel"]
+    for transcript in (each for rank in ranks for each in rank.transcripts if "CANCELLED AT" in each.text):
+        said += [(transcript.time_at(at.start()), at[0]) for at in _CANCELLATION.finditer(transcript.text)]
+    reasons = [ending for words, ending in _DUE_TO.items() if any(words in text for _, text in said)]
+    reasons += [state.outcome.state] if state.outcome and state.outcome.state in _ENDINGS else []
+    if job.state in _ENDINGS and state.outcome and state.outcome.ended_ns >= job.ended_ns - 60 * SECOND_NS:
+        reasons += (
+            [job.state] if reasons or any(rank.signal or rank.state == "lost" for rank in ranks) else []
+        )
+    if not (reasons or said):
+        return "", None
+    ending = min(reasons, key=list(_ENDINGS).index, default="CANCELLED")
+    ends = [time_ns for time_ns, _ in said] or [state.outcome.ended_ns if state.outcome else 0]
+    return ending, min(ends)
+
+
+def _ended_itself(ranks: Sequence[Rank], errors: dict[Rank, Error], ending_ns: int) -> bool:
+    """Slurm speaks of a cancellation after MPI_Abort, -K and -W too."""
+    if any(error.meaning == Meaning.ABORT for rank in ranks for error in rank.errors):
+        return True
+    early = [rank for rank in ranks if rank.state == "failed" and rank.ended_ns < ending_ns]
+    told = [error for error in errors.values() if not error.consequence and error.time_ns < ending_ns]
+    return any(rank.signal not in (9, 15) for rank in early) or 0 < len(early or told) * 2 <= len(ranks)
+
+
+def _lost_node(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]) -> Blame | None:
+    if not (state.outcome and state.outcome.state == "NODE_FAIL"):
+        return None
+    lost = [rank for rank in ranks if rank.state == "lost"]
+    if not lost or any(error.certain and not error.consequence for error in errors.values()):
+        return None
+    cause = printable(state.outcome.reason) or "a node failure"
+    return Blame("killed", lost, f"went down with the node: {cause}", cause)
+
+
+def _divergence(ranks: Sequence[Rank]) -> Blame | None:
+    found = [bad for rank in ranks for each in rank.transcripts if (bad := first_bad_loss(each))]
+    if not found:
+        return None
+    line, _, exact = min(found, key=lambda bad: (not step_in(bad[0]), bad[1]))
+    since = f" {'from' if exact else 'since at least'} {step_in(line)}" if step_in(line) else ""
+    cause = f"the loss is {bad_value(line)}{since}"
+    return Blame("diverged", [], cause, cause, [f"first seen in: {line.strip()}"])
+
+
+def _judge_running(
+    state: StepState, everybody: Sequence[Rank], errors: dict[Rank, Error], progress: Progress, now_ns: int
+) -> Blame:
+    ranks = [rank for rank in everybody if rank.number is not None]
+    running = [rank for rank in ranks if rank.state == "running"]
+    if any(stalls.activity(rank) == "back-pressure" for rank in everybody):
+        return Blame(
+            "unknown", [], "tasks wait until their output is taken", evidence=["see `stepwire status`"]
+        )
+    seconds = max(0, now_ns - max(progress.last_ns, state.info.started_ns)) / SECOND_NS
+    stalled = seconds >= max(_LEAST_STALL_SECONDS, _USUAL_PAUSES * progress.usual_pause_seconds())
+    # A rank may print that it is still waiting. Then only the stacks show that nothing moves.
+    frozen = any(stalls.activity(rank) == "stopped" for rank in running)
+    if (stalled or frozen) and (hang := stalls.find_hang(ranks, seconds)):
+        error = errors.get(hang.guilty[0])
+        if error and error.certain and error.meaning == Meaning.ERROR and len(hang.guilty) == 1:
+            then = f"then it {hang.words}"
+            return Blame("error", hang.guilty, f"failed: {error.text}", error.text, [then, *hang.evidence])
+        return hang
+    if stalled and len(running) > 1 and (places := stalls.all_wait(running)):
+        advice = "look at the network, and at whether all ranks call the same collectives"
+        return Blame(
+            "hang", [], f"all ranks have waited for {age_text(seconds)}", places[0], [*places, advice]
+        )
+    if straggler := stalls.find_straggler(running):
+        return straggler
+    if progress.last_ns and not stalled:
+        return Blame("healthy", [], f"the step runs, and wrote {age_text(seconds)} ago")
+    if running and all(map(stalls.moves, running)):
+        return Blame("healthy", [], f"all ranks are at work, though silent for {age_text(seconds)}")
+    advice = "compare the groups below, and ask again in a while"
+    return Blame(
+        "unknown", [], f"no output for {age_text(seconds)}, and no rank stands out", evidence=[advice]
+    )
+
+
+def urgency(blame: Blame) -> int:
+    """The lower, the more worth telling."""
+    return _URGENCY.index(blame.kind)
+
+
+def choose(job: Job, judged: Sequence[tuple[StepState, Blame]]) -> int:
+    """The index of the step that explains the job. A failure that a later step has made up for does not."""
+    steps = [each for each in judged if each[0].info.key.step != BATCH]
+
+    def superseded(state: StepState) -> bool:
+        return state.outcome is not None and any(
+            later.info.key.job == state.info.key.job
+            and later.info.started_ns > state.outcome.ended_ns
+            and later.info.task_count >= state.info.task_count
+            and (not later.outcome or later.info.name == state.info.name or job.state == "COMPLETED")
+            for later, _ in steps
+        )
+
+    def weight(each: tuple[StepState, Blame]) -> tuple[float, ...]:
+        state, blame = each
+        script = state.info.key.step == BATCH
+        trouble = urgency(blame) < _URGENCY.index("ended")
+        # A script that waits for its steps is silent, and a step that the script outlives is cancelled.
+        return (
+            not trouble,
+            script and (trouble or blame.kind != "ended"),
+            state.outcome is not None and not trouble and job.active,
+            -state.info.task_count,
+            0 if trouble else urgency(blame),
+            blame.time_ns or -state.info.started_ns,
+        )
+
+    current = [each for each in judged if each[0].info.key.step == BATCH or not superseded(each[0])]
+    if job.state == "COMPLETED":
+        current = [each for each in current if each[1].kind != "ended"] or current
+    return judged.index(min(current, key=weight))
+
+
+def verdict_on(state: StepState, blame: Blame, where: str, alone: bool) -> Verdict:
+    """`where` names the step or job if there are several. A script is a rank only if it is `alone`."""
+    named = [rank for rank in blame.guilty if rank.number is not None]
+    script = state.info.key.step == BATCH and all(rank.number == rank.task for rank in named)
+    numbers = sorted({rank.number for rank in named if rank.number is not None})
+    nodes = sorted({printable(rank.node) for rank in named or blame.guilty} - {""}, key=natural_key)
+    if not blame.guilty:
+        summary = f"{where}: {blame.words}" if where else blame.words
+    else:
+        if script:
+            who = "the batch script"
+        elif numbers:
+            who = f"rank{'s' * (len(numbers) > 1)} {clip(format_ranks(numbers), 32)}"
+        else:
+            who = f"the workers of task {clip(format_ranks(rank.task for rank in blame.guilty), 32)}"
+        summary = f"{who}{f' of {where}' if where else ''}{node_list(nodes)} {blame.words}"
+    return Verdict(
+        kind=blame.kind,
+        summary=summary,
+        ranks=[] if script and not alone else numbers,
+        nodes=nodes,
+        cause=blame.cause,
+        evidence=blame.evidence,
+        step=str(state.info.key),
+    )

@@ -1,0 +1,123 @@
+"""What we know of the messages and functions of PyTorch, NCCL, CUDA, MPI and Fortran.
+
+To teach `why` a message, add a row to MESSAGES. Its line must hold one of the HINTS.
+"""
+
+import re
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Meaning(Enum):
+    NOISE = auto()
+    """Looks like an error and is none, or only repeats one."""
+    TERMINATED = auto()
+    """The rank was told to stop."""
+    TIMED_OUT = auto()
+    LOST_PEER = auto()
+    SIGNAL = auto()
+    """A handler reports the signal that ends the rank."""
+    ABORT = auto()
+    """The rank ends the whole job. What it said before gives the reason."""
+    ERROR = auto()
+
+
+class Message(NamedTuple):
+    meaning: Meaning
+    source: str
+    pattern: str
+    """Searched in a line whose digits have all been replaced by 0."""
+    certain: bool = True
+    """False for everyday words: a timeout may be a collective's, or a download's."""
+
+
+NOISE, TERMINATED, TIMED_OUT, LOST_PEER, SIGNAL, ABORT, ERROR = Meaning
+
+# The first row that matches decides.
+MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] = (
+    (NOISE, "Stepwire, Slurm", r"^(stepwire: (?!error: execve)|s(run|batch|alloc): )"),
+    (NOISE, "Slurm", r"^(\[[-0T:.]+\] |slurmstepd\S*: )error: (?!execve)"),
+    (NOISE, "warnings", r"^\[?W0{3,4} |\w*Warning\b|\bWARN(ING)?\b|^warning\b"),
+    (NOISE, "remarks", r"^\[?I0{3,4} |\b(INFO|DEBUG)\b|^wandb: |^Exception ignored"),
+    (NOISE, "Python", r"^During handling of the above|^The above exception was"),
+    (NOISE, "torchrun", r"ChildFailedError|failed \(exitcode: |^\S+ FAILED$|\belastic[/.]"),
+    (NOISE, "torchrun", r"^ +(error_file|traceback|exitcode) *: |^Root Cause |^Failures:"),
+    (NOISE, "torch.multiprocessing", r"Process(Raised|Exited)Exception"),
+    (NOISE, "accelerate", r"CalledProcessError: Command .*(torchrun|distributed|python)"),
+    (NOISE, "PyTorch", r"Caught \w+ in (DataLoader worker|pin memory|replica)"),
+    (NOISE, "PyTorch", r"^Exception raised from |^frame #|^CUDA kernel errors might be"),
+    (NOISE, "libstdc++", r"^terminate called after throwing"),
+    (NOISE, "Open MPI", r"^with errorcode|invoking MPI_ABORT|(End of|see all help /) error mes"),
+    (NOISE, "Open MPI", r"MPI_ERRORS_ARE_FATAL|An error occurred in MPI|\] (Signal code|\[ ?0+\])"),
+    (NOISE, "gfortran", r"^Backtrace for this error|^Error termination"),
+    (TERMINATED, "signal handlers", r"SIG(TERM|INT)\b|KeyboardInterrupt|SignalException"),
+    (TIMED_OUT, "PyTorch, NCCL", r"collective (operation )?timeout|WorkNCCL.* (ran for|timed out)"),
+    (TIMED_OUT, "PyTorch, NCCL", r"(?i)(timeout|dump) signal|Timeout at (NCCL work|collective)"),
+    (TIMED_OUT, "PyTorch, NCCL", r"Some NCCL operations have failed|taking the entire process"),
+    (TIMED_OUT, "Gloo", r"Timed out waiting 0+ms for|Application timeout caused pair closure"),
+    (TIMED_OUT, "PyTorch", r"failed to pass monitoredBarrier|wait timeout after|Socket Timeout"),
+    (TIMED_OUT, "PyTorch", r"Timed out after 0+ seconds waiting for clients|client socket has timed"),
+    (LOST_PEER, "Gloo", r"Connection closed by peer|gloo.*(Read error|Connection re|Broken pipe)"),
+    (LOST_PEER, "Gloo", r"connectFullMesh failed|gloo.*Socket (unexpectedly )?closed"),
+    (LOST_PEER, "NCCL", r"ncclRemoteError|remote process exit|NCCL communicator was aborted"),
+    (LOST_PEER, "PyTorch", r"DistNetworkError(?!.*listen)|Rendezvous(Connection|Closed)Error"),
+    (LOST_PEER, "Open MPI", r"btl_tcp.*failed|MPI_ERR_PROC_|PMIX ERROR: (UNREACH|LOST)"),
+    (SIGNAL, "Python", r"Fatal Python error: (Segmentation|Bus|Illegal|Floating)"),
+    (SIGNAL, "Fortran", r"forrtl: .*SIG[A-Z]+|Program received signal SIG(?!ABRT)"),
+    (SIGNAL, "Open MPI, UCX", r"Signal: (Segm|Bus|Illegal|Floating)|Caught signal 0+ \("),
+    (SIGNAL, "bash", r": line 0+: +0+ (Killed|Segmentation fault|Bus error|Illegal instr)"),
+    (SIGNAL, "PyTorch", r"DataLoader worker \(pid 0+\) is killed by signal: (?!Term)"),
+    (ABORT, "Open MPI, MPICH", r"MPI_ABORT was invoked on rank|application called MPI_Abort"),
+    (ERROR, "CUDA", r"CUDA (error|out of memory)|(CUBLAS|CUDNN)_STATUS_|OutOfMemoryError"),
+    (ERROR, "Fortran", r"forrtl: (severe|error)|Fortran runtime error|^ERROR STOP"),
+    (ERROR, "MPI", r"\*\*\* MPI_ERR_|Fatal error in P?MPI_"),
+    (ERROR, "C, Rust", r"Assertion .* failed|panicked at|double free|stack smashing detected"),
+    (NOISE, "settings", r"(?i)\b(timeout|errors?|failed|failures?)['\"]?( ?=|: +[-0.e]+\b(?! \w))"),
+    (TIMED_OUT, "any", r"(?i)timed out|timeout ?(error|expired|after|while|waiting)", False),
+    (LOST_PEER, "any", r"(?i)connection ?(reset|refused|closed|lost|aborted|error)", False),
+    (LOST_PEER, "any", r"(?i)broken ?pipe|\b(lost|by) (a |the )?peer|peer (died|closed)", False),
+    (ERROR, "C++", r"^ *what\(\): "),
+    (ERROR, "Python, Java", r"^[\w.]*(Error|Exception)(: |$)"),
+    (NOISE, "counts", r"(?i)\b(0|no|without) (errors?|failed|failures?)\b"),
+    (ERROR, "any", r"\b(ERROR|FATAL|CRITICAL)\b|^\[?[EF]0{3,4} ", False),
+    (ERROR, "any", r"(?i)\b(error|fatal)( in \S+)?:|out of memory|no space left", False),
+    (ERROR, "any", r"(?i)command not found|no such file|permission denied|quota exceeded", False),
+)  # fmt: skip
+
+HINTS = (
+    "error", "exception", "traceback", "fatal", "critical", "fail", "timeout", "timed out", "connection",
+    "peer", "pipe", "sig", "abort", "killed", "fault", "illegal", "memory", "what():", "forrtl", "mpi_err",
+    "nccl", "gloo", "_status_", "panicked", "double free", "smashing", "no space", "not found", "no such",
+    "denied", "quota", "interrupt", "[e0", "\ne0", "[f0", "\nf0",
+)  # fmt: skip
+"""In lower case. Looking for these first spares nearly all lines the patterns."""
+
+LAUNCHER_FRAME = re.compile(
+    r"/torch/distributed/(run|launch)\.py|/accelerate/commands/|/deepspeed/launcher/"
+    r"|^join \(.*/torch/multiprocessing/spawn\.py"
+)
+IDLE_FRAME = re.compile(r"/multiprocessing/(resource_tracker|forkserver)\.py|/_inductor/compile_worker/")
+LOADER_WAIT = re.compile(r"^_try_get_data \(")
+COLLECTIVE = re.compile(
+    r"(?i)^(p?mpi_(?!wtime|file)\w+|\w*(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)\w*) \("
+    r"|^\w+ \(.*/torch/distributed/distributed_c10d\.py"
+    r"|^(_engine_run_backward|synchronize|_sync_\w+|_distributed_broadcast\w+|_pre_forward) \(.*/torch/"
+)
+"""A frame in which a rank waits for others. DDP does so at both ends of a step."""
+
+ZEROED = str.maketrans("123456789", "0" * 9)
+
+
+@lru_cache(maxsize=1)
+def _compiled() -> list[tuple[re.Pattern[str], Message]]:
+    return [(re.compile(row[2]), Message(*row)) for row in MESSAGES]
+
+
+@lru_cache(maxsize=4096)
+def _look_up(line: str) -> Message | None:
+    return next((message for pattern, message in _compiled() if pattern.search(line)), None)
+
+
+def recognize(line: str) -> Message | None:
+    return _look_up(line.translate(ZEROED))

@@ -1,0 +1,130 @@
+"""What is known of each rank of a step. A task is one rank, unless it launches workers. No I/O."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from stepwire.schemas.frames import Exit
+from stepwire.schemas.status import TaskProbe
+from stepwire.schemas.steps import StepState
+from stepwire.srun.diagnosis.errors import Error, find_errors
+from stepwire.srun.diagnosis.groups import task_state
+from stepwire.srun.diagnosis.transcript import Transcript, Writer
+
+_PREFIX = re.compile(r"^(?:\[[a-z]+\d+\]:)?\[rank(\d{1,9})\]: ?", re.MULTILINE)
+_TABLE_ROW = re.compile(r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) ")
+_LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)")
+_SUSPICIOUS_LINES = 100
+_SIGNALS_OF_SHELLS = (4, 6, 7, 8, 9, 11, 15)
+
+
+class Rank(Struct, kw_only=True, eq=False):
+    number: int | None
+    """None stands for a launcher, with whatever of its workers' output cannot be told apart."""
+    task: int
+    node: str
+    state: str
+    """As of a Group, or `ended` for a worker whose exit is not known."""
+    exit: Exit | None = None
+    ended_ns: int = 0
+    transcripts: list[Transcript] = []
+    errors: list[Error] = []
+    probe: TaskProbe | None = None
+
+    @property
+    def signal(self) -> int:
+        """Also where a shell around the program has made an exit code of it."""
+        exit = self.exit or Exit()
+        return exit.signal or (exit.code - 128 if exit.code - 128 in _SIGNALS_OF_SHELLS else 0)
+
+    @property
+    def heard_ns(self) -> int:
+        return max((each.times_ns[-1] for each in self.transcripts), default=0)
+
+    @property
+    def last_line(self) -> str:
+        newest = max(self.transcripts, key=lambda each: each.times_ns[-1], default=None)
+        return "".join(newest.lines_before(len(newest.text), 1)) if newest else ""
+
+
+def ranks_of(
+    state: StepState, transcripts: Mapping[Writer, Transcript], probes: Iterable[TaskProbe]
+) -> list[Rank]:
+    probed = {probe.task: probe for probe in probes}
+    by_task: dict[int, list[tuple[int | None, Transcript]]] = {task: [] for task in state.tasks}
+    for (task, worker, _), transcript in transcripts.items():
+        by_task.setdefault(task, []).append((worker, transcript))
+    ranks = [
+        rank
+        for task in sorted(state.tasks)
+        for rank in _of_task(state, task, by_task[task], probed.get(task))
+    ]
+    for rank in ranks:
+        errors = (error for each in rank.transcripts for error in find_errors(each, _SUSPICIOUS_LINES))
+        rank.errors = sorted(errors, key=lambda error: error.time_ns)
+    return ranks
+
+
+def by_prefix(transcript: Transcript) -> dict[int | None, Transcript]:
+    """PyTorch puts [rank3]: before the lines of a traceback and of its own log."""
+    if "[rank" not in transcript.text:
+        return {None: transcript}
+    parts: dict[int | None, Transcript] = {}
+    for line, time_ns in transcript.lines():
+        prefix = _PREFIX.match(line)
+        rank = int(prefix[1]) if prefix else None
+        if rank not in parts:
+            parts[rank] = Transcript()
+        parts[rank].add(line[prefix.end() if prefix else 0 :] + "\n", time_ns)
+    return parts
+
+
+def _of_task(
+    state: StepState, task: int, written: Sequence[tuple[int | None, Transcript]], probe: TaskProbe | None
+) -> list[Rank]:
+    known, node, how = state.tasks[task], state.node_of_task(task), task_state(state, task)
+    whole = Rank(
+        number=task, task=task, node=node, state=how, exit=known.exit, ended_ns=known.exited_ns, probe=probe
+    )
+    workers: dict[int, Rank] = {}
+
+    def worker(number: int) -> Rank:
+        if number not in workers:
+            over = "ended" if how == "failed" else how
+            workers[number] = Rank(number=number, task=task, node=node, state=over, ended_ns=known.exited_ns)
+        return workers[number]
+
+    for number, transcript in written:
+        for named, part in by_prefix(transcript).items():
+            owner = named if number is None else number
+            (whole if owner is None else worker(owner)).transcripts.append(part)
+    launches = any(_LAUNCHER.search(each.text) for each in whole.transcripts)
+    for each in whole.transcripts:
+        for row in _TABLE_ROW.finditer(each.text):
+            _note_exit(worker(int(row[1])), Exit.from_returncode(int(row[3])), each.time_at(row.start()))
+    for number, seen in state.workers.items():
+        if seen.task == task:
+            launches, rank = True, worker(number)
+            rank.transcripts = [each.since(seen.started_ns) for each in rank.transcripts]
+            rank.transcripts = [each for each in rank.transcripts if each.times_ns]
+            if seen.ended_ns:
+                rank.state = "ended"
+                _note_exit(rank, seen.exit or rank.exit, seen.ended_ns)
+    for found in probe.workers if probe else ():
+        if found.rank is not None:
+            launches, rank = True, worker(found.rank)
+            rank.probe, rank.state, rank.exit = found, "running", None
+    if not launches and len(workers) <= 1 and not any(each.exit for each in workers.values()):
+        for number, only in workers.items():
+            whole.number = number
+            whole.transcripts += only.transcripts
+        return [whole]
+    whole.number = None
+    return [*(workers[number] for number in sorted(workers)), whole]
+
+
+def _note_exit(rank: Rank, exit: Exit | None, time_ns: int) -> None:
+    rank.exit, rank.ended_ns = exit, time_ns
+    if exit:
+        rank.state = "failed" if exit.failed else "completed"

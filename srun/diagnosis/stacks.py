@@ -1,0 +1,65 @@
+"""Reading stacks. A frame is `function (path:line)`, or `function (library)`; the innermost comes first."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from stepwire.schemas.text import printable
+from stepwire.srun.diagnosis.messages import COLLECTIVE, IDLE_FRAME, LAUNCHER_FRAME
+
+Stack = Sequence[str]
+
+_LIBRARY = re.compile(
+    r"/lib(64)?/python[0-9.]+/|/(site|dist)-packages/|\(<frozen |\.so[.0-9]*\)$|\((\.\.|\./\w+)/.*|^\?\? "
+)
+_FRAME = re.compile(r"(.*?) \((.*)\)", re.DOTALL)
+
+
+def in_library(frame: str) -> bool:
+    return bool(_LIBRARY.search(frame))
+
+
+def function(frame: str) -> str:
+    return printable(frame.partition(" (")[0])
+
+
+def short_frame(frame: str) -> str:
+    match = _FRAME.fullmatch(frame)
+    return printable(f"{match[1]} ({os.path.basename(match[2])})" if match and match[2] else function(frame))
+
+
+def is_bystander(stack: Stack) -> bool:
+    """A launcher that waits for its workers, or a helper process that is always idle."""
+    return any(LAUNCHER_FRAME.search(frame) or IDLE_FRAME.search(frame) for frame in stack)
+
+
+def collective(stack: Stack) -> str:
+    """The call in which the rank waits for others, or empty."""
+    names = [function(frame) for frame in stack if COLLECTIVE.search(frame)]
+    name = names[-1] if names else ""
+    return {"_engine_run_backward": "backward", "_pre_forward": "forward"}.get(
+        name, re.sub("^PMPI_", "MPI_", name)
+    )
+
+
+def own_frames(stack: Stack) -> list[str]:
+    """Those of the program itself, from where it waits for others if it does."""
+    waits = [index for index, frame in enumerate(stack) if COLLECTIVE.search(frame)]
+    outer = stack[waits[-1] + 1 :] if waits else stack
+    return [frame for frame in outer if not in_library(frame)] or list(outer or stack)
+
+
+def place(stack: Stack) -> tuple[str, ...]:
+    """Equal for two looks at a rank that has not moved on, though it may spin in a loop."""
+    own, call = own_frames(stack), collective(stack)
+    if call or not own:
+        return (call, *own)
+    return ("", function(own[0]), *own[1:])
+
+
+def describe(stack: Stack) -> str:
+    """Such as `read_shard (train.py:41), called from __getitem__`."""
+    own = own_frames(stack)
+    if call := collective(stack):
+        return f"{call}, called from {short_frame(own[0])}"
+    return short_frame(own[0]) + (f", called from {function(own[1])}" if own[1:] else "")

@@ -1,0 +1,66 @@
+"""The end of what one writer wrote to one stream, with the times at which it did."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from stepwire.schemas.text import printable
+
+Writer = tuple[int, int | None, int]
+"""A task, the rank of its worker if a worker wrote, and the channel."""
+
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LINE_CHARACTERS = 500
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self.starts: list[int] = []
+        self.times_ns: list[int] = []
+        self._size = 0
+
+    def add(self, text: str, time_ns: int) -> None:
+        """A line that is drawn again after a carriage return counts as a new one."""
+        text = _TERMINAL_CODE.sub("", text).replace("\r", "\n")
+        self._pieces.append(text)
+        self.starts.append(self._size)
+        self.times_ns.append(time_ns)
+        self._size += len(text)
+
+    @property
+    def text(self) -> str:
+        if len(self._pieces) != 1:
+            self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
+
+    def since(self, time_ns: int) -> "Transcript":
+        later = Transcript()
+        ends = [*self.starts[1:], self._size]
+        for start, end, written_ns in zip(self.starts, ends, self.times_ns, strict=False):
+            if written_ns >= time_ns:
+                later.add(self.text[start:end], written_ns)
+        return later
+
+    def time_at(self, offset: int) -> int:
+        return self.times_ns[max(0, bisect_right(self.starts, offset) - 1)]
+
+    def line_around(self, offset: int) -> tuple[int, int]:
+        end = self.text.find("\n", offset)
+        return self.text.rfind("\n", 0, offset) + 1, self._size if end < 0 else end
+
+    def lines(self) -> Iterator[tuple[str, int]]:
+        offset = 0
+        for line in self.text.split("\n"):
+            if line:
+                yield line, self.time_at(offset)
+            offset += len(line) + 1
+
+    def lines_before(self, end: int, count: int) -> list[str]:
+        """The last few that are not blank."""
+        rows = self.text[max(0, end - count * _LINE_CHARACTERS) : end].split("\n")
+        return [shown(row) for row in [row for row in rows if row.strip()][-count:]]
+
+
+def shown(line: str) -> str:
+    return printable(line.rstrip()[:_LINE_CHARACTERS].expandtabs(4))
