@@ -153,8 +153,8 @@ class StartStep(Message):
     owner: Owner | None = None
 
 
-class JoinRun(Message):
-    """From `tap`: all ranks that name the same run form one step."""
+class StartRun(Message, tag="JoinRun"):
+    """Asks the controller for a step id for `tap`. All ranks that name the same run get the same one."""
 
     token: int
     run: Name
@@ -391,7 +391,7 @@ class AgentReply(Message):
 
 ToHub = (
     GetStatus | ListJobs | ListFolder | ReadFile | Probe
-    | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | JoinRun | JoinStep | Shutdown
+    | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | StartRun | JoinStep | Shutdown
     | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
     | Attach | Fed | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from stepwire.daemons.host import processes
 
@@ -31,7 +32,7 @@ def keep(
         for name in [name for name in roles if name not in children.values()]:
             if time.monotonic() - started[name] >= _RESTART_SECONDS:
                 started[name] = time.monotonic()
-                if pid := _start(lock_folder, name, roles[name]):
+                if pid := start_once(f"{lock_folder}/{name}.lock", name, roles[name]):
                     children[pid] = name
         # Not sigtimedwait: in a job that is suspended beyond its deadline, Python makes a signal up.
         signal.setitimer(
@@ -46,12 +47,16 @@ def keep(
     _stop(set(children), (signal.SIGTERM, signal.SIGKILL) if stoppable else (signal.SIGKILL,))
 
 
-def _start(lock_folder: str, name: str, run: Callable[[], int | None]) -> int | None:
+def start_once(lock_path: str, name: str, run: Callable[[], int | None]) -> int | None:
+    """Forks a daemon that holds the lock, unless one does already. The lock file has its process id."""
     try:
-        if (lock := processes.try_lock(f"{lock_folder}/{name}.lock")) is None:
+        if (lock := processes.try_lock(lock_path)) is None:
             return None
         try:
-            return processes.fork(name, run, keep=[lock])
+            pid = processes.fork(name, run, keep=[lock])
+            with suppress(OSError):
+                os.write(lock, b"%10d" % pid)
+            return pid
         finally:
             os.close(lock)
     except OSError as error:  # out of processes or memory, which may pass

@@ -237,7 +237,7 @@ def set_title(title: str) -> None:
 
 
 def fork(title: str, run: Callable[[], int | None], *, keep: Collection[int] = ()) -> int:
-    """Runs a daemon in a copy of this warm process, with none of its descriptors but 0-2 and `keep`."""
+    """Runs a daemon in a copy of this process, with none of its descriptors but 0-2 and `keep`."""
     pid = os.fork()
     if pid:
         return pid
@@ -274,12 +274,6 @@ def log_failure(title: str, error: BaseException) -> None:
 
 
 _owns_stderr = False
-
-
-def stop_log() -> None:
-    """Standard error is somebody else's file from here on."""
-    global _owns_stderr
-    _owns_stderr = False
 
 
 def let_go_of_caller() -> None:

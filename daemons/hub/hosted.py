@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from enum import Enum
 
 from stepwire.daemons.hub.dispatch import Call
 from stepwire.fabric.collector import LiveStep
@@ -14,6 +15,24 @@ from stepwire.schemas.stored import StoredStep
 OWNER_PIN = 0
 
 
+class Phase(Enum):
+    RUNNING = "its sources may still send"
+    SYNCING = "all sources are through, and the journal is on its way to the disk"
+    SYNCED = "only the end record is missing"
+    ENDED = "it has its outcome, and stays while readers pin its journal"
+    RELEASED = "the hub has forgotten it"
+
+
+# A step whose journal cannot be written ends early, from any phase.
+_NEXT_PHASES = {
+    Phase.RUNNING: (Phase.SYNCING, Phase.ENDED),
+    Phase.SYNCING: (Phase.SYNCED, Phase.ENDED),
+    Phase.SYNCED: (Phase.ENDED,),
+    Phase.ENDED: (Phase.RELEASED,),
+    Phase.RELEASED: (),
+}
+
+
 class HostedStep:
     def __init__(self, stored: StoredStep, live: LiveStep) -> None:
         self.stored = stored
@@ -22,6 +41,9 @@ class HostedStep:
         self.state = live.state
         self.spec = stored.spec
         self.outcome: Outcome | None = live.state.outcome
+        self.phase = Phase.ENDED if self.outcome else Phase.RUNNING
+        self.open_to_joiners = bool(stored.run)
+        """Its sources come by themselves or never, and the loss of one is not ours to act on."""
         self.source_on = {placement.node: source for source, placement in enumerate(stored.placements)}
         self.routes: dict[int, bytes] = {}
         """The connection of each attached source."""
@@ -35,8 +57,6 @@ class HostedStep:
         self.promised_ranks: set[int] = set()
         self.given_up: set[int] = set()
         self.unsynced: set[str] = set()
-        self.syncing = False
-        self.synced = False
         self.sealed_at = live.writer.end
         """Where the end record begins, once there is one."""
         self.job_ending = False
@@ -50,6 +70,12 @@ class HostedStep:
         """Whoever set this has more to record before the end."""
         self.exit: Exit | None = None
         """Set where the launcher knows better than the journal."""
+
+    def enter(self, phase: Phase) -> bool:
+        """False, with no change, where that phase cannot follow the present one."""
+        if allowed := phase in _NEXT_PHASES[self.phase]:
+            self.phase = phase
+        return allowed
 
     def check_sender(self, call: Call, source: int) -> None:
         identity = call.peer.identity

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons.host import processes
+from stepwire.daemons.host import keeper, processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.claims import mark_as_output
 from stepwire.daemons.hub.dispatch import Call, Dispatcher
@@ -106,10 +106,7 @@ class LoggerPool:
                 self._children.remove(pid)
         for logger in self.loggers.values():
             if logger.pid not in self._children:
-                try:
-                    self._run(logger)
-                except OSError as error:
-                    processes.log(f"cannot start a logger: {error.strerror}")
+                self._run(logger)
 
     def _watch_progress(self, logger: Logger, step: HostedStep, seconds: float) -> None:
         """A logger stuck on a pipe or a dead mount must not keep a cancelled job from ending."""
@@ -144,16 +141,10 @@ class LoggerPool:
 
     def _run(self, logger: Logger) -> None:
         """The lock makes it the only writer of its files, also across a restart of the hub."""
-        if (lock := processes.try_lock(self._lock_path(logger))) is not None:
-            try:
-                logger.pid = processes.fork("logger", partial(self._be_logger, logger.task), keep=[lock])
-                self._children.add(logger.pid)
-                os.write(lock, b"%10d" % logger.pid)
-            finally:
-                os.close(lock)
-
-    def _be_logger(self, task: LoggerTask) -> None:
-        run_logger(self._home, task)
+        run = partial(run_logger, self._home, logger.task)
+        if pid := keeper.start_once(self._lock_path(logger), "logger", run):
+            logger.pid = pid
+            self._children.add(pid)
 
     def _take(self, report: LoggerReport) -> Done:
         logger = self.loggers.get(report.logger)

@@ -10,7 +10,7 @@ import msgspec
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
-from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
+from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep, Phase
 from stepwire.daemons.store.syncer import Syncer
 from stepwire.daemons.store.trash import TrashingDisk
 from stepwire.fabric.collector import Collector, LiveStep
@@ -152,14 +152,13 @@ class StepHost:
         """Syncs the journal once every source is through, and only then records the end."""
         if step.outcome or step.held_open or not step.live.complete:
             return
-        if step.synced:
+        if step.phase is Phase.SYNCED:
             step.sealed_at = step.live.writer.end
             if self.collector.seal(step.live, step.decide_outcome()):
                 if self.durable:
                     self.syncer.sync([step.live.writer.path], lambda error: None, final=False)
                 self._ended(step)
-        elif not step.syncing:
-            step.syncing = True
+        elif step.enter(Phase.SYNCING):
             verdict = step.stored.verdict
             if verdict and verdict.notice and all(each.kind != "cancel" for each in step.state.notices):
                 self.notice(step, "cancel", verdict.notice)
@@ -263,10 +262,11 @@ class StepHost:
     def _synced(self, step: HostedStep, error: OSError | None) -> None:
         if error:
             self.notice(step, "journal", f"the journal could not be synced to disk: {error.strerror}")
-        step.synced = True
+        step.enter(Phase.SYNCED)
         self.try_end(step)
 
     def _ended(self, step: HostedStep) -> None:
+        step.enter(Phase.ENDED)
         step.outcome = step.state.outcome or step.decide_outcome()
         step.live.over_quota = False
         if not step.spec.pinned:
@@ -278,7 +278,8 @@ class StepHost:
         self._release_if_free(step)
 
     def _release_if_free(self, step: HostedStep) -> None:
-        if step.outcome and not step.live.pins and self.steps.pop(step.key, None):
+        if not step.live.pins and step.enter(Phase.RELEASED):
+            self.steps.pop(step.key, None)
             for callback in self.on_released:
                 callback(step)
             self._unsaved.discard(step.key)

@@ -51,7 +51,7 @@ class Supervisor:
             self._tell_of_absences(step)  # the step may be over by the next tick
         if isinstance(event, TaskExited) and event.exit.failed and step.spec.kill_on_bad_exit:
             self._host.terminate(step, None, signal.SIGTERM, limits.KILL_GRACE_SECONDS)
-        elif isinstance(event, SourceLost) and not step.stored.run:
+        elif isinstance(event, SourceLost) and not step.open_to_joiners:
             verdict = Verdict("NODE_FAIL", f"lost node {step.state.sources[event.source].node}")
             self._host.terminate(step, verdict, signal.SIGTERM, _LOST_NODE_GRACE_SECONDS)
 
@@ -85,17 +85,21 @@ class Supervisor:
     def _watch_sources(self, step: HostedStep, seconds: float) -> None:
         sources = step.state.sources
         # Nobody should wait long for tasks that are to be killed anyway: they are, if their node returns.
-        patient = not (step.stored.run or step.live.draining)
+        patient = not (step.open_to_joiners or step.live.draining)
         limit = self._node_patience_seconds if patient else self._node_silence_seconds
         for index, inflow in enumerate(step.live.inflows):
             source = sources[index]
             step.silences[index] = 0 if inflow.heard or not source.open else step.silences[index] + seconds
             inflow.heard = False
-            if step.stored.run and not source.joined_ns and step.ending_seconds > _LOST_NODE_GRACE_SECONDS:
+            if (
+                step.open_to_joiners
+                and not source.joined_ns
+                and step.ending_seconds > _LOST_NODE_GRACE_SECONDS
+            ):
                 self._host.lose(step, index, "this rank never joined")
             if step.silences[index] < limit + _SIGN_OF_LIFE_SECONDS:
                 continue
-            if source.joined_ns or not step.stored.run:
+            if source.joined_ns or not step.open_to_joiners:
                 self._host.lose(step, index, f"no sign of life for {limit:.0f} s")
             elif any(each.joined_ns and each.open for each in sources):
                 step.silences[index] = 0
@@ -109,7 +113,7 @@ class Supervisor:
             for index, silence in enumerate(step.silences)
             if silence >= _AWAY_SECONDS
             and not step.live.inflows[index].heard
-            and (sources[index].joined_ns or not step.stored.run)
+            and (sources[index].joined_ns or not step.open_to_joiners)
         }
         if away:
             self._away[step] = away

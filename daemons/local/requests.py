@@ -26,11 +26,11 @@ from stepwire.schemas.messages import (
     Done,
     Forward,
     JobReport,
-    JoinRun,
     LoggerStarted,
     Order,
     ReleaseJob,
     Requeue,
+    StartRun,
     StartStep,
     StepStarted,
     Submit,
@@ -58,7 +58,7 @@ class JobRequests:
         on(Cancel, self._cancel, once=True)
         on(Requeue, self._requeue, once=True)
         on(StartStep, self._start_step, once=True)
-        on(JoinRun, self._join_run, once=True)
+        on(StartRun, self._start_run, once=True)
         on(Forward, self._forward, once=True)
 
     def _submit(self, call: Call, request: Submit) -> Submitted | Waiting:
@@ -195,7 +195,7 @@ class JobRequests:
                     used[placement.node] += step_cpus(step.spec.shape, placement, shares[placement.node])
         return used
 
-    def _join_run(self, call: Call, request: JoinRun) -> StepStarted:
+    def _start_run(self, call: Call, request: StartRun) -> StepStarted:
         if request.rank >= request.size:
             raise UsageError(
                 f"rank {request.rank} is not among {request.size} ranks: check the launcher's variables"
@@ -214,7 +214,7 @@ class JobRequests:
         step.promised_ranks.add(request.rank)
         return StepStarted(step.key)
 
-    def _open_run(self, request: JoinRun) -> HostedStep:
+    def _open_run(self, request: StartRun) -> HostedStep:
         spec = JobSpec(name=request.name, kind="tap")
         (job,) = self._new(spec)
         job.state, job.started_ns = "RUNNING", time.time_ns()

@@ -14,6 +14,7 @@ from stepwire.daemons.node import spawn
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.files.forwarder import Forwarder
 from stepwire.daemons.node.job_output import job_output_variables
+from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.node.task_input import TaskInput
 from stepwire.fabric.journal.disk import remove_file, replace_file
@@ -31,7 +32,6 @@ STEPD_VARIABLE = b"STEPWIRE_STEPD"
 """Marks a stepd's descendants, so that the agent can end them if the stepd is killed."""
 
 _LEFTOVER_SECONDS = 1.0
-_KILL_REPEAT_SECONDS = 0.02
 _UNKILLABLE_SECONDS = 60.0
 _NEVER = float("inf")
 
@@ -54,8 +54,7 @@ class Stepd:
         self._terminal: int | None = None
         self._programs: dict[bytes, bytes] = {}
         self._children_left = True
-        self._kill_at = _NEVER
-        self._killing_since: float | None = None
+        self._killer = KillTimer(self._descendants)
         processes.become_subreaper()
         signals = processes.signal_pipe([signal.SIGCHLD, signal.SIGTERM])
         environment = spec.process.environment
@@ -92,29 +91,29 @@ class Stepd:
             silent = source.publisher.unanswered_seconds(now)
             if source.abandoned or silent > limits.LINK_PATIENCE_SECONDS or (silent > 2 and not wanted()):
                 source.stop_publishing()
-                self._kill_at = min(self._kill_at, now)
+                self._killer.kill_at(now)
             if not self._tasks:
                 self._wind_up(now)
-            if now >= self._kill_at and self._children_left:
-                self._killing_since = self._killing_since or now
-                self._signal(signal.SIGKILL)
-                self._kill_at = now + _KILL_REPEAT_SECONDS
+            if self._children_left:
+                self._killer.check(now)
             if now >= self._input.deadline:
                 self._input.resume()
             if not source.done:
-                source.turn(min(self._input.deadline, self._kill_at if self._children_left else _NEVER))
+                source.turn(
+                    min(self._input.deadline, self._killer.deadline if self._children_left else _NEVER)
+                )
         remove_file(self._script_path)
         if self._script_output:
             self._script_output.remove_records()
 
     def _wind_up(self, now: float) -> None:
         """What the tasks left behind gets a moment to finish writing, as `cmd > >(tee log)` needs."""
-        stuck = self._killing_since is not None and now - self._killing_since > _UNKILLABLE_SECONDS
+        stuck = now - (self._killer.killing_since or now) > _UNKILLABLE_SECONDS
         if stuck or not self._children_left:
             self._source.finish()
         else:
             may_write = self._source.pipes.fds or self._script_output
-            self._kill_at = min(self._kill_at, now + (_LEFTOVER_SECONDS if may_write else 0))
+            self._killer.kill_at(now + (_LEFTOVER_SECONDS if may_write else 0))
 
     def _start_tasks(self) -> dict[int, OSError]:
         launch, process = self._launch, self._spec.process
@@ -211,16 +210,11 @@ class Stepd:
         if order.action == "resize":
             if self._terminal is not None and order.terminal:
                 spawn.resize(self._terminal, order.terminal)
-        elif order.action == "terminate":
-            self._signal(signal.SIGCONT, order.signal)
-            self._kill_at = min(self._kill_at, time.monotonic() + order.grace_seconds)
-        elif order.leaders_only:
+        elif order.action == "signal" and order.leaders_only:
             processes.signal_all(self._tasks, order.signal)
         else:
-            self._signal(order.signal)
+            self._killer.obey(order, time.monotonic())
 
-    def _signal(self, *numbers: int) -> None:
-        """Reaches every descendant, whatever group or session it has moved to. Tasks come first."""
-        pids = sorted(processes.family([os.getpid()]) - {os.getpid()}, key=lambda pid: pid not in self._tasks)
-        for number in numbers:
-            processes.signal_all(pids, number)
+    def _descendants(self) -> list[int]:
+        """Whatever group or session they have moved to. Tasks come first."""
+        return sorted(processes.family([os.getpid()]) - {os.getpid()}, key=lambda pid: pid not in self._tasks)

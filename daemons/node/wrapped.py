@@ -10,10 +10,10 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.stand_in import Witness, become
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
+from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import Source
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Order
 
 _RELAYED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
@@ -35,7 +35,7 @@ class WrappedTask:
         self.theirs = stdout[1], stderr[1]
         self._pid = 0
         self._exit: Exit | None = None
-        self._kill_at = float("inf")
+        self._killer = KillTimer(lambda: () if self._exit else processes.family([self._pid]))
 
     def run(
         self, argv: Sequence[bytes], environment: Mapping[bytes, bytes], join: Callable[[], Source]
@@ -48,7 +48,7 @@ class WrappedTask:
         self._source = source = join()
         source.pids[self._task] = self._pid
         source.readers[signals] = self._signalled
-        source.on_order = self._obey
+        source.on_order = lambda order: self._killer.obey(order, time.monotonic())
         self._signals = signals
         source.pipes.mirror = self._write_through
         source.pipes.add(task_stream(self._task, STDOUT), self._ours[0])
@@ -61,8 +61,7 @@ class WrappedTask:
                 finish_at = min(finish_at, now + _LEFTOVER_SECONDS)
                 if now >= finish_at or not source.pipes.fds:
                     source.finish()
-            elif now >= self._kill_at:
-                self._signal_family(signal.SIGKILL)
+            self._killer.check(now)
             if not source.done:
                 source.turn(now + (_POLL_SECONDS if self._exit else _CHECK_SECONDS))
         self._witness.close()
@@ -105,12 +104,3 @@ class WrappedTask:
         if self._pid in ended and not self._exit:
             self._exit = Exit.from_returncode(ended[self._pid])
             self._source.task_exited(self._task, self._exit)
-
-    def _obey(self, order: Order) -> None:
-        if order.action == "terminate":
-            self._kill_at = min(self._kill_at, time.monotonic() + order.grace_seconds)
-        if order.action != "resize" and not self._exit:
-            self._signal_family(order.signal)
-
-    def _signal_family(self, number: int) -> None:
-        processes.signal_all(processes.family([self._pid]), number)

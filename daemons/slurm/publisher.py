@@ -2,7 +2,6 @@
 
 import os
 import select
-import signal
 import socket
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.echo import Echo
+from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.marks import hello_packet
@@ -22,7 +22,7 @@ from stepwire.fabric.journal.disk import remove_file, write_all
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Fed, Feed, JoinStep, Order
+from stepwire.schemas.messages import Fed, Feed, JoinStep
 from stepwire.schemas.wire import Codec
 
 _CHECK_SECONDS = 0.5
@@ -116,9 +116,9 @@ class NodePublisher:
         self._ended: dict[int, tuple[float, int | None]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
         self._stepd = stepd
-        self._kill_at = float("inf")
+        self._killer = KillTimer(self._task_processes)
         source.readers[listener.fileno()] = self._accept
-        source.on_order = self._obey
+        source.on_order = lambda order: self._killer.obey(order, time.monotonic())
         source.on_feed = self._refuse_input
         source.pipes.on_close = lambda stream: self._tasks[stream >> 1].tell(b"%d" % (stream & 1))
         if link.mirrored:
@@ -203,19 +203,12 @@ class NodePublisher:
             children = processes.process_tree().get(self._stepd, ())
             if not processes.family(children, {}):
                 self._expect_no_more(set(self._expected))
-        if now >= self._kill_at:
-            self._signal(signal.SIGKILL)
+        self._killer.check(now)
 
-    def _obey(self, order: Order) -> None:
-        if order.action == "terminate":
-            self._kill_at = min(self._kill_at, time.monotonic() + order.grace_seconds)
-        if order.action != "resize":
-            self._signal(order.signal)
-
-    def _signal(self, number: int) -> None:
+    def _task_processes(self) -> set[int]:
         """Spares the parents, so that each can still report how its task ended."""
         parents = set(self._source.pids.values())
-        processes.signal_all(processes.family(parents) - parents - {os.getpid()}, number)
+        return processes.family(parents) - parents - {os.getpid()}
 
     def _refuse_input(self, feed: Feed) -> None:
         """Input is Slurm's to carry."""

@@ -1,10 +1,9 @@
 """Stored jobs and steps, and the way to watch them. Needs no daemon for what has ended."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.reader import JournalReader
-from stepwire.fabric.net.sockets import Socket
 from stepwire.fabric.net.watch import Watch
 from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas import limits
@@ -88,16 +87,13 @@ class Catalog:
         """Whether the job can still get steps."""
         return self.job(job).active and self._revive()
 
-    def watch_step(
-        self, key: StepKey, *, follow: bool, start: Start = Subscriber, also: Sequence[int | Socket] = ()
-    ) -> Watch:
+    def watch_step(self, key: StepKey, *, follow: bool, start: Start = Subscriber) -> Watch:
         subscribers = [start(self.reader(key))]
         return Watch(
             self,
             lambda: (subscribers, False),
             follow=follow,
             patience_seconds=self.patience_seconds,
-            also=also,
         )
 
     def watch_job(

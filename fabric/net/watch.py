@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Protocol
 
@@ -82,10 +82,7 @@ class Watch:
         *,
         follow: bool,
         patience_seconds: float = limits.LINK_PATIENCE_SECONDS,
-        also: Sequence[int | sockets.Socket] = (),
     ) -> None:
-        """`next` stops waiting as soon as one of `also` is readable."""
-        self._also = also
         self._locator = locator
         self._discover: Discover | None = discover
         self._follow = follow
@@ -94,7 +91,7 @@ class Watch:
         self._next_times: dict[StepKey, int] = {}
         self._links: dict[Contact | None, _Link] = {}
         self._link_of: dict[StepKey, _Link] = {}
-        self._watched: list[tuple[int | sockets.Socket, int]] = [(each, POLLIN) for each in also]
+        self._watched: list[tuple[int | sockets.Socket, int]] = []
         self._news: deque[Delivery | LinkChange] = deque()
         self._troubled: dict[StepKey, int] = {}
         self._checked = time.monotonic()
@@ -140,8 +137,7 @@ class Watch:
                     return delivery
             else:
                 seconds = min(deadline, self._next_check()) - now
-                if self._listen(seconds):
-                    deadline = now
+                self._listen(seconds)
                 self._listened_seconds += max(0, min(seconds, time.monotonic() - now))
                 if self._news:
                     continue
@@ -187,11 +183,10 @@ class Watch:
                 self._subscribe(subscriber, now)
         return delivery
 
-    def _listen(self, seconds: float) -> bool:
-        """Returns whether one of the caller's descriptors is readable."""
+    def _listen(self, seconds: float) -> None:
         if not self._watched:
             time.sleep(max(0, seconds))
-            return False
+            return
         began = time.monotonic()
         ready = sockets.wait(self._watched, seconds)
         for link in list(self._links.values()):
@@ -201,7 +196,6 @@ class Watch:
                 if sockets.link_broke(link.events, link.contact.feed):
                     link.broken = True
                     self._suspect_loss(link)
-        return any(each in ready for each in self._also)
 
     def _receive(self, link: _Link, waiting_since: float) -> None:
         link.heard = time.monotonic()
@@ -319,4 +313,4 @@ class Watch:
 
     def _relist(self) -> None:
         both = (each for link in self._links.values() for each in (link.socket, link.events))
-        self._watched = [(each, POLLIN) for each in (*both, *self._also) if each is not None]
+        self._watched = [(each, POLLIN) for each in both if each is not None]

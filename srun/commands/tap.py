@@ -13,7 +13,7 @@ from stepwire.daemons.node.wrapped import WrappedTask
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.messages import JoinRun, StepStarted
+from stepwire.schemas.messages import StartRun, StepStarted
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.local.backend import connect
 from stepwire.srun.backends.rank_variables import Rank, find_rank
@@ -25,7 +25,7 @@ _JOIN_SECONDS = 20.0
 
 def _join_fabric(me: Rank, name: str) -> Callable[[], Source]:
     with connect() as client:
-        request = JoinRun(new_token(), me.run, name, me.size, me.rank)
+        request = StartRun(new_token(), me.run, name, me.size, me.rank)
         step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
     return partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
 

@@ -4,7 +4,7 @@ A cursor does not list unfinished lines, which would make it grow with the numbe
 back from the journal on resuming.
 """
 
-from binascii import a2b_base64, b2a_base64
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated
 
@@ -19,7 +19,6 @@ _Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Block = tuple[_Count, _Count, _Count, int, _Count]
 """Neighbouring steps of neighbouring jobs: first job, jobs, attempt, first step, steps."""
 _MOST_STEPS = 1_000_000
-_TO_WORD, _FROM_WORD = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
 
 class Mark(Struct, array_like=True, omit_defaults=True):
@@ -51,11 +50,11 @@ class Cursor(Struct):
 
 
 def _word(value: object) -> str:
-    return b2a_base64(msgspec.msgpack.encode(value)).translate(_TO_WORD).rstrip(b"=\n").decode()
+    return urlsafe_b64encode(msgspec.msgpack.encode(value)).rstrip(b"=").decode()
 
 
 def _unword(word: str) -> bytes:
-    return a2b_base64(word.encode().translate(_FROM_WORD) + b"==")
+    return urlsafe_b64decode(word.encode() + b"==")
 
 
 def _blocks(keys: Iterable[StepKey]) -> list[list[int]]:

@@ -1,6 +1,6 @@
 """One JSON object for each event. docs/logs.md describes them."""
 
-from binascii import b2a_base64
+from base64 import b64encode
 from datetime import datetime, timedelta
 from functools import lru_cache
 
@@ -31,7 +31,7 @@ def _content(event: Line | Frame) -> dict[str, object]:
         fields["text"] = data.decode()
     except UnicodeDecodeError:
         fields["text"] = data.decode(errors="replace")
-        fields["base64"] = b2a_base64(data, newline=False).decode()
+        fields["base64"] = b64encode(data).decode()
     return fields
 
 

@@ -21,7 +21,7 @@ from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing
 from stepwire.fabric.net.uplink import Uplink
 from stepwire.fabric.subscriber import Delivery, Gap
 from stepwire.schemas.frames import Exit, Output, SourceJoined, TaskExited
-from stepwire.schemas.messages import JoinRun, StepStarted
+from stepwire.schemas.messages import StartRun, StepStarted
 from tests.benchmarks.harness import cpu_seconds, fabric, percentile
 from tests.support import peak_mib
 
@@ -91,7 +91,7 @@ def publishers(nodes):
         tcp = CONTACT_FORMAT.loads((made.home / "contact").read_bytes(), "contact")
         contact = replace(tcp, keys=KeyRing(home.keys).owner())
         with Client(contact) as client:
-            step = client.call(JoinRun(new_token(), "scale", "scale", nodes, 0), StepStarted).step
+            step = client.call(StartRun(new_token(), "scale", "scale", nodes, 0), StepStarted).step
         controller, start = made.pids("controller"), time.monotonic() + 2
         sender = multiprocessing.get_context("spawn").Process(
             target=_publish, args=[contact, step, nodes, start, lines]

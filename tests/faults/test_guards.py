@@ -91,7 +91,7 @@ def owner_requests(key):
     return [
         m.Submit(1, JobSpec(name="intruder", kind="srun")),
         m.StartStep(2, key.job, StepSpec(name="intruder", process=Process(argv=(b"true",)), overlap=True)),
-        m.JoinRun(3, "run", "intruder", 1, 0),
+        m.StartRun(3, "run", "intruder", 1, 0),
         m.Cancel(4, key.job),
         m.Requeue(5, key.job),
         m.ReleaseJob(key.job, Exit()),
