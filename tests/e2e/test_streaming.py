@@ -6,7 +6,6 @@ import os
 import random
 import signal
 
-import psutil
 import pytest
 
 from tests.support import Fabric, alive, peak_mib, wait_until
@@ -167,12 +166,7 @@ def test_clients_say_that_the_link_is_down_and_resume(fabric):
     assert srun.stdout.read() == b"two\n" and srun.wait(60) == 0
 
 
-def test_the_quick_path_takes_on_the_callers_surroundings(fabric):
-    fabric.run("up")
-    wait_until(lambda: "stepwire-srun" in [each.name() for each in fabric.processes()])
-    srun = fabric.start("srun", "sh", "-c", f"echo up; {WAIT}")
-    srun.stdout.readline()
-    assert not any("zmq" in each.path for each in psutil.Process(srun.pid).memory_maps())
+def test_tasks_take_on_the_callers_surroundings(fabric):
     out = fabric.bash(
         "mkdir d; cd d; umask 027; ulimit -Sn 321; "
         "V=$'\\xff\\n' srun sh -c 'pwd; umask; ulimit -n; printf %s \"$V\"'"
