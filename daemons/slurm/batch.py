@@ -31,7 +31,7 @@ from stepwire.daemons.slurm.job_folder import (
     ScriptSetup,
 )
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
-from stepwire.daemons.slurm.link import SCRIPTS, from_text
+from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text
 from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
@@ -228,8 +228,8 @@ def _run(script: _Script, task: BatchTask) -> Exit:
         ensure_keeper(folder)
         if task.forwarding:
             folder.await_follower()  # it leaves out what the files hold when it starts
-            if task.forwarding.ray:
-                script.environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
+            if task.forwarding.ray and b"RAY_LOG_TO_DRIVER" not in script.environment:
+                script.environment |= {b"RAY_LOG_TO_DRIVER": b"0", RAY_SILENCED: b"1"}
         script.start()
     except (OSError, StepwireError) as error:
         _warn(f"this job's output takes Slurm's own path only: {error}")

@@ -14,6 +14,8 @@ from stepwire.schemas.specs import Forwarding
 
 # Slurm passes on SLURM_* variables whatever --export says.
 LINK_VARIABLE = "SLURM_STEPWIRE_LINK"
+RAY_SILENCED = b"STEPWIRE_RAY_SILENCED"
+"""Set in a batch script whose RAY_LOG_TO_DRIVER=0 is ours and not the user's."""
 SCRIPTS = os.path.dirname(os.path.abspath(__file__))
 """The folder of the shell scripts beside this file."""
 

@@ -8,7 +8,7 @@ START, END, PLAIN = b"\x1e", b"\x1f", b"\x1c"
 
 
 def hello_packet(why: str, identity: str) -> bytes:
-    """`why` the node uses this path: unreachable, stalled, missing, pipes, killed or chosen."""
+    """`why` the node uses this path: unreachable, stalled, missing, pipes or killed."""
     return START + f"H{why} {identity}".encode() + END + b"\n"
 
 

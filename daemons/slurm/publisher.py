@@ -100,7 +100,7 @@ class NodePublisher:
             join.step, join.source, time.monotonic(), lossless=not link.mirrored
         )
         self._source = source = Source(
-            _contact(link, join),
+            contact_from(link, join.node),
             join.step,
             join.source,
             join.node,
@@ -215,9 +215,9 @@ class NodePublisher:
         self._source.uplink.send(Fed(feed.step, self._publisher.source, feed.feeder, 0, closed=True))
 
 
-def _contact(link: NodeLink, join: JoinStep) -> Contact:
+def contact_from(link: NodeLink, node: str) -> Contact:
     """An address is the user's choice. For a host name, the address that Slurm itself uses is safer."""
-    if link.local_contact and link.collector_node == join.node:
+    if link.local_contact and link.collector_node == node:
         if os.path.exists(link.local_contact.control.removeprefix("ipc://")):
             return link.local_contact
     contact, address = link.contact, os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")

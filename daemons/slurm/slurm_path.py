@@ -17,6 +17,7 @@ _PACKET_BYTES = 2 * limits.BATCH_BYTES
 _MARK = re.compile(b"[%b%b%b]" % (START, END, PLAIN))
 _RUN_OF_ONE_TASK = re.compile(rb"( *([0-9]{1,9}): ).*\n(?:\1.*\n)*|.*\n")
 _FULL_PIECE = re.compile(rb"(?m)^(.{%d})\n" % _PIECE_BYTES)
+_NEXT_TASKS_MARK = re.compile(b"%b(?:H[a-z]+ [0-9]+ |B[A-Za-z0-9+/]{16})|%b\n" % (START, PLAIN))
 _SRUN_LINE = re.compile(rb"(srun: .*\n)")
 
 
@@ -80,8 +81,15 @@ class _Stream(Struct):
 class PathReader:
     """Reads one of the real srun's two pipes."""
 
-    def __init__(self, launch: int, channel: int, *, labelled: bool, plain: bool = False) -> None:
-        """Unless `labelled`, all is task 0's. With `plain`, no mark comes before the tasks' output."""
+    def __init__(
+        self, launch: int, channel: int, *, labelled: bool, plain: bool = False, held: bool = False
+    ) -> None:
+        """Unless `labelled`, all is task 0's. With `plain`, no mark comes before the tasks' output.
+
+        What was `held` comes task after task, and is taken for that of the last one to say hello.
+        """
+        self._held = held
+        self._speaker = 0
         self._launch = launch
         self._channel = channel
         self._labelled = labelled
@@ -126,7 +134,10 @@ class PathReader:
             if stream.after_mark:
                 stream.after_mark, data = False, data.removeprefix(b"\n")
             elif stream.plain:
-                return [*pieces, TaskText(task, self._channel, data)]
+                other = _NEXT_TASKS_MARK.search(data) if self._held else None
+                own, data = (data[: other.start()], data[other.start() :]) if other else (data, b"")
+                pieces += [TaskText(self._speaker or task, self._channel, own)] if own else []
+                stream.plain = not other
             else:
                 found = _MARK.search(data)
                 before, data = (data[: found.start()], data[found.end() :]) if found else (data, b"")
@@ -149,6 +160,8 @@ class PathReader:
             if text[:1] == b"B":
                 return [Diverted(base64.b64decode(text[1:]))]
             why, _, identity = text[1:].decode().partition(" ")
-            return [Hello(parse_identity(self._launch, identity), why)]
+            join = parse_identity(self._launch, identity)
+            self._speaker = join.tasks[0] if self._held else 0
+            return [Hello(join, why)]
         except (ValueError, Malformed):
             return []

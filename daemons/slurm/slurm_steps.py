@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.dispatch import NODES, Call
@@ -21,6 +22,7 @@ from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import StoredStep, Verdict
 
 _STRAGGLER_SECONDS = 0.3
+_HELPER_SECONDS = 10.0
 _KILLED = "Slurm killed the step on {}, its publisher too: output of the last milliseconds may be missing"
 _SILENT_RANK_SECONDS = 10.0
 _RANK_VANISHED = "a rank on {} was killed together with its tap: its last output may be missing"
@@ -43,6 +45,7 @@ class _Launch:
         """When the real srun was known to have ended."""
         self.cut_text = _KILLED
         self.released = False
+        self.probed_at: float | None = None
 
 
 class SlurmSteps:
@@ -68,6 +71,8 @@ class SlurmSteps:
         for token in self._folder.launch_tokens():
             if launch := self._find(token):
                 self._watch_processes(launch)
+                if launch.probed_at:
+                    self._hub.dispatcher.wake()
 
     def advance(self) -> None:
         """To be called after each turn of the hub."""
@@ -105,6 +110,15 @@ class SlurmSteps:
         step.live.diverts, step.live.relayed = True, launch.record.prints
         if launch.record.prints:
             step.live.pins[OWNER_PIN] = 0
+        if launch.record.may_have_helper:
+            step.ready_for_probe = partial(self._has_helper, launch, step)
+
+    def _has_helper(self, launch: _Launch, step: HostedStep) -> bool:
+        """The first probe has srun start one. Nodes that it has not reached in time go unexamined."""
+        now = time.monotonic()
+        launch.probed_at = launch.probed_at or now
+        attached = all(source.batches for source in step.state.sources)
+        return attached or now - launch.probed_at > _HELPER_SECONDS
 
     def _open(self, join: JoinStep) -> HostedStep:
         launch = self._find(join.launch)
@@ -188,6 +202,7 @@ class SlurmSteps:
             archiving=not (self._archiver.complete(step.key) or left or launch.released),
             ended=step.outcome is not None,
             failing=failing,
+            probed=launch.probed_at is not None,
         )
 
     def _take_left_exit(self, launch: _Launch) -> None:

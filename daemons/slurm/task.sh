@@ -4,27 +4,29 @@
 # output then takes Slurm's own path.
 _sw_python=$1 _sw_code=$2
 shift 2
-_sw_socket=$SLURM_STEPWIRE_SOCKET-$SLURM_NODEID _sw_marks=$SLURM_STEPWIRE_MARKS
-_sw_identity="$SLURM_JOB_ID $SLURM_STEP_ID ${SLURM_RESTART_COUNT:-0} $SLURM_STEP_NUM_NODES $SLURM_STEP_NUM_TASKS"
-_sw_identity="$_sw_identity $SLURM_NODEID $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID $SLURM_GTIDS $SLURMD_NODENAME"
+_sw_nodes=$SLURM_STEP_NUM_NODES _sw_index=$SLURM_NODEID _sw_tasks=$SLURM_GTIDS _sw_node=$SLURMD_NODENAME
+if [ -n "$SPUR_JOB_ID" ]; then
+    # Spur tells a task neither its node nor its neighbours, so each has a publisher of its own.
+    _sw_nodes=$SLURM_STEP_NUM_TASKS _sw_index=$SLURM_PROCID _sw_tasks=$SLURM_PROCID
+    read -r _sw_node </proc/sys/kernel/hostname
+fi
+_sw_socket=$SLURM_STEPWIRE_SOCKET-$_sw_index _sw_marks=$SLURM_STEPWIRE_MARKS
+_sw_identity="$SLURM_JOB_ID $SLURM_STEP_ID ${SLURM_RESTART_COUNT:-0} $_sw_nodes $SLURM_STEP_NUM_TASKS"
+_sw_identity="$_sw_identity $_sw_index $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID $_sw_tasks $_sw_node"
 
 # Undoes what our own flags did to the environment.
 [ -z "$SLURM_STEPWIRE_JOB_NAME" ] || export SLURM_JOB_NAME="$SLURM_STEPWIRE_JOB_NAME"
 if [ -n "$SLURM_STEPWIRE_LABELIO" ]; then export SLURM_LABELIO="$SLURM_STEPWIRE_LABELIO"; else unset SLURM_LABELIO; fi
 unset SLURM_STEPWIRE_SOCKET SLURM_STEPWIRE_MARKS SLURM_STEPWIRE_JOB_NAME SLURM_STEPWIRE_LABELIO
 
-_sw_why=chosen
-if [ -n "$SLURM_STEPWIRE_LINK" ]; then
-    # Without arguments, the code only loads. After the exec, a failure would be the task's.
-    if [ -n "$SLURM_GTIDS" ] && "$_sw_python" -E -S -c "$_sw_code" </dev/null >/dev/null 2>&1; then
-        exec "$_sw_python" -E -S -c "$_sw_code" "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
-    fi
-    _sw_why=missing
-    unset SLURM_STEPWIRE_LINK
+# Without arguments, the code only loads. After the exec, a failure would be the task's.
+if [ -n "$_sw_tasks" ] && "$_sw_python" -E -S -c "$_sw_code" </dev/null >/dev/null 2>&1; then
+    exec "$_sw_python" -E -S -c "$_sw_code" "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
 fi
+unset SLURM_STEPWIRE_LINK SLURM_STEPWIRE_RAY
 
 # See marks.py.
-[ -z "$_sw_marks" ] || { printf '\036H%s %s\037\n\034\n' "$_sw_why" "$_sw_identity"; printf '\034\n' >&2; }
+[ -z "$_sw_marks" ] || { printf '\036Hmissing %s\037\n\034\n' "$_sw_identity"; printf '\034\n' >&2; }
 
 # Like Slurm, looks along PATH and then here, and exits with the errno.
 _sw_errno=

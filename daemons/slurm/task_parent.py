@@ -261,6 +261,7 @@ def main() -> None:
     address, identity, marked = sys.argv[1:4]
     argv, environment = [os.fsencode(word) for word in sys.argv[4:]], first_environment(os.getpid())
     environment.pop(b"SLURM_STEPWIRE_LINK", None)
+    forwards_ray = environment.pop(b"SLURM_STEPWIRE_RAY", None)
     try:
         parent = _Parent(
             _connect(address, identity), plain_marks("killed", identity) if marked else (b"", b"")
@@ -271,4 +272,6 @@ def main() -> None:
         for channel, mark in enumerate(plain_marks(why, identity) if marked else ()):
             _write_all(channel + 1, mark)
         _become_task(argv, environment)
+    if forwards_ray:
+        environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
     parent.run(argv, environment)

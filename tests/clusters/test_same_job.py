@@ -54,6 +54,7 @@ def test_scripts_from_the_field(agree, slurm_conf):
     agree(slurm_conf, CASES / "field.toml", "-k^(script|twice|slurmonly)-", "-j4")
 
 
+@on_cgroups
 def test_tasks_run_on_when_the_reader_of_srun_leaves(cluster):
     task = "for n in $(seq 20); do echo $n; sleep 0.1; done; touch finished"
     done = cluster.bash(f"set -o pipefail; srun sh -c '{task}' | head -1")
@@ -61,6 +62,7 @@ def test_tasks_run_on_when_the_reader_of_srun_leaves(cluster):
     assert cluster.out("logs").count("\n") == 20
 
 
+@on_cgroups
 def test_a_verbose_script_shows_its_own_commands_only(cluster):
     script = "#!/bin/bash -v\necho one\nsrun echo two\n"
     cluster.run("sbatch", "-W", "-o", "out", "-e", "err", input=script.encode())
@@ -69,9 +71,15 @@ def test_a_verbose_script_shows_its_own_commands_only(cluster):
     assert cluster.read("out") == b"one\ntwo\n"
 
 
+@on_cgroups
 def test_tap_publishes_under_the_id_of_slurms_job(cluster):
     tapped = "/usr/bin/srun -N2 stepwire tap -- sh -c 'echo rank $SLURM_PROCID'"
     job = cluster.real("sbatch", "--parsable", "-W", "-N2", "-o", "out", "--wrap", tapped).strip()
     assert sorted(cluster.read("out").splitlines()) == [b"rank 0", b"rank 1"]
     assert sorted(cluster.out("logs", "-f", "-l", f"{job}.0").splitlines()) == ["0: rank 0", "1: rank 1"]
     cluster.run("verify", f"{job}.0")
+
+
+@on_cgroups
+def test_steps_without_a_publisher_and_steps_on_spur_are_seen(agree, slurm_conf):
+    agree(slurm_conf, CASES / "visible.toml", "-j1")

@@ -22,6 +22,7 @@ _ASK_AGAIN_SECONDS = 1.0
 _FORGET_SECONDS = 60.0
 _READ_BYTES = 128 * limits.KIB
 _LAST_ROUNDS = 3
+_FILE_CLOCK_LAG_NS = 30_000_000
 _CLAIMS_PER_MESSAGE = 1024
 _ESCAPED = re.compile(rb"\[[*?\[]\]")
 
@@ -41,10 +42,20 @@ class Forwarder:
     wake_fd = None
 
     def __init__(
-        self, forwarding: Forwarding, job: int, environment: Mapping[bytes, bytes], home: str
+        self,
+        forwarding: Forwarding,
+        job: int,
+        environment: Mapping[bytes, bytes],
+        home: str,
+        root: bytes = b"",
+        started_ns: int | None = None,
     ) -> None:
+        """For tasks that run already: where their file system is, and when they started."""
         self._forwarding = forwarding
-        self._ray = RaySessions(job, environment) if forwarding.ray else None
+        self._root = root
+        self._late = started_ns is not None
+        self._started_ns = (started_ns or time.time_ns()) - _FILE_CLOCK_LAG_NS
+        self._ray = RaySessions(job, environment, root) if forwarding.ray else None
         self._state_folder = os.fsencode(home) + b"/"
         self._files: dict[tuple[int, int], FollowedFile] = {}
         self._ignored = set(forwarding.never)
@@ -55,7 +66,7 @@ class Forwarder:
         self._last_rounds: int | None = None
         self._end_sizes: dict[FollowedFile, int] = {}
         self._overflowed = self._overflow_told = False
-        self._discover(time.monotonic(), at_start=True)
+        self._discover(time.monotonic(), at_start=not self._late)
 
     @property
     def finished(self) -> bool:
@@ -105,7 +116,7 @@ class Forwarder:
                 waiting.add(file.first_path)
 
     def _matches(self, now: float) -> Iterator[tuple[bytes, bytes | None]]:
-        for pattern in self._forwarding.globs:
+        for pattern in [self._root + each for each in self._forwarding.globs]:
             yield from ((path, pattern) for path in sorted(glob.iglob(pattern, recursive=True)))
         if self._ray:
             yield from ((path, None) for path in self._ray.log_files(now))
@@ -123,7 +134,9 @@ class Forwarder:
                 if known.fd is None and known.path != path and not known.status_by_name():
                     self._rename(known, path, pattern)
             elif stat.S_ISREG(status.st_mode) and inode not in self._ignored:
-                self._follow(path, pattern, status if at_start else None)
+                # A Ray session may turn out to be ours long after an earlier attempt has written to it.
+                older = (self._late or pattern is None) and status.st_mtime_ns < self._started_ns
+                self._follow(path, pattern, status if at_start or older else None)
         return present
 
     def _rename(self, file: FollowedFile, path: bytes, pattern: bytes | None) -> None:
@@ -135,7 +148,7 @@ class Forwarder:
         if len(self._files) >= limits.FILES_PER_NODE:
             self._overflowed = True
         elif (
-            not os.path.realpath(path).startswith(self._state_folder)
+            not os.path.realpath(path.removeprefix(self._root)).startswith(self._state_folder)
             and (fd := open_regular(path)) is not None
         ):
             ray_log = None if pattern else log_filter(path)
@@ -246,7 +259,7 @@ class Forwarder:
                 return
             file.stream, file.stream_label = file_stream(publisher.source, self._streams), label
             self._streams += 1
-            publisher.add(FileNamed(file.stream, file.path, label))
+            publisher.add(FileNamed(file.stream, file.path.removeprefix(self._root), label))
         publisher.write(file.stream, data, time.time_ns(), _READ_BYTES)
         file.mid_line = not data.endswith(b"\n")
 

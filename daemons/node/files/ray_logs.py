@@ -27,31 +27,44 @@ _PROCESS_SCAN_SECONDS = 1.0
 class RaySessions:
     """Jobs may share a node and /tmp/ray, so a session is ours if Ray's daemons run in our job."""
 
-    def __init__(self, job: int, environment: Mapping[bytes, bytes]) -> None:
+    def __init__(self, job: int, environment: Mapping[bytes, bytes], root: bytes = b"") -> None:
+        """`root` leads into the tasks' container."""
         self._job = b"%d" % job
+        self._root = root
         roots = (environment.get(b"RAY_TMPDIR"), environment.get(b"TMPDIR"), b"/tmp")
-        self._roots = {os.path.join(root, b"ray") for root in roots if root}
-        self._ours: dict[bytes, bool] = {}
+        self._roots = {root + os.path.join(each, b"ray") for each in roots if each}
+        self._ours: set[bytes] = set()
+        self._others: set[bytes] = set()
+        """Sessions in which another job's daemons were seen. One may be in both."""
+        self._unclaimed: set[bytes] = set()
+        """New sessions whose Ray came and went between two scans."""
         self._left: dict[bytes, bool] = {}
-        """Whether each file is left to another step."""
+        """Whether each file is left to another step or job."""
         self._scanned = float("-inf")
         self._older = set(self._folders())
 
     def log_files(self, now: float) -> list[bytes]:
-        unknown = [folder for folder in self._folders() if folder not in self._ours.keys() | self._older]
-        written = [folder for folder in unknown if any(map(_has_content, _logs_in(folder)))]
+        unknown = set(self._folders()) - self._ours - self._others - self._unclaimed - self._older
+        written = [folder for folder in unknown if any(map(_is_written_by_us, _logs_in(folder)))]
         if written or now - self._scanned >= _PROCESS_SCAN_SECONDS:
             self._scanned = now
             self._scan_processes()
-        for folder in written:
-            self._ours.setdefault(folder, True)  # its Ray came and went between two scans
-        paths = [path for folder, ours in self._ours.items() if ours for path in _logs_in(folder)]
-        self._left = {path: self._left[path] if path in self._left else _is_anothers(path) for path in paths}
-        return [path for path in paths if not self._left[path]]
+        self._unclaimed.update(written)
+        sessions = sorted(self._ours | (self._unclaimed - self._others))
+        self._left = {
+            path: self._left[path] if path in self._left else self._is_anothers(session, path)
+            for session in sessions
+            for path in _logs_in(session)
+        }
+        return [path for path, left in self._left.items() if not left]
 
     def _folders(self) -> list[bytes]:
         found = (folder for root in self._roots for folder in glob.glob(glob.escape(root) + b"/session_*"))
-        return [os.path.realpath(folder) for folder in found if not os.path.islink(folder)]
+        return [self._resolved(folder) for folder in found if not os.path.islink(folder)]
+
+    def _resolved(self, folder: bytes) -> bytes:
+        """Followed from here, a container's links would lead out of it."""
+        return os.path.normpath(folder) if self._root else os.path.realpath(folder)
 
     def _scan_processes(self) -> None:
         for pid in processes.all_pids():
@@ -59,8 +72,21 @@ class RaySessions:
             program = os.path.basename(command.partition(b"\0")[0])
             if program in (b"raylet", b"gcs_server"):
                 ours = processes.first_environment(pid).get(b"SLURM_JOB_ID") == self._job
-                for folder in map(os.path.realpath, set(_SESSION.findall(command))):
-                    self._ours[folder] = self._ours.get(folder, False) or ours
+                folders = {self._resolved(self._root + each) for each in _SESSION.findall(command)}
+                (self._ours if ours else self._others).update(folders)
+
+    def _is_anothers(self, session: bytes, path: bytes) -> bool:
+        """Jobs, and nodes on one host, may share a session. A worker belongs where its raylet runs."""
+        match = _WORKER.fullmatch(os.path.basename(path))
+        if not match:
+            return False
+        raylet = (processes.stat_fields(int(match[1])) or [])[1:2]
+        variables = processes.first_environment(int(raylet[0])) if raylet else {}
+        if b"SLURM_JOB_ID" not in variables:
+            return session in self._others
+        stepd = variables.get(b"STEPWIRE_STEPD", b"").partition(b"-")[0]
+        forwarded = variables.get(b"STEPWIRE_FORWARD_RAY") == b"1" and stepd not in (b"", b"%d" % os.getpid())
+        return forwarded or variables[b"SLURM_JOB_ID"] != self._job
 
 
 def _logs_in(session: bytes) -> list[bytes]:
@@ -68,20 +94,12 @@ def _logs_in(session: bytes) -> list[bytes]:
     return [b"%b/logs/%b" % (session, name) for name in sorted(names) if _WANTED.fullmatch(name)]
 
 
-def _is_anothers(path: bytes) -> bool:
-    """Nodes on one host share Ray's folder. The stepd that runs a worker knows which node that is."""
-    match = _WORKER.fullmatch(os.path.basename(path))
-    raylet = (processes.stat_fields(int(match[1])) or [])[1:2] if match else []
-    variables = processes.first_environment(int(raylet[0])) if raylet else {}
-    stepd = variables.get(b"STEPWIRE_STEPD", b"").partition(b"-")[0]
-    return variables.get(b"STEPWIRE_FORWARD_RAY") == b"1" and stepd not in (b"", b"%d" % os.getpid())
-
-
-def _has_content(path: bytes) -> bool:
+def _is_written_by_us(path: bytes) -> bool:
     try:
-        return os.stat(path).st_size > 0
+        status = os.stat(path)
     except OSError:
         return False
+    return status.st_size > 0 and status.st_uid == os.getuid()
 
 
 class WorkerLog:

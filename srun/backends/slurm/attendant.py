@@ -18,6 +18,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.backends.slurm.attended_step import AttendedStep
 from stepwire.srun.backends.slurm.from_journal import FromJournal
 from stepwire.srun.backends.slurm.from_slurm import FromSlurm
+from stepwire.srun.backends.slurm.helper_step import HelperStep
 from stepwire.srun.backends.slurm.merge import Merge
 from stepwire.srun.backends.slurm.real_srun import Launched
 
@@ -26,6 +27,9 @@ _COLLECTOR_SECONDS = 4.0
 """How long the end waits for a silent collector, which is long enough for one to be started again."""
 _ARCHIVE_SECONDS = 30.0
 _ESCALATE_SECONDS = 3.0
+_UNFORWARDED = (
+    "forwarded files may lack lines: the helper step that reads them failed, or came after the tasks' end"
+)
 _OVERFLOW = "the collector was away for so long that output which took Slurm's own path is missing here"
 
 
@@ -40,6 +44,9 @@ class Attendant:
         self._slurm = FromSlurm(launched, step, self._journal, successor=successor)
         self._tick_at = self._keeper_at = time.monotonic() + _TICK_SECONDS
         self._escalate_at: float | None = None
+        self._helper: HelperStep | None = None
+        # A successor's would number its batches anew, beside one that may still run.
+        self._may_start_helper = launched.may_have_helper and not successor
 
     @property
     def merge(self) -> Merge | None:
@@ -60,6 +67,7 @@ class Attendant:
             self._turn()
         exit = self.endings.of_srun(self._launched.wait() or self._worst_exit())
         self._step.srun_ended = True
+        self._finish_helper()
         self._report_end(exit)
         self._await_journal()
         if not self.reporter.settled:
@@ -102,13 +110,30 @@ class Attendant:
         if (now := time.monotonic()) >= self._tick_at:
             self._tick_at = now + _TICK_SECONDS
             self._tick(now, quiet=not self._slurm.readers.keys() & ready)
+        if self._may_start_helper and reporter.news.step:
+            self._start_helper()
         self.on_turn()
+
+    def _start_helper(self) -> None:
+        launched = self._launched
+        if self.merge and (launched.link.forwarding or self.reporter.news.probed):
+            self._may_start_helper = False
+            state = self.merge.state
+            nodes = [source.node for source in state.sources]
+            self._helper = HelperStep(state.info.key, nodes, launched.link, launched.environ)
+
+    def _finish_helper(self) -> None:
+        self._may_start_helper = False
+        complete = self._helper and self._helper.finish()
+        if self._launched.link.forwarding and not (complete or self._launched.route.published):
+            self.note("files", _UNFORWARDED)
 
     def _tick(self, now: float, quiet: bool) -> None:
         reporter, launched = self.reporter, self._launched
         if quiet and not self._journal.held_up:
             self._step.show([], time.time_ns())  # time passes for unfinished lines
         self._journal.suspect_loss()
+        self._slurm.tick()
         if (
             quiet and self._slurm.readers and launched.has_ended()
         ):  # something that it started holds its pipes

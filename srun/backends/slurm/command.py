@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 
 from msgspec import Struct
 
 from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
+    RAY_SILENCED,
     NodeLink,
     node_python,
     shell_script,
     task_parent_code,
     to_text,
 )
+from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.options import Options
@@ -25,15 +27,21 @@ _JOB_FIELD = re.compile(rb"%j")
 _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
 
 
+class Unseen(StepwireError):
+    """The step cannot be journalled. Nothing has been launched."""
+
+
 class Route(Struct, frozen=True, kw_only=True):
     """How a step's output is to travel."""
 
     published: bool
-    """Each node has a publisher. Without one, all output takes Slurm's path."""
+    """Each node has a publisher. Otherwise the tasks are left alone, and srun reads Slurm's path."""
     mirrored: bool
     """The real srun gets the user's -o, -e and -l, and the publishers only copy what passes."""
     labelled: bool
     """The real srun labels lines for us, so that we can tell the tasks apart."""
+    held: bool = False
+    """Spur's srun gives the output of all tasks at the end, and its labels would merge their streams."""
 
 
 def real_flag(options: Options, name: str) -> str | None:
@@ -46,6 +54,23 @@ def real_flag(options: Options, name: str) -> str | None:
 
 def in_container(options: Options) -> bool:
     return any(word.startswith(b"--container") for word in options.passthrough)
+
+
+def is_heterogeneous(options: Options) -> bool:
+    return b":" in options.argv or real_flag(options, "het-group") is not None
+
+
+def _is_spur(environ: Mapping[str, str]) -> bool:
+    return "SPUR_JOB_ID" in environ or os.path.basename(os.path.realpath(require_real("srun"))) == "spur"
+
+
+def _is_seen_from_here(path: bytes) -> bool:
+    """We take it that nodes share the file systems of the working and home folders with this host."""
+    folder = os.path.dirname(path.partition(b"%")[0])
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    shared = [each for each in (".", os.path.expanduser("~")) if os.path.isdir(each)]
+    return os.stat(folder).st_dev in [os.stat(each).st_dev for each in shared]
 
 
 def _makes_folder(path: bytes, job: int | None) -> bool:
@@ -77,10 +102,20 @@ def _has_one_task(options: Options) -> bool:
     return ones and not spreads and (options.jobid is None or options.nodes is not None)
 
 
-def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
+def choose_route(options: Options, logger: LoggerSpec | None, environ: Mapping[str, str]) -> Route:
     """Files for each task are opened by Slurm on the task's node, unless they need what only we can do."""
+    if _is_spur(environ):  # which runs the steps of an allocation outside any container
+        return Route(published=True, mirrored=False, labelled=False, held=True)
     routes = [route for route in (logger.stdout, logger.stderr) if route] if logger else []
     paths = [os.path.join(route.base, route.pattern) for route in routes]
+    # Slurm would take our shell for the program to look up or to copy.
+    special = is_heterogeneous(options) or any(
+        real_flag(options, name) is not None for name in ("multi-prog", "bcast")
+    )
+    if special or in_container(options):
+        if any(map(is_per_task, routes)) and not all(map(_is_seen_from_here, paths)):
+            raise Unseen("its tasks have no publisher, and their files may be on the nodes' own disks")
+        return Route(published=False, mirrored=False, labelled=special or not _has_one_task(options))
     mirrored = (
         any(map(is_per_task, routes))
         and not (options.label_format or options.forward_files or options.forward_ray)
@@ -89,7 +124,7 @@ def choose_route(options: Options, logger: LoggerSpec | None) -> Route:
         and all(_makes_folder(path, options.jobid) for path in paths)
     )
     labelled = not (mirrored or _has_one_task(options))
-    return Route(published=not in_container(options), mirrored=mirrored, labelled=labelled)
+    return Route(published=True, mirrored=mirrored, labelled=labelled)
 
 
 def step_name(options: Options, in_job: bool) -> str:
@@ -117,7 +152,25 @@ def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[by
     environment = {b"PYTHONUNBUFFERED": b"1"} | encoded(without_own_job(environ)) | dict(options.set_env)
     if not environment[b"PYTHONUNBUFFERED"]:
         del environment[b"PYTHONUNBUFFERED"]
+    restore_rays_forwarding(environment)
     return environment
+
+
+def restore_rays_forwarding(environment: MutableMapping[bytes, bytes]) -> None:
+    """The batch script's publisher covers its own node only. A task's parent turns it off again."""
+    if environment.pop(RAY_SILENCED, None) and environment.get(b"RAY_LOG_TO_DRIVER") == b"0":
+        del environment[b"RAY_LOG_TO_DRIVER"]
+
+
+def _with_bare_tasks(options: Options, route: Route) -> list[bytes]:
+    """See launch_log.py. Slurm refuses --verbose together with --quiet."""
+    flags = [word for word in options.passthrough if word not in (b"-Q", b"--quiet")]
+    return [b"--verbose", *_piping_flags(options, route), *flags, *options.argv]
+
+
+def _piping_flags(options: Options, route: Route) -> list[bytes]:
+    flags = [b"--%b=all" % name.encode() for name in ("output", "error") if name in options.inherited]
+    return [*([] if route.held else flags), *([b"--label"] if route.labelled else [])]
 
 
 def real_srun(
@@ -125,6 +178,10 @@ def real_srun(
 ) -> tuple[list[bytes], dict[bytes, bytes]]:
     """task.sh reads the SLURM_STEPWIRE_ variables, and removes them."""
     environment = _caller_environment(options, environ)
+    if not route.mirrored:
+        environment.pop(b"SLURM_LABELIO", None)
+    if not route.published:
+        return [os.fsencode(require_real("srun")), *_with_bare_tasks(options, route)], environment
     runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
     told = {"SOCKET": f"{runtime}/stepwire-{link.launch:x}"}
     told["LABELIO"] = "1" if options.label else environ.get("SLURM_LABELIO", "")
@@ -137,13 +194,9 @@ def real_srun(
         flags += _output_flags(options)
     else:
         told["MARKS"] = "1"
-        environment.pop(b"SLURM_LABELIO", None)
-        flags += [b"--label"] if route.labelled else []
-        flags += [b"--%b=all" % name.encode() for name in ("output", "error") if name in options.inherited]
-    if route.published:
-        environment[LINK_VARIABLE.encode()] = to_text(link).encode()
-        if options.forward_ray:
-            environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")
+        flags += _piping_flags(options, route)
+    environment[LINK_VARIABLE.encode()] = to_text(link).encode()
+    told["RAY"] = "1" if options.forward_ray else ""
     environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
     # Bash, unlike dash, hands exported functions on. A container may have only sh.
     shell = (

@@ -43,7 +43,7 @@ class Endings:
         cancelled = self.verdict is not None and self.verdict[0] == "CANCELLED" and not self._waited
         return any(exit.failed for exit in self.exits.values()) and not cancelled
 
-    def read(self, text: bytes) -> dict[int, Exit]:
+    def read(self, text: bytes, task_offset: int = 0) -> dict[int, Exit]:
         """Returns the failures that these lines report."""
         cancellation = CANCELLATION.search(text)
         if cancellation and b"DUE TO TIME LIMIT" in cancellation[0]:
@@ -62,7 +62,7 @@ class Endings:
             if code or how in _signals():
                 try:
                     exit = Exit(code=int(code[1])) if code else Exit(signal=_signals()[how])
-                    failures |= dict.fromkeys(parse_ranks(tasks.decode()), exit)
+                    failures |= {task_offset + task: exit for task in parse_ranks(tasks.decode())}
                 except StepwireError:
                     continue
         self.exits |= failures

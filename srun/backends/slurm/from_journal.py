@@ -91,7 +91,7 @@ class FromJournal:
         self._step.merge.state = state
         self._step.endings.exits |= {task: known.exit for task, known in state.tasks.items() if known.exit}
         for source, known in enumerate(state.sources):
-            if known.joined_ns and not known.batches:
+            if known.joined_ns and not (known.batches and self._launched.route.published):
                 self._step.reporter.unpublished.add(source)
 
     def _read_journal(self, enough: Callable[[Delivery], bool]) -> None:

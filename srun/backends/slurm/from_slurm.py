@@ -8,7 +8,7 @@ from stepwire.daemons.slurm.slurm_path import Diverted, Hello, PathReader, Piece
 from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.frames import Batch, Output, SourceJoined, TaskExited
+from stepwire.schemas.frames import Batch, Exit, Output, SourceJoined, TaskExited
 from stepwire.schemas.ids import task_stream
 from stepwire.schemas.messages import JoinStep
 from stepwire.schemas.steps import StepInfo
@@ -16,10 +16,14 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.attended_step import AttendedStep
 from stepwire.srun.backends.slurm.endings import CANCELLATION, OUT_OF_MEMORY
 from stepwire.srun.backends.slurm.from_journal import FromJournal
+from stepwire.srun.backends.slurm.launch_log import LaunchLog
 from stepwire.srun.backends.slurm.real_srun import Launched
 
 _BATCH: wire.Codec[Batch] = wire.Codec(Batch)
 _READ_BYTES = 64 * limits.KIB
+_EARLY_BYTES = 4 * limits.MIB
+_LAYOUT_TICKS = 8
+_UNNAMED = "this step is in no journal: the real srun has not said which step it is"
 _WARNINGS = {
     "missing": "Stepwire cannot be started on {}, whose output takes Slurm's own path",
     "pipes": "no socket can be made in the runtime folder of {}, whose output takes Slurm's own path",
@@ -35,8 +39,10 @@ class FromSlurm:
     def __init__(
         self, launched: Launched, step: AttendedStep, journal: FromJournal, *, successor: bool
     ) -> None:
+        route = launched.route
+        plain = successor or not route.published
         self.readers = {
-            fd: PathReader(launched.token, channel, labelled=launched.route.labelled, plain=successor)
+            fd: PathReader(launched.token, channel, labelled=route.labelled, plain=plain, held=route.held)
             for channel, fd in launched.pipes.items()
         }
         """By pipe, while that is open."""
@@ -46,19 +52,64 @@ class FromSlurm:
         self._journal = journal
         self._greeted: set[tuple[int, str]] = set()
         self._warned = False
+        self._log = None if route.published else LaunchLog(verbose=launched.verbose, quiet=launched.quiet)
+        self._early: list[Piece] = []
+        """What has come since the launch began, while the log has not given the whole layout."""
+        self._early_bytes = self._ticks = self._known_nodes = 0
+
+    def tick(self) -> None:
+        """A step whose nodes are slow to start it, as while they fetch an image, is placed all the same."""
+        if self._log and self._early:
+            self._ticks += 1
+            at_rest = self._log.has_every_part and self._log.node_count == self._known_nodes
+            self._known_nodes = self._log.node_count
+            if at_rest or self._step.merge or self._ticks > _LAYOUT_TICKS:
+                self._place_bare_tasks()
 
     def close(self) -> None:
         for fd in list(self.readers):
-            self._take_pieces(self.readers.pop(fd).feed(b""))
+            self._receive(self.readers.pop(fd).feed(b""))
+        if self._early:
+            self._place_bare_tasks()
 
     def read(self, fd: int) -> None:
         data = os.read(fd, _READ_BYTES)
         if self._launched.route.mirrored:
             self._pass_on_unread(fd, data)
         else:
-            self._take_pieces(self.readers[fd].feed(data))
+            self._receive(self.readers[fd].feed(data))
         if not data:
             del self.readers[fd]
+        if not self.readers:
+            self.close()
+
+    def _receive(self, pieces: list[Piece]) -> None:
+        if not self._log or (self._step.merge and not self._early):
+            self._take_pieces(pieces)
+            return
+        for piece in pieces:
+            if isinstance(piece, SlurmText):
+                self._log.learn_layout(piece.data)
+            if self._early or self._log.node_count or isinstance(piece, TaskText):
+                self._early.append(piece)
+                self._early_bytes += len(piece.data) if isinstance(piece, TaskText | SlurmText) else 0
+            else:
+                self._take_pieces([piece])
+        if self._log.all_started or self._early_bytes > _EARLY_BYTES:
+            self._place_bare_tasks()
+
+    def _place_bare_tasks(self) -> None:
+        assert self._log
+        launched = self._launched
+        attempt = launched.environ.get("SLURM_RESTART_COUNT", "") if launched.facts.id else ""
+        joins = self._log.joins(launched.token, launched.facts, int(attempt) if attempt.isdecimal() else 0)
+        for join in joins:
+            self._place(join)
+            self._step.reporter.unpublished.add(join.source)
+        if not (self._step.merge or launched.quiet):
+            self._step.output.say(f"stepwire: warning: {_UNNAMED}")
+        early, self._early = self._early, []
+        self._take_pieces(early)
 
     def _pass_on_unread(self, fd: int, data: bytes) -> None:
         with suppress(OSError):
@@ -132,9 +183,15 @@ class FromSlurm:
 
     def _take_slurms_words(self, words: SlurmText, now_ns: int) -> None:
         """They follow what the tasks wrote before."""
-        text = words.data
+        text, log = words.data, self._log
+        if log:
+            # A lone task's last line may be unfinished and still on its way, so its exit comes at the end.
+            if (completed := log.completed(text)) and self._launched.route.labelled:
+                self._step.report_exits(dict.fromkeys(completed, Exit()))
+            if log.hides(text):
+                return
         self._journal.catch_up(lambda delivery: delivery.time_ns > now_ns)
-        failures = self._step.endings.read(text)
+        failures = self._step.endings.read(text, log.task_offset if log else 0)
         self._step.show([TaskExited(task, exit, now_ns) for task, exit in failures.items()])
         self._step.report_exits(failures)
         if words.task is not None and self._step.merge:

@@ -20,15 +20,18 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.specs import Owner
-from stepwire.srun.backends.slurm.command import choose_route, real_srun, step_name
+from stepwire.srun.backends.slurm.command import (
+    Unseen,
+    choose_route,
+    is_heterogeneous,
+    real_flag,
+    real_srun,
+    step_name,
+)
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, forwarding
 from stepwire.srun.options.guard import guard_of
 from stepwire.srun.site import in_own_job
-
-
-class NoCollector(StepwireError):
-    """Nothing has been launched."""
 
 
 def plan_output(options: Options, cwd: bytes, *, attached: bool) -> Plan:
@@ -67,7 +70,10 @@ class Launched:
         self.plan = plan
         self.quiet = options.quiet
         self.token = int.from_bytes(os.urandom(8), "little") >> 1 | 2
-        self.route = choose_route(options, plan.wiring.logger)
+        self.route = choose_route(options, plan.wiring.logger, environ)
+        self.verbose = real_flag(options, "verbose") is not None or "SLURM_DEBUG" in environ
+        self.may_have_helper = not (self.route.published or is_heterogeneous(options))
+        self.environ = environ
         self.pipes: dict[int, int] = {}
         """The reading ends of the real srun's stdout and stderr."""
         self._options = options
@@ -91,8 +97,8 @@ class Launched:
             ensure_keeper(self.folder)
             listening = self.folder.await_listening()
         except (OSError, StepwireError) as error:
-            raise NoCollector(str(error)) from None
-        link = NodeLink(
+            raise Unseen(str(error)) from None
+        self.link = link = NodeLink(
             launch=self.token,
             contact=replace(listening.contact, keys=listening.node)
             if listening.contact
@@ -147,6 +153,7 @@ class Launched:
             attendants=tuple(map(processes.identify, attendants)),
             prints=not self.route.mirrored,
             detached=detached,
+            may_have_helper=self.may_have_helper,
             warn_silent_seconds=self._options.warn_silent,
             guard=self._guard,
             context=self._context,

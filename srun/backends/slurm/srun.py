@@ -17,8 +17,13 @@ from stepwire.schemas.errors import UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Summarize
-from stepwire.srun.backends.slurm.command import plain_srun_arguments, real_flag
-from stepwire.srun.backends.slurm.real_srun import Launched, NoCollector, plan_output
+from stepwire.srun.backends.slurm.command import (
+    Unseen,
+    plain_srun_arguments,
+    real_flag,
+    restore_rays_forwarding,
+)
+from stepwire.srun.backends.slurm.real_srun import Launched, plan_output
 from stepwire.srun.options import Options
 from stepwire.srun.options.invocation import current_directory, say
 from stepwire.srun.site import exec_real
@@ -39,16 +44,16 @@ def _only_asks_slurm(options: Options) -> bool:
 def _left_to_slurm(options: Options) -> str | None:
     if options.pty:
         return "--pty"
-    for name in ("multi-prog", "bcast", "het-group"):  # the first two would take our shell for the program
-        if real_flag(options, name) is not None:
-            return f"--{name}"
-    return "a heterogeneous job" if b":" in options.argv else None
+    later_parts = options.argv[options.argv.index(b":") :] if b":" in options.argv else ()
+    redirects = any(word.startswith((b"-o", b"-e", b"--output", b"--error")) for word in later_parts)
+    return "-o or -e in a later part of a heterogeneous job" if redirects else None
 
 
 def _become_plain_srun(options: Options) -> NoReturn:
     if options.detach:
         raise UsageError("this step cannot be on the fabric, which --detach needs: use sbatch")
     os.environb.update(options.set_env)
+    restore_rays_forwarding(os.environb)
     exec_real("srun", plain_srun_arguments(options))
 
 
@@ -169,7 +174,7 @@ def run_attached(options: Options, summarize: Summarize) -> int:
     _spare_discarded_output()
     try:
         launched = Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd)
-    except NoCollector as error:
+    except Unseen as error:
         say("stepwire", f"warning: output takes Slurm's own path: {printable(str(error))}")
         _become_plain_srun(options)
     return _attend(launched, options, summarize)
