@@ -13,6 +13,7 @@ from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.local.requests import JobRequests
 from stepwire.daemons.local.scheduler import Scheduler
 from stepwire.daemons.local.table import JobTable
+from stepwire.daemons.store.compressor import Compressor
 from stepwire.daemons.store.retention import Retention, fair_share
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing
@@ -42,6 +43,7 @@ class Controller:
         self._scheduler = Scheduler(hub, home, table, cpus)
         self._requests = JobRequests(hub, home, self._scheduler)
         self._retention = Retention(home.jobs, config.settings, hub.host.disk.trash)
+        self._compressor = Compressor(home.jobs)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
         self._running = True
@@ -88,6 +90,7 @@ class Controller:
 
     def _released(self, step: HostedStep) -> None:
         self._retention.add_step(step.key, step.live.writer.size_bytes)
+        self._compressor.add(step.key)
 
     def _active_bytes(self) -> list[int]:
         return [step.live.writer.size_bytes for step in self._hub.host.steps.values()]
@@ -112,6 +115,8 @@ class Controller:
     def _share_quota(self) -> None:
         """Finished steps go first. If running ones alone are over the total, the largest give way."""
         settings, sizes = self._config.settings, self._active_bytes()
+        for key, size_bytes in self._compressor.finished().items():
+            self._retention.resize_step(key, size_bytes)
         self._retention.enforce(sum(sizes), self._table.newest)
         share = fair_share(sizes, settings.total_quota_bytes)
         self._hub.host.collector.quota_bytes = min(settings.step_quota_bytes, share)

@@ -78,7 +78,7 @@ class Archiver:
     def describe(self, job: StoredJob, address: HubAddress) -> None:
         self._described = copy.deepcopy(job), address
         nearby.announce(self._home_root, nearby.Nearby(job, address))
-        self._hurry()
+        self._wake_at_once()
 
     def offer(self, step: StepKey, end: int, sealed_at: int | None = None) -> None:
         """The spool has records up to `end`. `sealed_at` is where the end record begins."""
@@ -87,7 +87,7 @@ class Archiver:
             return
         known.offered = end, sealed_at
         if sealed_at is not None or not known.copied or end - known.copied >= _GATHER_BYTES:
-            self._hurry()
+            self._wake_at_once()
         elif not self._work.is_set():
             self._work.set()
 
@@ -101,7 +101,7 @@ class Archiver:
     def forget(self, step: StepKey) -> None:
         if (known := self._steps.pop(step, None)) and known.copied and not known.complete:
             self._given_up.add(step)
-            self._hurry()
+            self._wake_at_once()
 
     @property
     def trouble(self) -> str:
@@ -114,7 +114,7 @@ class Archiver:
         """Writes what is pending, and removes the addresses."""
         if self._closing_until is None:
             self._closing_until = time.monotonic() + seconds
-            self._hurry()
+            self._wake_at_once()
             self._thread.join(seconds)
             if self._described:
                 nearby.withdraw(self._home_root, nearby.Nearby(*self._described))
@@ -122,7 +122,7 @@ class Archiver:
                 os.close(self.fd)
                 os.close(self._progress_fd)
 
-    def _hurry(self) -> None:
+    def _wake_at_once(self) -> None:
         for event in (self._urgent, self._work):
             if not event.is_set():
                 event.set()
@@ -277,6 +277,7 @@ class Archiver:
             step.address = address
         stop, outage = end if sealed_at is None else sealed_at, step.outage or _TOO_SLOW
         if reached := mirror.copy_next(stop, outage):
+            mirror.compress(ended=False)
             self._apply_quota(step)
             step.copied = reached
             if reached < stop:
@@ -285,6 +286,7 @@ class Archiver:
             mirror.sync()
             while mirror.copy_next(end, outage):
                 pass
+            mirror.compress(ended=True)
             remove_file(records.address_path(self._home, step.key))
             self._quota.count(finished_steps=1)
             step.address, step.complete = None, True

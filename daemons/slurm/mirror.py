@@ -35,18 +35,24 @@ class Mirror:
         if len(first) == len(ours) == HEADER_BYTES and first != ours:
             set_aside(home, step.folder)
         found = segments_among(self._disk.names(""))
-        self._ends = {
-            each.start: each.start + max(0, self._disk.size(each.name) - _FILE_HEADER_BYTES)
-            for each in found
-            if not each.trimmed
-        }
+        self._ends: dict[int, int] = {}
         """How far each segment goes."""
+        self._closed: dict[int, int] = {}
+        """The size on disk of each segment that has had its turn at compression."""
+        for each in found:
+            if not each.trimmed:
+                size = self._disk.size(each.name)
+                if (plain_size := self._disk.plain_size(each.name)) is not None:
+                    self._closed[each.start], size = size, plain_size
+                self._ends[each.start] = each.start + max(0, size - _FILE_HEADER_BYTES)
         self._trimmed_from = next((each.start for each in found if each.trimmed), None)
         self._unsynced = set(self._ends)
 
     @property
     def size_bytes(self) -> int:
-        return sum(end - start + _FILE_HEADER_BYTES for start, end in self._ends.items())
+        return sum(
+            self._closed.get(start, end - start + _FILE_HEADER_BYTES) for start, end in self._ends.items()
+        )
 
     def copy_next(self, end: int, outage: str) -> int | None:
         """Copies from one segment, up to `end`. Returns the position reached; None if nothing was left.
@@ -63,7 +69,7 @@ class Mirror:
             try:
                 stop = min(end, segment.start + os.fstat(source).st_size - _FILE_HEADER_BYTES)
                 if stop > self._ends.get(segment.start, segment.start):
-                    if segment.start in self._ends:
+                    if segment.start in self._ends and self._closed.pop(segment.start, None) is None:
                         self._extend(source, segment, stop)
                     else:
                         self._create(source, segment, stop, outage)
@@ -71,6 +77,15 @@ class Mirror:
             finally:
                 os.close(source)
         return None
+
+    def compress(self, *, ended: bool) -> None:
+        """All segments but the one that still grows."""
+        for start in sorted(self._ends)[: None if ended else -1]:
+            if start not in self._closed:
+                name = Segment(start).name
+                self._disk.compress(name, sync=ended or start not in self._unsynced)
+                self._closed[start] = self._disk.size(name)
+                self._on_progress(0)
 
     def sync(self) -> None:
         for start in sorted(self._unsynced):
@@ -92,6 +107,7 @@ class Mirror:
                 self._disk.remove(oldest.name)
                 self._disk.remove(oldest.outage_name)
             self._unsynced.discard(oldest.start)
+            self._closed.pop(oldest.start, None)
             self._on_progress(oldest.start - self._ends.pop(oldest.start))
 
     def _is_trimmed(self, start: int) -> bool:

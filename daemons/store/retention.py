@@ -60,6 +60,12 @@ class Retention:
         self.size_bytes += size_bytes - self._steps.pop(key, 0)
         self._steps[key] = size_bytes
 
+    def resize_step(self, key: StepKey, size_bytes: int) -> None:
+        """It keeps its place in the order of removal."""
+        if key in self._steps:
+            self.size_bytes += size_bytes - self._steps[key]
+            self._steps[key] = size_bytes
+
     def add_job(self, job: int) -> None:
         self._jobs[job] = None
 

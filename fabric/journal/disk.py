@@ -2,9 +2,12 @@
 
 import errno
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from stepwire.fabric.journal import compressed
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.wire import Buffer
 
@@ -13,6 +16,8 @@ T = TypeVar("T")
 _STALE_RETRIES = 3
 _OPEN_FILES = 256
 _PARTS_PER_WRITE = 512
+_LEAST_COMPRESSED_BYTES = 32 * 1024
+_KEPT_BLOCK_LISTS = 64
 
 
 class Files(Protocol):
@@ -127,11 +132,15 @@ def list_folder(path: str) -> list[str]:
 
 
 class LocalDisk:
-    """Opens a file anew for each read, which is what makes fresh bytes show on NFS."""
+    """Opens a file anew for each read, which is what makes fresh bytes show on NFS.
+
+    A compressed segment reads as the plain one that it has replaced.
+    """
 
     def __init__(self, root: str) -> None:
         self.root = root
         self._appending: dict[str, int] = {}
+        self._block_lists: dict[tuple[int, int, int], list[compressed.Block]] = {}
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -141,7 +150,7 @@ class LocalDisk:
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         try:
-            return _unless_stale(lambda: _read_part(f"{self.root}/{path}", offset, size))
+            return _unless_stale(lambda: self._read_part(f"{self.root}/{path}", offset, size))
         except (FileNotFoundError, NotADirectoryError):
             return b""
         except OSError as error:
@@ -149,6 +158,39 @@ class LocalDisk:
 
     def size(self, path: str) -> int:
         return os.stat(f"{self.root}/{path}").st_size
+
+    def plain_size(self, path: str) -> int | None:
+        """What a compressed segment stands for. None for any other file."""
+        with open(f"{self.root}/{path}", "rb", buffering=0) as file:
+            blocks = self._blocks(file.fileno())
+        return (
+            None
+            if blocks is None
+            else max((each.plain_offset + each.plain_size for each in blocks), default=0)
+        )
+
+    def compress(self, path: str, *, sync: bool) -> None:
+        """Replaces a segment that will not grow any more. Where that fails or saves little, it stays."""
+        path = f"{self.root}/{path}"
+        draft = f"{path}.{os.getpid()}.new"
+        with suppress(OSError):
+            plain = read_file(path) or b""
+            if len(plain) < _LEAST_COMPRESSED_BYTES or compressed.is_compressed(
+                plain[: compressed.START_BYTES]
+            ):
+                return
+            if len(smaller := compressed.compress(plain)) > len(plain) * 7 // 8:
+                return
+            try:
+                # Not `open_private`, which would bring back a folder that retention has just removed.
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                    file.write(smaller)
+                    file.flush()
+                    if sync:
+                        os.fsync(file.fileno())
+                os.rename(draft, path)
+            finally:
+                remove_file(draft)
 
     def append(self, path: str, parts: Sequence[Buffer]) -> None:
         fd = self._appending.get(path)
@@ -183,17 +225,43 @@ class LocalDisk:
         finally:
             os.close(fd)
 
+    def _read_part(self, path: str, offset: int, size: int) -> bytes:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            blocks = self._blocks(fd) if path.endswith(".seg") else None
+            return os.pread(fd, size, offset) if blocks is None else _read_blocks(fd, blocks, offset, size)
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise OSError(error.errno, error.strerror, path) from None
+            return b""  # a bad block: the reader reports the records as missing
+        finally:
+            os.close(fd)
 
-def _read_part(path: str, offset: int, size: int) -> bytes:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(fd, size, offset)
-    except OSError as error:
-        if error.errno == errno.ESTALE:
-            raise OSError(error.errno, error.strerror, path) from None
-        return b""  # a bad block: the reader reports the records as missing
-    finally:
-        os.close(fd)
+    def _blocks(self, fd: int) -> list[compressed.Block] | None:
+        if not compressed.is_compressed(os.pread(fd, compressed.START_BYTES, 0)):
+            return None
+        status = os.fstat(fd)
+        identity = status.st_ino, status.st_size, status.st_mtime_ns
+        if (blocks := self._block_lists.get(identity)) is None:
+            if len(self._block_lists) >= _KEPT_BLOCK_LISTS:
+                self._block_lists.clear()
+            blocks = self._block_lists[identity] = compressed.find_blocks(os.pread(fd, status.st_size, 0))
+        return blocks
+
+
+def _read_blocks(fd: int, blocks: list[compressed.Block], offset: int, size: int) -> bytes:
+    """What is damaged reads as zeros, in which a reader finds no record."""
+    stop = min(offset + size, blocks[-1].plain_offset + blocks[-1].plain_size) if blocks else 0
+    data = bytearray(max(0, stop - offset))
+    first = max(0, bisect_right(blocks, offset, key=lambda block: block.plain_offset) - 1)
+    for block in blocks[first:]:
+        if block.plain_offset >= stop:
+            break
+        plain = memoryview(compressed.expand(os.pread(fd, block.size, block.offset), block.plain_size))
+        part = plain[max(0, offset - block.plain_offset) : stop - block.plain_offset]
+        start = max(0, block.plain_offset - offset)
+        data[start : start + len(part)] = part
+    return bytes(data)
 
 
 def _unless_stale(read: Callable[[], T]) -> T:

@@ -74,9 +74,11 @@ class SpooledStep:
     def offer(self):
         self.spool.archiver.offer(self.key, self.writer.end, self.sealed_at)
 
-    def write(self, count, size=1000, offer=True):
+    def write(self, count, size=1000, offer=True, text=b""):
+        """Lines of this text, or else of noise, which takes its full size on disk."""
         for _ in range(count):
-            data = os.urandom(size // 2).hex().encode()[:-1] + b"\n"
+            data = (text * size)[: size - 1] if text else os.urandom(size - 1).replace(b"\n", b" ")
+            data += b"\n"
             output = Output(0, len(self.written), time.time_ns(), memoryview(data))
             batch = Batch(self.key, 0, self.writer.state.sources[0].batches + 1, [output])
             self.writer.append(batch, wire.pack(batch), time.time_ns())

@@ -123,3 +123,14 @@ def test_the_step_quota_keeps_the_first_segment_and_the_newest(spools):
     step.write(50).finish()
     assert step.gaps() == [("retention", "")]
     assert 30_000 < sum(map(len, files_in(f"{spool.home.jobs}/7/0@0").values())) < 51_000
+
+
+def test_quotas_count_stored_bytes_and_a_new_archiver_goes_on_after_compression(spools):
+    spool = spools(stored_job(7), step_quota_bytes=200_000)
+    step = spool.step().write(10, size=50_000, text=b"loss 0.41 ")
+    step.await_copy()
+    spool.archiver.close(20)
+    spool.start()
+    step.write(10, size=50_000, text=b"loss 0.39 ").finish()
+    assert step.gaps() == []
+    assert sum(map(len, files_in(f"{spool.home.jobs}/7/0@0").values())) < 50_000

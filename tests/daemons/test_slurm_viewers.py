@@ -27,7 +27,8 @@ from stepwire.schemas.frames import Exit, Heartbeat
 from stepwire.schemas.jobs import ArrayMember
 from stepwire.schemas.messages import FabricStatus, FileData, FolderList, GetStatus, ListFolder, ReadFile
 from stepwire.schemas.status import DaemonStatus
-from stepwire.srun.backends.slurm import SlurmBackend, queue
+from stepwire.srun.backends.slurm import queue
+from stepwire.srun.backends.slurm.backend import SlurmBackend
 from stepwire.srun.backends.slurm.spool import contact_of
 from tests.daemons.spools import NOWHERE, stored_job
 from tests.support import wait_until

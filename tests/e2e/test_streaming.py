@@ -262,3 +262,11 @@ def test_a_task_script_from_windows_gets_its_cause_named(fabric):
     (fabric.cwd / "task").write_bytes(b"#!/bin/sh\r\necho hi\r\n")
     (fabric.cwd / "task").chmod(0o755)
     assert b"Windows line ends" in fabric.run("srun", "./task", check=False).stderr
+
+
+def test_a_finished_journal_is_compressed_and_reads_the_same(fabric):
+    shown = fabric.run("srun", "sh", "-c", "seq -f 'step %g of the run has the loss 0.41' 100000").stdout
+    wait_until(lambda: fabric.status()["journal_bytes"] < len(shown) / 8)
+    assert fabric.run("logs").stdout == shown
+    assert fabric.run("logs", "--tail", "1").stdout == shown.splitlines(keepends=True)[-1]
+    fabric.run("verify")
