@@ -265,8 +265,10 @@ def first_segment(fabric):
 def test_a_damaged_record_is_one_exact_gap(fabric):
     whole = fabric.run("srun", "seq", 900000).stdout
     segment = first_segment(fabric)
+    wait_until(lambda: segment.stat().st_size < len(whole) / 2, what="its compression")
     data = bytearray(segment.read_bytes())
-    data[re.search(rb"\n45[0-9]{4}\n", data).start() + 1] ^= 1
+    block = max(find_blocks(data)[2:-2], key=lambda each: each.size)
+    data[block.offset + block.size // 2] ^= 1
     segment.write_bytes(data)
     verdict, logs = fabric.run("verify", check=False), fabric.run("logs", check=False)
     assert verdict.returncode == 1
