@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from stepwire.fabric.journal import ledger, records
+from stepwire.fabric.journal import compressed, ledger, records
 from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.records import (
     HEADER_BYTES,
@@ -168,7 +168,8 @@ class JournalReader:
     def _read_segment(self, segment: Segment, position: int, size: int) -> bytes:
         path = f"{self._folder}/{segment.name}"
         if segment != self._checked:
-            SEGMENT_FORMAT.check_version(self._files.read(path, 0, 40), path)
+            if not (start := self._files.read(path, 0, 40)).startswith(SEGMENT_FORMAT.header):
+                compressed.FORMAT.check_version(start, path)  # a refusal names our newest version
             self._checked = segment
         return self._files.read(path, segment.offset(position), size)
 

@@ -12,6 +12,7 @@ _ONLY_READ = "a log file can only be read: name a job by its id instead"
 
 class FileBackend:
     name = "file"
+    passes_unknown_options = False
 
     def __init__(self, paths: Sequence[bytes]) -> None:
         self._catalog = FileCatalog(paths)
@@ -26,17 +27,7 @@ class FileBackend:
     def wait(self, job: int, on_wait: Callable[[str], None]) -> Job:
         return self.job(job)
 
-    def client(self, *arguments: Any, **options: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UsageError(_ONLY_READ)
 
-    def launch(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(_ONLY_READ)
-
-    def submit(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(_ONLY_READ)
-
-    def cancel(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(_ONLY_READ)
-
-    def forward(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(_ONLY_READ)
+    client = run = run_detached = launch = submit = cancel = forward = _refuse

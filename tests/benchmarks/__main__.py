@@ -5,7 +5,7 @@ from importlib import import_module
 
 from tests.benchmarks import peers
 
-PARTS = ["peers", "floors", "viewers", "logs_views", "dashboard", "scale"]
+PARTS = ["peers", "footprint", "viewers", "logs_views", "dashboard", "scale"]
 
 
 def show(figures):
@@ -18,7 +18,6 @@ def show(figures):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--plot", metavar="FILE.svg", help="draw the race with the peers")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
@@ -29,8 +28,6 @@ def main():
         medians = peers.race()
         print(peers.table(medians), end="\n\n")
         show(peers.ratios(medians))
-        if options.plot:
-            peers.plot(medians, options.plot)
 
 
 if __name__ == "__main__":

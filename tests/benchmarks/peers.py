@@ -1,9 +1,8 @@
-"""Four labelled tasks under each launcher in turn. Needs root, and the peers installed."""
+"""Four labelled tasks under each launcher in turn. Needs root, and Slurm installed."""
 
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,13 +10,11 @@ import tempfile
 from tests.benchmarks.harness import fabric
 from tests.support import REPO
 
-PEERS = {
+LAUNCHERS = {
+    "Stepwire on Slurm": "stepwire srun --backend slurm -l -N4",
     "Slurm": "/usr/bin/srun -l -N4",
-    "Open MPI": "mpirun --allow-run-as-root --oversubscribe --tag-output -n 4",
-    "pdsh": "pdsh -R exec -w n[1-4]",
-    "clush": "clush -R exec -w n[1-4]",
+    "Stepwire, local nodes": "stepwire srun -l -N4",
 }
-OURS = {"Stepwire": "stepwire srun -l -N4", "Stepwire on Slurm": "stepwire srun --backend slurm -l -N4"}
 
 
 @contextlib.contextmanager
@@ -43,13 +40,12 @@ def run_race(made, launchers, *flags):
 
 
 def race():
-    installed = {name: command for name, command in PEERS.items() if shutil.which(command.split()[0])}
     with beside_slurm() as made:
-        return run_race(made, OURS | installed)
+        return run_race(made, LAUNCHERS)
 
 
 def table(medians):
-    names = [name for name in (*OURS, *PEERS) if any(name in row for row in medians.values())]
+    names = [name for name in LAUNCHERS if any(name in row for row in medians.values())]
     lines = ["| | " + " | ".join(names) + " |", "|---" * (len(names) + 1) + "|"]
     for figure, row in medians.items():
         cells = (
@@ -60,48 +56,8 @@ def table(medians):
 
 
 def ratios(medians):
-    def over_best_peer(figure):
-        return medians[figure]["Stepwire"] / max(medians[figure].get(name, 0) for name in PEERS)
-
-    def over_slurm(figure, name="Stepwire"):
-        return medians[figure][name] / medians[figure]["Slurm"]
-
-    launch = medians["launch ms"]
     return {
-        "bulk rate over the best peer's (goal 5)": over_best_peer("bulk MiB/s"),
-        "line rate over the best peer's (goal 5)": over_best_peer("chatty klines/s"),
-        "input rate over the best peer's (goal 2)": over_best_peer("stdin MiB/s"),
-        "p50 latency over Slurm's (goal at most 3)": over_slurm("latency p50 ms"),
-        "p99 latency over Slurm's (goal at most 0.2)": over_slurm("latency p99 ms"),
-        "launch time over Slurm's (goal at most 1)": over_slurm("launch ms"),
-        "on Slurm: bulk rate over plain srun's (goal 5)": over_slurm("bulk MiB/s", "Stepwire on Slurm"),
-        "on Slurm: ms added to a launch (goal at most 300)": launch["Stepwire on Slurm"] - launch["Slurm"],
+        f"{figure}: Stepwire on Slurm over plain Slurm": row["Stepwire on Slurm"] / row["Slurm"]
+        for figure, row in medians.items()
+        if {"Stepwire on Slurm", "Slurm"} <= row.keys()
     }
-
-
-def plot(medians, path):
-    """Needs matplotlib."""
-    import matplotlib
-
-    matplotlib.use("svg")
-    matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "stepwire", "font.size": 9}
-    from matplotlib import pyplot
-
-    figure, grid = pyplot.subplots(2, 3, figsize=(10, 4.4), sharey=True, layout="constrained")
-    names = [*OURS, *PEERS]
-    for axes, (title, row) in zip(grid.flat, medians.items(), strict=True):
-        colours = ["#1f6feb" if name in OURS else "#9aa4af" for name in names]
-        bars = axes.barh(names, [row.get(name, 0) for name in names], color=colours)
-        axes.bar_label(
-            bars,
-            [f"{row[name]:.{0 if row[name] >= 20 else 2}f}" if name in row else "failed" for name in names],
-            padding=2,
-        )
-        axes.set_title(f"{title} ({'lower' if title.endswith('ms') else 'higher'} is better)", fontsize=9)
-        if title.startswith("latency"):
-            axes.set_xscale("log")
-            axes.set_xlim(0.05, 4 * max(row.values()))
-        axes.margins(x=0.18)
-        axes.spines[["top", "right"]].set_visible(False)
-    grid[0][0].invert_yaxis()
-    figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -102,13 +102,13 @@ def idle():
         for _ in range(16):
             made.start("srun", "sleep", "90", **QUIET)
         wait_until(lambda: len(made.pids("stepd")) == 16)
-        time.sleep(15)  # until they doze
+        time.sleep(5)  # until the heartbeats slow down
         daemons = [each["pid"] for each in made.status()["daemons"]]
         everything = [each.pid for each in made.processes()]
         before = cpu_seconds(daemons), cpu_seconds(everything)
         time.sleep(20)
         return {
-            "16 silent steps: % of a core, daemons (goal under 1)": (cpu_seconds(daemons) - before[0]) * 5,
+            "16 silent steps: % of a core, daemons": (cpu_seconds(daemons) - before[0]) * 5,
             "16 silent steps: % of a core, with their 16 sruns": (cpu_seconds(everything) - before[1]) * 5,
         }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import re
 import signal
 import subprocess
 import time
@@ -13,6 +12,7 @@ import pytest
 import zmq
 from xxhash import xxh3_64_hexdigest as digest
 
+from stepwire.fabric.journal.compressed import find_blocks
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import REPLY
 from stepwire.schemas import limits, wire
