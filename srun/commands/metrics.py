@@ -28,7 +28,7 @@ _LISTED_NAMES = 20
 
 
 @click.command()
-@click.argument("targets", metavar="[JOB[.STEP]]...", nargs=-1, shell_complete=complete_target)
+@click.argument("targets", metavar="[JOB[.STEP] | FILE]...", nargs=-1, shell_complete=complete_target)
 @click.option(
     "-m", "--metric", "wanted", multiple=True, metavar="NAME", help="Default: the loss and the rate."
 )
@@ -62,6 +62,7 @@ def metrics(
             for sample in samples_of(feed, lambda text: click.echo(f"stepwire: {text}", err=True)):
                 job = feed.jobs[sample.key.job]
                 name = job.display_id if target.step is None else feed.step_name(sample.key)
+                name = job.name if job.kind == "file" else name
                 running.update([name] * job.active)
                 yield name, sample
 

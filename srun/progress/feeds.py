@@ -21,6 +21,5 @@ def samples_of(feed: Following, on_gap: Callable[[str], None]) -> Iterator[Sampl
                 if isinstance(item, Output) and feed.selection.covers(state, item.stream):
                     yield from scanner.feed(state.info.key, item)
                 elif isinstance(item, Gap) and feed.selection.covers(state, item.stream):
-                    scanner.skip(state.info.key, item.stream)
                     on_gap(gap_text(state, item))
     yield from scanner.finish()

@@ -23,7 +23,7 @@ class Sample(Struct, gc=False):
 class _ScannedStream:
     def __init__(self) -> None:
         self.cutter = StateCutter()
-        self.time_ns = 0
+        self.offset = self.time_ns = 0
         self.last = b""
 
 
@@ -37,6 +37,9 @@ class SampleScanner:
         stream = self._streams.get((key, frame.stream)) or self._streams.setdefault(
             (key, frame.stream), _ScannedStream()
         )
+        if frame.offset != stream.offset:  # two halves of different lines would make up a number
+            stream.cutter.finish()
+        stream.offset = frame.offset + len(frame.data)
         states = stream.cutter.feed(frame.data).splitlines()
         if stream.cutter.held_bytes > _LONGEST_STATE_BYTES:
             stream.cutter.finish()
@@ -45,10 +48,6 @@ class SampleScanner:
             states.append(current)
         stream.time_ns = frame.time_ns
         return self._samples(key, frame.stream, stream, states)
-
-    def skip(self, key: StepKey, stream: int) -> None:
-        """The stream goes on after a gap."""
-        self._streams.pop((key, stream), None)
 
     def finish(self) -> Iterator[Sample]:
         for (key, number), stream in self._streams.items():

@@ -11,6 +11,7 @@ from stepwire.schemas.ids import task_of
 from stepwire.srun.progress.scanning import Sample
 
 _FIELDS = ("job", "job_step", "task", "timestamp", "step", "total")
+_FORMULA_STARTS = tuple("=+-@\t\r")
 _COLUMNS = 1024
 
 
@@ -35,7 +36,7 @@ def write_csv(samples: Iterable[tuple[str, Sample]], file: TextIO) -> None:
     columns = dict.fromkeys(_FIELDS)
     with tempfile.TemporaryFile("w+") as waiting:
         for job, sample in samples:
-            record = _record(job if job[:1].isalnum() else f"./{job}", sample)
+            record = _record(f"./{job}" if job.startswith(_FORMULA_STARTS) else job, sample)
             if len(columns) < _COLUMNS:
                 columns |= dict.fromkeys(record)
             waiting.write(json.dumps(record) + "\n")
