@@ -29,10 +29,19 @@ class Evidence(Struct, frozen=True, kw_only=True):
 _FORMAT: FileFormat[Evidence] = FileFormat("evidence", 1, Evidence)
 
 
+def _shortened(probe: TaskProbe, frames: int | None) -> TaskProbe:
+    return replace(
+        probe,
+        stacks=[stack[:frames] for stack in probe.stacks],
+        samples=[stack[:frames] for stack in probe.samples],
+        workers=[_shortened(each, frames) for each in probe.workers],
+    )
+
+
 def pack_evidence(evidence: Evidence) -> bytes:
     """Every checkpoint repeats it. If it is too large, stacks lose their outer frames."""
     for frames in (None, 32, 8, 0):
-        probes = [replace(each, stacks=[stack[:frames] for stack in each.stacks]) for each in evidence.probes]
+        probes = [_shortened(each, frames) for each in evidence.probes]
         packed = zlib.compress(_FORMAT.dumps(replace(evidence, probes=probes)), 3)
         if len(packed) <= _PACKED_BYTES:
             return packed

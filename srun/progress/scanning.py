@@ -18,6 +18,8 @@ class Sample(Struct, gc=False):
     stream: int
     time_ns: int
     numbers: Numbers
+    worker: int | None = None
+    """Its rank, if the task is a launcher."""
 
 
 class _ScannedStream:
@@ -25,6 +27,7 @@ class _ScannedStream:
         self.cutter = StateCutter()
         self.offset = self.time_ns = 0
         self.last = b""
+        self.worker: int | None = None
 
 
 class SampleScanner:
@@ -46,7 +49,7 @@ class SampleScanner:
         # A bar's state ends only when the next one starts, which after a hang is never.
         elif (current := stream.cutter.current).rstrip().endswith(b"]"):
             states.append(current)
-        stream.time_ns = frame.time_ns
+        stream.time_ns, stream.worker = frame.time_ns, frame.rank
         return self._samples(key, frame.stream, stream, states)
 
     def finish(self) -> Iterator[Sample]:
@@ -67,4 +70,4 @@ class SampleScanner:
                     numbers.step = self._steps.get(author)
                 elif numbers.bar is not None:
                     self._steps[author] = numbers.step
-                yield Sample(key, number, stream.time_ns, numbers)
+                yield Sample(key, number, stream.time_ns, numbers, stream.worker)

@@ -104,7 +104,7 @@ class RunProgress:
 
     def add(self, sample: Sample) -> None:
         self._watch_loss(sample)
-        origin = sample.key.step, sample.stream, sample.numbers.bar
+        origin = sample.key.step, sample.stream, sample.worker, sample.numbers.bar
         if origin not in self._tracks:
             if len(self._tracks) >= _TRACKS:
                 del self._tracks[min(self._tracks, key=lambda each: self._tracks[each].count)]
@@ -177,7 +177,9 @@ class RunProgress:
         values = sample.numbers.values
         if self.divergence:
             name, first = self.divergence
-            if first.stream == sample.stream and math.isfinite(values.get(name, math.nan)):
+            if (first.stream, first.worker) == (sample.stream, sample.worker) and math.isfinite(
+                values.get(name, math.nan)
+            ):
                 self.divergence = None
             return
         for name, value in values.items():

@@ -10,14 +10,16 @@ from typing import TextIO
 from stepwire.schemas.ids import task_of
 from stepwire.srun.progress.scanning import Sample
 
-_FIELDS = ("job", "job_step", "task", "timestamp", "step", "total")
+_FIELDS = ("job", "job_step", "task", "rank", "timestamp", "step", "total")
 _FORMULA_STARTS = tuple("=+-@\t\r")
 _COLUMNS = 1024
 
 
 def _record(job: str, sample: Sample) -> dict[str, object]:
     numbers = sample.numbers
-    origin = (job, sample.key.step_name, task_of(sample.stream), round(sample.time_ns / 1e9, 6))
+    task = task_of(sample.stream)
+    rank = task if sample.worker is None else sample.worker
+    origin = (job, sample.key.step_name, task, rank, round(sample.time_ns / 1e9, 6))
     record: dict[str, object] = dict(zip(_FIELDS, (*origin, numbers.step, numbers.total), strict=True))
     for name, value in numbers.values.items():
         record.setdefault(name, value if math.isfinite(value) else str(value))

@@ -85,12 +85,15 @@ def test_a_hang_is_told_cancelled_and_explained_afterwards(fabric):
     told = events(fabric)
     assert sorted(each["event"] for each in told) == ["divergence", "end", "hang"]
     assert "$(touch injected)" in json.dumps(told) and not (fabric.cwd / "injected").exists()
+    assert json.loads(fabric.out("why", "--json"))["verdict"]["kind"] == "hang"
+    assert "read_shard" in fabric.out("why")
 
 
 def test_a_hang_is_only_reported_unless_more_is_asked(fabric):
     script = "echo a; until [ -s events ]; do sleep 0.1; done; echo b"
     assert fabric.out("srun", "--hang-after=1", "--notify=cat >>events", "sh", "-c", script) == "a\nb\n"
     assert [each["event"] for each in events(fabric)] == ["hang", "end"]
+    assert json.loads(fabric.out("why", "--json"))["verdict"]["kind"] == "healthy"
 
 
 def test_a_script_is_requeued_and_its_hook_hears_each_event_once(fabric):
@@ -100,6 +103,7 @@ def test_a_script_is_requeued_and_its_hook_hears_each_event_once(fabric):
     )
     fabric.run("sbatch", "job.sh")
     assert [each["event"] for each in events(fabric, count=2)] == ["hang", "end", "failure", "end"]
+    assert "it hung before, in attempt 0" in fabric.out("why")
 
 
 def test_a_failure_is_told_while_other_tasks_hold_their_nodes(fabric):

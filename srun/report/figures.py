@@ -1,0 +1,131 @@
+"""The timeline and the plots. Only shapes are SVG, so that text keeps its size on a phone."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from stepwire.schemas.text import age_text
+from stepwire.srun.progress.plot import Chart, Curve, drawable
+from stepwire.srun.progress.series import RunProgress
+from stepwire.srun.report.markup import Html, tag
+from stepwire.srun.report.survey import SLOTS, Log, Survey
+
+LANES = 64
+PLOTS = 6
+CURVES = 12
+_SEPARATE_LANES = 24
+_PLOT_COLUMNS = 400
+_SILENT_SHARE = 0.1
+_SILENT_SECONDS = 5
+
+
+def ending(log: Log) -> tuple[str, str]:
+    """A few words, and their tone."""
+    if log.exit:
+        exit = log.exit[0]
+        return str(exit) if exit.signal else f"exit {exit.code}", "bad" if exit.failed else "good"
+    return ("" if log.task is None else "no exit" if log.state.outcome else "running"), ""
+
+
+def _box(kind: str, left: float, right: float, title: str = "", inset: int = 2) -> Html:
+    content = [tag("title", title)] if title else []
+    width = f"{max(0, right - left):.2f}"
+    return tag(f"rect.{kind}", *content, x=f"{left:.2f}", width=width, y=inset, height=16 - 2 * inset)
+
+
+def _span(survey: Survey, log: Log) -> tuple[float, float]:
+    outcome = log.state.outcome
+    ended_ns = log.exit[1] if log.exit else outcome.ended_ns if outcome else survey.ended_ns
+    return survey.share(log.state.info.started_ns) * SLOTS, survey.share(ended_ns) * SLOTS
+
+
+def _lane(survey: Survey, logs: list[Log]) -> Html:
+    slots, (left, right) = 0, _span(survey, logs[0])
+    for log in logs:
+        slots |= log.slots
+    slot_seconds = (survey.ended_ns - survey.started_ns) / 1e9 / SLOTS
+    row = f"{slots:0{SLOTS}b}"[::-1]
+    shapes = [_box("alive", left, right, inset=6)]
+    for pause in re.finditer("(?<=1)0+", row):
+        length = min(right, pause.end()) - pause.start()
+        if length >= max(SLOTS * _SILENT_SHARE, _SILENT_SECONDS / slot_seconds):
+            title = f"silent for about {age_text(length * slot_seconds)}"
+            shapes.append(_box("silent", pause.start(), pause.start() + length, title))
+    shapes += [_box("wrote", *run.span()) for run in re.finditer("1+", row)]
+    for time_ns, text in survey.marks[:8]:
+        if left <= (at := survey.share(time_ns) * SLOTS) <= right:
+            shapes.append(_box("saved", at - 0.2, at + 0.2, text, 0))
+    words, tone = ending(logs[0])
+    if logs[0].exit:
+        shapes.append(_box(f"exit.{tone}", right - 1, right, words, 0))
+    return tag(
+        "svg", *shapes, viewBox=f"0 0 {SLOTS} 16", preserveAspectRatio="none", role="img", aria_label=words
+    )
+
+
+def lanes_of(survey: Survey) -> list[list[Log]]:
+    """A lane for each log. Of many, those that wrote and ended at about the same times share one."""
+    logs = list(survey.logs.values())
+    if len(logs) <= _SEPARATE_LANES:
+        return [[log] for log in logs]
+    for grain in (1, 4, 12, 40):
+        alike: dict[object, list[Log]] = defaultdict(list)
+        for log in logs:
+            wrote = tuple(bool(log.slots >> at & (1 << grain) - 1) for at in range(0, SLOTS, grain))
+            alike[log.state.info.key.step, ending(log), _span(survey, log)[1] // grain, wrote].append(log)
+        if len(alike) <= _SEPARATE_LANES:
+            break
+    return sorted(alike.values(), key=lambda lane: (ending(lane[0])[1] != "bad", len(lane)))
+
+
+def timeline(survey: Survey, lanes: list[list[Log]], name: Callable[[list[Log]], str]) -> list[Html]:
+    cells = []
+    for lane in lanes[:LANES]:
+        words, tone = ending(lane[0])
+        cells += [tag("div", name(lane)), _lane(survey, lane), tag(f"div.end.{tone}", words)]
+    first, last = survey.started_ns / 1e9, survey.ended_ns / 1e9
+    form = "%H:%M:%S" if last - first < 86400 else "%d %b %H:%M"
+    start, middle, end = (time.strftime(form, time.localtime(t)) for t in (first, (first + last) / 2, last))
+    cells += [tag("div"), tag("div.scale", tag("span", start), tag("span.middle", middle), tag("span", end))]
+    keys = {"wrote": "output", "silent": "a silence", "exit.good": "exit 0", "exit.bad": "another exit"}
+    keys |= {"saved": "stacks saved"} if survey.marks else {}
+    legend = tag("p.legend", *(tag("span", tag(f"i.{kind}"), text) for kind, text in keys.items()))
+    return [tag("div.lanes", *cells), legend]
+
+
+def _path(curve: Curve, bounds: tuple[float, float, float, float]) -> str:
+    """Each column keeps its lowest and its highest point, so no spike is lost."""
+    left, right, bottom, top = bounds
+    columns: dict[int, list[float]] = defaultdict(list)
+    for x, y in curve:
+        if drawable(y):
+            columns[round((x - left) / (right - left) * _PLOT_COLUMNS)].append(
+                (top - y) / (top - bottom) * 100
+            )
+    points = [f"{x} {y:.1f}" for x, ys in columns.items() for y in sorted({min(ys), max(ys)}, key=ys.index)]
+    return f"M{'L'.join(points)}h0" if points else ""
+
+
+def plot(name: str, runs: list[RunProgress]) -> Html:
+    chart = Chart.of([run.series(name) for run in runs])
+    left, right, bottom, top = bounds = chart.bounds()
+    shapes = [tag("path.grid", d="".join(f"M0 {y}H{_PLOT_COLUMNS}" for y in (0, 50, 100)))]
+    for number, curve in enumerate(chart.curves):
+        shapes.append(tag(f"path.c{number % 6}", d=_path(curve, bounds)))
+        if (broken := next((x for x, y in curve if not drawable(y)), None)) is not None:
+            at = (broken - left) / (right - left) * _PLOT_COLUMNS
+            shapes.append(tag("path.broken", tag("title", "not finite from here"), d=f"M{at:.1f} 0V100"))
+    box = f"0 0 {_PLOT_COLUMNS} 100"
+    ends = (f"{left:.0f}", chart.x_name, f"{right:.0f}")
+    return tag(
+        "div",
+        tag("h3", name, tag("span.faint", " steps per second" if name == "rate" else "")),
+        tag(
+            "div.plot",
+            tag("div.scale.heights", *(tag("span", f"{y:.3g}") for y in (top, (top + bottom) / 2, bottom))),
+            tag("svg", *shapes, viewBox=box, preserveAspectRatio="none", role="img", aria_label=name),
+            tag("div"),
+            tag("div.scale", *(tag("span", text) for text in ends)),
+        ),
+    )

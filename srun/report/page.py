@@ -1,0 +1,240 @@
+"""The page: a verdict, a timeline, plots, groups of tasks, logs, and what it leaves out."""
+
+import base64
+import hashlib
+import time
+from collections import defaultdict
+from importlib.resources import files
+
+from stepwire.fabric.render.labels import stream_name
+from stepwire.schemas.hostlist import natural_key
+from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.text import age_text, printable, size_text
+from stepwire.srun.diagnosis.findings import Findings
+from stepwire.srun.diagnosis.groups import Group
+from stepwire.srun.diagnosis.report import headline_of
+from stepwire.srun.diagnosis.stacks import describe, is_bystander, short_frame
+from stepwire.srun.diagnosis.wording import clip, counted, job_list, node_list, task_list
+from stepwire.srun.report import figures
+from stepwire.srun.report.markup import Html, block, tag
+from stepwire.srun.report.survey import Log, Survey
+
+_LOGS_BYTES = 7_500_000
+_LOGS = 2048
+_GROUPS = 16
+_STACKS = 4
+_FRAMES = 30
+_NOTICES = 30
+_LINE_CHARACTERS = 600
+_TONES = {"healthy": "good", "error": "bad", "killed": "bad", "hang": "bad", "diverged": "bad"}
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _items(lines: list[str]) -> Html:
+    return tag("ul", *(tag("li", clip(printable(line), _LINE_CHARACTERS)) for line in lines))
+
+
+class ReportPage:
+    def __init__(self, job: Job, findings: Findings, survey: Survey) -> None:
+        self._job = job
+        self._findings = findings
+        self._survey = survey
+        self._left_out = list(findings.notes)
+
+    def html(self) -> str:
+        script = _asset("page.js")
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+        sections = [self._verdict(), self._timeline(), self._plots(), self._groups(), self._notices()]
+        body = tag("main", self._header(), *sections, self._logs(), self._omissions())
+        return (
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+            f"{tag('title', self._title())}<style>{_asset('page.css')}</style></head>"
+            f"<body>{body}<script>{script}</script></body></html>\n"
+        )
+
+    def _title(self) -> str:
+        job, name = self._job, clip(printable(self._job.name), 80)
+        if job.kind == "file":
+            return name
+        array = job.array if len(self._survey.jobs) > 1 else None
+        return f"Array {array.job} · {name}" if array else f"Job {job.display_id} · {name}"
+
+    def _header(self) -> Html:
+        survey, job = self._survey, self._job
+        states = list(survey.states.values())
+        steps = [state for state in states if state.info.key.step != BATCH] or states
+        facts = {"Output": size_text(sum(log.size for log in survey.logs.values()))}
+        if states and job.kind != "file":
+            attempt = max(key.attempt for key in survey.states)
+            facts = {
+                "Started": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(survey.started_ns / 1e9)),
+                "Duration": age_text((survey.ended_ns - survey.started_ns) / 1e9),
+                "Nodes": str(len({source.node for state in states for source in state.sources})),
+                "Tasks": str(sum(state.info.task_count for state in steps)),
+                **({"Attempt": str(attempt)} if attempt and len(survey.jobs) == 1 else {}),
+                **facts,
+            }
+        if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].standing().words(job.active)):
+            facts["Progress"] = ", ".join(words)
+        badges = sorted({each.state for each in survey.jobs.values() if each.kind != "file"})
+        return tag(
+            "header",
+            tag("h1", self._title(), *(Html(f" {tag('span.badge', state)}") for state in badges)),
+            tag("dl.facts", *(tag("div", tag("dt", name), tag("dd", text)) for name, text in facts.items())),
+        )
+
+    def _verdict(self) -> Html:
+        verdict = self._findings.verdict
+        return tag(
+            f"section.verdict.{_TONES.get(verdict.kind, 'warn')}",
+            tag("span.badge", verdict.kind),
+            tag("h2", clip(verdict.summary, _LINE_CHARACTERS)),
+            _items(verdict.evidence[:_NOTICES]),
+        )
+
+    def _who(self, logs: list[Log]) -> str:
+        first, jobs = logs[0], self._survey.jobs
+        if first.task is None:
+            return stream_name(first.state, first.stream) + (f" and {len(logs) - 1} more" * (len(logs) > 1))
+        keys: dict[StepKey, list[int]] = defaultdict(list)
+        for log in logs:
+            keys[log.state.info.key] += [] if log.task is None else [log.task]
+        key = first.state.info.key
+        who = "batch script" if key.step == BATCH else task_list(sorted({*sum(keys.values(), [])}))
+        if key.step != BATCH and len({each.step for each in self._survey.states} - {BATCH}) > 1:
+            who += f" of step {key.step}"
+        if len(jobs) > 1:
+            return f"{clip(job_list([jobs[each.job].display_id for each in keys]), 32)} {who}"
+        nodes = {log.state.node_of(log.stream) for log in logs} - {""}
+        return who + node_list(sorted(nodes, key=natural_key))
+
+    def _timeline(self) -> Html:
+        if self._job.kind == "file":
+            self._left_out.append("A timeline: a log file does not say when its lines were written.")
+        if self._job.kind == "file" or not (lanes := figures.lanes_of(self._survey)):
+            return Html()
+        if len(lanes) > figures.LANES:
+            self._left_out.append(f"{counted(len(lanes) - figures.LANES, 'row')} of the timeline.")
+        return tag("section", tag("h2", "Timeline"), *figures.timeline(self._survey, lanes, self._who))
+
+    def _plots(self) -> Html:
+        survey = self._survey
+        runs = dict(sorted(survey.runs.items())[: figures.CURVES])
+        names = [*dict.fromkeys(name for run in runs.values() for name in run.names())]
+        # An array of jobs with one number each still has something to compare.
+        names = [name for name in names if sum(len(run.series(name)) for run in runs.values()) > 1]
+        if names[figures.PLOTS :]:
+            self._left_out.append(f"Plots of {clip(', '.join(names[figures.PLOTS :]), 200)}.")
+        if len(survey.runs) > len(runs):
+            self._left_out.append(f"The curves of all but the first {len(runs)} jobs.")
+        if survey.sampled:
+            self._left_out.append("Some numbers: there is so much output that the plots rest on samples.")
+        if not names:
+            return Html()
+        labels = {job: f"{survey.jobs[job].display_id}: " if len(runs) > 1 else "" for job in runs}
+        legend = [
+            tag("span", tag(f"i.curve.c{number % 6}"), survey.jobs[job].display_id)
+            for number, job in enumerate(runs if len(runs) > 1 else ())
+        ]
+        remarks = [
+            f"{labels[job]}{remark}"
+            for job, run in runs.items()
+            for remark in filter(None, (run.divergence_text(), run.slowdown()))
+        ]
+        plots = (figures.plot(name, [*runs.values()]) for name in names[: figures.PLOTS])
+        return tag(
+            "section",
+            tag("h2", "Progress"),
+            tag("div.plots", *plots),
+            tag("p.legend", *legend),
+            _items(remarks),
+        )
+
+    def _groups(self) -> Html:
+        groups = self._findings.groups
+        if groups[_GROUPS:]:
+            self._left_out.append(f"{counted(len(groups) - _GROUPS, 'more group')} of tasks.")
+        shown = [self._group(group) for group in groups[:_GROUPS]]
+        return tag("section", tag("h2", "Errors and stacks"), *shown) if shown else Html()
+
+    def _group(self, group: Group) -> Html:
+        parts = [tag("h3", headline_of(group, self._findings).lstrip("* "))]
+        parts += [tag("pre", "\n".join(group.lines))] if group.lines else []
+        stacks = [*dict.fromkeys(tuple(each) for each in group.stacks if each and not is_bystander(each))]
+        for stack in stacks[:_STACKS]:
+            frames = [clip(short_frame(frame), 200) for frame in stack[:_FRAMES]]
+            frames += [f"and {counted(len(stack) - _FRAMES, 'outer frame')}"] if stack[_FRAMES:] else []
+            parts.append(
+                tag(
+                    "details",
+                    tag("summary", f"in {clip(describe(stack), 200)}"),
+                    tag("pre", "\n".join(frames)),
+                )
+            )
+        if stacks[_STACKS:]:
+            parts.append(tag("p.faint", f"and {counted(len(stacks) - _STACKS, 'more stack')}"))
+        return tag("div.group", *parts)
+
+    def _notices(self) -> Html:
+        remarks = list(dict.fromkeys(self._survey.remarks))
+        if remarks[_NOTICES:]:
+            self._left_out.append(
+                f"Notices and gaps after the first {_NOTICES}: `stepwire verify` lists gaps."
+            )
+        return (
+            tag("section", tag("h2", "Notices and gaps"), _items(remarks[:_NOTICES])) if remarks else Html()
+        )
+
+    def _logs(self) -> Html:
+        logs = [log for log in self._survey.logs.values() if log.size]
+        chosen = set(sorted(logs, key=lambda log: figures.ending(log)[1] != "bad")[:_LOGS])
+        shown = [log for log in logs if log in chosen]
+        room = _LOGS_BYTES // max(1, len(shown))
+        entries = [self._log(log, room) for log in shown]
+        if len(shown) < len(logs):
+            self._left_out.append(f"The logs of {counted(len(logs) - len(shown), 'task')}.")
+        if skipped := [log.skipped_bytes for log in shown if log.skipped_bytes]:
+            self._left_out.append(f"The middle of {counted(len(skipped), 'log')}: {size_text(sum(skipped))}.")
+        mute = len(self._survey.logs) - len(logs)
+        search = Html('<input id="search" type="search" placeholder="Search the logs" aria-label="Search">')
+        return tag(
+            "section",
+            tag("h2", "Logs"),
+            search,
+            tag("p.faint", id="tally", aria_live="polite"),
+            *entries,
+            tag("p.faint", f"{counted(mute, 'task')} wrote nothing." if mute else ""),
+        )
+
+    def _log(self, log: Log, room_bytes: int) -> Html:
+        words, tone = figures.ending(log)
+        badge = tag(f"span.badge.{tone}", words) if words and self._job.kind != "file" else ""
+        summary = tag("summary", f"{self._who([log])} ", badge, tag("span.faint", f" {size_text(log.size)}"))
+        while True:
+            parts = [block(log.start + log.end)]
+            if log.skipped_bytes:
+                gap = tag("p.faint", f"{size_text(log.skipped_bytes)} left out")
+                parts = [block(log.start), gap, block(log.end)]
+            entry = tag("details.log", summary, tag("div", *parts))
+            if len(entry.encode()) <= room_bytes or not (log.start or log.end):
+                return entry
+            log.halve()  # escaping can make text five times as long
+
+    def _omissions(self) -> Html:
+        always = [
+            "Colours, and all but the last state of each progress bar.",
+            "The environment and the command line, unless a task printed them.",
+        ]
+        return tag(
+            "section",
+            tag("h2", "What this page leaves out"),
+            _items(self._left_out + always),
+            tag("p.faint", "Made by Stepwire. Its logs command has the exact output."),
+        )

@@ -1,0 +1,159 @@
+"""One pass over a run's output: who wrote when, each log's start and end, and the numbers."""
+
+import time
+from contextlib import closing
+
+from stepwire.fabric.render.remarks import remark_on
+from stepwire.fabric.render.states import StateCutter, last_state, last_states
+from stepwire.fabric.subscriber import Delivery
+from stepwire.schemas import limits
+from stepwire.schemas.frames import Exit, Notice, Output
+from stepwire.schemas.ids import StepKey, is_file, task_of, task_stream
+from stepwire.schemas.steps import StepState
+from stepwire.srun.progress.scanning import SampleScanner
+from stepwire.srun.progress.series import RunProgress
+from stepwire.srun.reading.following import Following
+
+SLOTS = 120
+_LOGS_BYTES = 5 * limits.MIB
+_LOG_BYTES = 96 * limits.KIB
+_LEAST_LOG_BYTES = 512
+_SCANNED_BYTES = 32 * limits.MIB
+_SAMPLED_BYTES = 2 * limits.KIB
+_REMARKS = 200
+_RUNS = 64
+
+
+class Log:
+    """Of one task or forwarded file. Bars keep their last state only."""
+
+    def __init__(self, state: StepState, stream: int, room_bytes: int) -> None:
+        self.state = state
+        self.stream = stream
+        self.size = self.skipped_bytes = self.slots = 0
+        self.start = self.end = b""
+        self._room_bytes = room_bytes
+        self._cutters: dict[int, tuple[StateCutter, bytes]] = {}
+
+    @property
+    def task(self) -> int | None:
+        return task_of(self.stream)
+
+    @property
+    def exit(self) -> tuple[Exit, int] | None:
+        known = None if self.task is None else self.state.tasks.get(self.task)
+        return (known.exit, known.exited_ns) if known and known.exit else None
+
+    def add(self, frame: Output) -> None:
+        self.size += len(frame.data)
+        cutter, drawn = self._cutters.get(frame.stream) or (StateCutter(), b"")
+        whole, newline, rest = (drawn + cutter.feed(frame.data)).rpartition(b"\n")
+        self._keep(last_states(whole + newline))
+        if cutter.held_bytes > self._room_bytes:
+            self._keep(last_state(cutter.finish()))
+        self._cutters[frame.stream] = cutter, (last_state(rest) + b"\r" if rest else b"")[-self._room_bytes :]
+
+    def finish(self) -> None:
+        for cutter, drawn in self._cutters.values():
+            if rest := last_state(drawn + cutter.finish()):
+                self._keep(rest + b"\n")
+        if self.skipped_bytes:
+            start = self.start[: self.start.rfind(b"\n") + 1] or self.start
+            end = self.end.partition(b"\n")[2] or self.end
+            self.skipped_bytes += len(self.start) + len(self.end) - len(start) - len(end)
+            self.start, self.end = start, end
+
+    def halve(self) -> None:
+        whole = self.start + self.end
+        start = self.start[: len(whole) // 8]
+        rest = self.end if self.skipped_bytes else whole
+        end = rest[max(0, len(rest) - len(whole) * 3 // 8) :]
+        self.skipped_bytes += len(whole) - len(start) - len(end)
+        self.start, self.end = start, end
+
+    def _keep(self, lines: bytes) -> None:
+        free = max(0, self._room_bytes // 4 - len(self.start))
+        self.start += lines[:free]
+        end, room = self.end + lines[free:], self._room_bytes * 3 // 4
+        self.skipped_bytes += max(0, len(end) - room)
+        self.end = end[-room:]
+
+
+class Survey:
+    def __init__(self, feed: Following) -> None:
+        self.jobs = feed.jobs
+        self.states = {key: each.state for key, each in feed.unfinished.items()}
+        self.logs: dict[tuple[StepKey, int], Log] = {}
+        self.runs: dict[int, RunProgress] = {}
+        self.remarks: list[str] = []
+        self.marks: list[tuple[int, str]] = []
+        """When the watchdog saved evidence."""
+        self.sampled = False
+        """There was too much output to look for numbers in all of it."""
+        finals = [feed.target.catalog.state(key) for key in self.states]
+        self.started_ns = min((each.info.started_ns for each in finals), default=0)
+        ends = (each.outcome.ended_ns if each.outcome else time.time_ns() for each in finals)
+        self.ended_ns = max(self.started_ns + 1, max(ends, default=0))
+        writers = sum(
+            len(
+                {
+                    stream if is_file(stream) else stream >> 1
+                    for stream, own in each.streams.items()
+                    if own.size
+                }
+            )
+            for each in finals
+        )
+        self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
+        self._scanner, self._scanned_bytes = SampleScanner(), 0
+        with closing(feed):
+            for news in feed:
+                if isinstance(news, Delivery):
+                    self._take(news)
+        self._finish()
+
+    def share(self, time_ns: int) -> float:
+        """Of the whole run's time."""
+        return min(1, max(0, (time_ns - self.started_ns) / (self.ended_ns - self.started_ns)))
+
+    def _log(self, state: StepState, stream: int) -> Log:
+        writer = state.info.key, stream if is_file(stream) else stream & ~1
+        return self.logs.get(writer) or self.logs.setdefault(writer, Log(state, writer[1], self._room_bytes))
+
+    def _take(self, news: Delivery) -> None:
+        state = self.states[news.state.info.key] = news.state
+        for item in news.items:
+            if isinstance(item, Output):
+                log = self._log(state, item.stream)
+                log.add(item)
+                log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
+                self._scan(state.info.key, item)
+                continue
+            if isinstance(item, Notice) and item.evidence and len(self.marks) < _REMARKS:
+                self.marks.append((item.time_ns, item.text))
+            if len(self.remarks) < _REMARKS and (remark := remark_on(state, item)):
+                self.remarks.append(remark)
+
+    def _scan(self, key: StepKey, frame: Output) -> None:
+        if key.job not in self.runs and len(self.runs) >= _RUNS:
+            return
+        if self._scanned_bytes > _SCANNED_BYTES and len(frame.data) > _SAMPLED_BYTES:
+            self.sampled = True
+            data = bytes(frame.data[-_SAMPLED_BYTES:]).replace(b"\r", b"\n").partition(b"\n")[2]
+            frame = Output(
+                frame.stream, frame.offset + len(frame.data) - len(data), frame.time_ns, memoryview(data)
+            )
+        self._scanned_bytes += len(frame.data)
+        for sample in self._scanner.feed(key, frame):
+            (self.runs.get(key.job) or self.runs.setdefault(key.job, RunProgress())).add(sample)
+
+    def _finish(self) -> None:
+        for sample in self._scanner.finish():
+            self.runs.setdefault(sample.key.job, RunProgress()).add(sample)
+        for state in self.states.values():
+            for task in state.tasks:
+                self._log(state, task_stream(task, 0))
+        self.logs = dict(sorted(self.logs.items()))
+        for (key, _), log in self.logs.items():
+            log.state = self.states[key]
+            log.finish()

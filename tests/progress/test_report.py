@@ -1,0 +1,76 @@
+"""`stepwire report`, as headless Chromium shows it."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from tests.support import need
+
+HOSTILE = "</pre><script>document.title='owned'</script><img src=x>"
+TRAIN = f"""
+import os, sys
+for step in range(1, 30):
+    print(f"step {{step}} loss={{1 / step}}")
+print({HOSTILE!r})
+if os.environ["SLURM_PROCID"] == "1":
+    raise ValueError("a bad shard")
+"""
+# The page allows no script but its own, so the test drives it from a page around it.
+DRIVER = """<!doctype html><iframe src="run.html" style="width: 360px"></iframe><pre id="result"></pre><script>
+onload = () => {
+  const page = frames[0].document, box = page.getElementById("search");
+  box.value = "BAD SHARD";
+  box.dispatchEvent(new Event("input"));
+  result.textContent = JSON.stringify({
+    title: page.title, verdict: page.querySelector(".verdict h2").textContent, text: page.body.textContent,
+    marks: Array.from(page.querySelectorAll("mark"), (mark) => mark.textContent),
+    logs: page.querySelectorAll("details.log:not([hidden])").length,
+    curves: page.querySelectorAll("path.c0").length, images: page.images.length,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  });
+};
+</script>"""
+
+
+def in_browser(folder):
+    need(shutil.which("chromium"), "needs Chromium")
+    (folder / "driver.html").write_text(DRIVER)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
+    flags += " disable-component-update allow-file-access-from-files dump-dom"
+    flags += " no-sandbox" * (os.geteuid() == 0)
+    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder}/profile"]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND", (folder / "driver.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return json.loads(html.unescape(re.search(r'<pre id="result">(.*?)</pre>', dom, re.DOTALL)[1]))
+
+
+def test_a_failed_run_on_a_phone(fabric):
+    (fabric.cwd / "train.py").write_text(TRAIN)
+    command = sys.executable, "train.py", "--key=argument-secret"
+    fabric.run("srun", "-n3", "-Jtrain", *command, env={"TOKEN": "variable-secret"}, check=False)
+    fabric.run("report", "-o", "run.html")
+    assert not re.search(rb"-secret|https?:|url\(", fabric.read("run.html"))
+    page = in_browser(fabric.cwd)
+    assert page["title"].endswith("train") and "rank 1" in page["verdict"]
+    assert HOSTILE in page["text"] and page["images"] == 0
+    assert (page["logs"], set(page["marks"]), page["overflow"]) == (1, {"bad shard"}, 0)
+    assert page["curves"] >= 1
+
+
+def test_a_large_log_file_of_markup_stays_small_and_says_so(fabric):
+    ranks = (f"{rank:4}: {n} {'&' * 200}\n" for n in range(60) for rank in range(1024))
+    (fabric.cwd / "big.out").write_text("".join(ranks))
+    page = fabric.run("report", "big.out", "-o", "-").stdout
+    assert len(page) < 10_000_000 and page.count(b'<details class="log">') == 1024
+    assert b"The middle of 1024 logs" in page and b"59 &amp;" in page
+    assert fabric.run("report", "big.out", "-o", "big.out", check=False).returncode
+
+
+def test_an_array_has_a_curve_for_each_job(fabric):
+    fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq -f 'step %g loss=0.5' 9")
+    page = fabric.out("report", "1001", "-o", "-")
+    assert "Array 1001" in page and 'path d="M' in page and page.count('class="curve') == 2
