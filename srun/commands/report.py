@@ -1,6 +1,9 @@
 """stepwire report"""
 
 import os
+import shutil
+import stat
+import tempfile
 
 import click
 
@@ -26,18 +29,31 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
 
     It has the verdict, a timeline, plots, errors, stacks, and the ends of each log. Default: the latest job.
     """
-    found = resolve(target, backend, attempt=attempt)
-    of_files = found.job.kind == "file"
-    path = output or f"stepwire-{'report' if of_files else found}.html"
-    if (
-        of_files
-        and os.path.exists(path)
-        and any(log != "-" and os.path.samefile(log, path) for log in target)
-    ):
-        raise UsageError(f"{printable(path)} is a log that the report reads: give -o another name")
-    job, findings = diagnose(found)
-    page = ReportPage(job, findings, Survey(Following(found, Selection(), follow=False))).html().encode()
+    with tempfile.TemporaryDirectory() as folder:
+        names = [_rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
+        found = resolve(names, backend, attempt=attempt)
+        of_files = found.job.kind == "file"
+        path = output or f"stepwire-{'report' if of_files else found}.html"
+        if of_files and os.path.exists(path) and any(os.path.samefile(name, path) for name in names):
+            raise UsageError(f"{printable(path)} is a log that the report reads: give -o another name")
+        job, findings = diagnose(found)
+        examined = {state.info.key for state in findings.steps}
+        finals = findings.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
+        if of_files:  # the diagnosis has skipped to their ends
+            found = resolve(names, backend)
+        survey = Survey(Following(found, Selection(), follow=False), finals)
+    page = ReportPage(job, findings, survey).html().encode()
     with click.open_file(path, "wb") as file:
         file.write(page)
     if path != "-":
         click.echo(f"{printable(path)} ({size_text(len(page))})")
+
+
+def _rereadable(name: str, folder: str) -> str:
+    """A pipe is copied to a file."""
+    if name != "-" and not (os.path.exists(name) and stat.S_ISFIFO(os.stat(name).st_mode)):
+        return name
+    os.mkdir(folder)
+    with click.open_file(name, "rb") as pipe, open(f"{folder}/input", "wb") as copy:
+        shutil.copyfileobj(pipe, copy)
+    return copy.name

@@ -80,7 +80,8 @@ class Log:
 
 
 class Survey:
-    def __init__(self, feed: Following) -> None:
+    def __init__(self, feed: Following, finals: list[StepState]) -> None:
+        """`finals` are the steps as they were a moment ago. They give the scale of time and of room."""
         self.jobs = feed.jobs
         self.states = {key: each.state for key, each in feed.unfinished.items()}
         self.logs: dict[tuple[StepKey, int], Log] = {}
@@ -90,7 +91,6 @@ class Survey:
         """When the watchdog saved evidence."""
         self.sampled = False
         """There was too much output to look for numbers in all of it."""
-        finals = [feed.target.catalog.state(key) for key in self.states]
         self.started_ns = min((each.info.started_ns for each in finals), default=0)
         ends = (each.outcome.ended_ns if each.outcome else time.time_ns() for each in finals)
         self.ended_ns = max(self.started_ns + 1, max(ends, default=0))

@@ -20,7 +20,8 @@ if os.environ["SLURM_PROCID"] == "1":
     raise ValueError("a bad shard")
 """
 # The page allows no script but its own, so the test drives it from a page around it.
-DRIVER = """<!doctype html><iframe src="run.html" style="width: 360px"></iframe><pre id="result"></pre><script>
+DRIVER = """<!doctype html>
+<iframe src="run.html" style="width: 360px"></iframe><pre id="result"></pre><script>
 onload = () => {
   const page = frames[0].document, box = page.getElementById("search");
   box.value = "BAD SHARD";
