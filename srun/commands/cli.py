@@ -17,6 +17,7 @@ _OWN = {
     "dashboard": "dashboard",
     "why": "why",
     "metrics": "metrics",
+    "report": "report",
     "verify": "verify",
     "tap": "tap",
     "agent": "agent",

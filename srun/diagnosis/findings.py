@@ -23,6 +23,7 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.groups import Group, group_tasks
+from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence
 from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.likeness import form_of
@@ -109,6 +110,9 @@ def examine(
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
         notes.append("no stacks: no task is running a Python process or a program of its own")
     verdict, decisive = _verdict(jobs, steps)
+    for key in (step.state.info.key for step in decisive[:1]):
+        verdict = replace(verdict, evidence=verdict.evidence + fall_of_rate(catalog.reader(key)))
+        notes += earlier_hangs(catalog, key)
     members: list[Member] = []
     # The script is unlike any task, and would always be the odd one out.
     groups = _group([step for step in steps if step.state.info.key.step != BATCH], members, decisive)
@@ -128,6 +132,7 @@ def _examine_step(job: Job, reader: JournalReader, probes: list[TaskProbe]) -> _
     state, end = reader.state_at()
     ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
     blame = judge_step(job, state, ranks, time.time_ns())
+    blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     # An error says more than the last lines, which may be a launcher's table or a tracker's farewell.
     for rank in sorted(ranks, key=lambda rank: rank.number is not None):
         if rank.state in ("failed", "ended") and (errors := [each for each in rank.errors if each.certain]):

@@ -33,7 +33,7 @@ def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
         shown = foremost(groups, count)
         lines = list(head)
         for group in shown:
-            lines.append(_headline(group, findings))
+            lines.append(headline_of(group, findings))
             detailed = group is shown[0] or group.failed_first
             details = [f"| {line}" for line in (group.lines if detailed else group.lines[-1:])]
             lines += [clip(f"    {line}", columns) for line in details or ["(no output)"]]
@@ -115,7 +115,7 @@ def _job_list(jobs: set[int], findings: Findings) -> str:
     return job_list([findings.job_names.get(job, str(job)) for job in sorted(jobs)])
 
 
-def _headline(group: Group, findings: Findings) -> str:
+def headline_of(group: Group, findings: Findings) -> str:
     members = [findings.members[index] for index in group.tasks]
     steps = {member.step for member in members}
     several_steps = len(findings.steps) > 1
