@@ -28,7 +28,9 @@ def _shell_script(path: bytes) -> bytes:
     return b""
 
 
-def invite_workers(argv: "list[bytes]", environment: "dict[bytes, bytes]", cwd: bytes, publisher: int) -> None:
+def invite_workers(
+    argv: "list[bytes]", environment: "dict[bytes, bytes]", cwd: bytes, publisher: int
+) -> None:
     """Changes the environment only of a task whose command, or whose shell script, names a launcher."""
     if environment.get(b"STEPWIRE_WORKERS") == b"0":
         return

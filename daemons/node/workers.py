@@ -71,7 +71,8 @@ class Workers:
         with suppress(OSError, ValueError):
             word, fds, _, _ = socket.recv_fds(link, 16, 2, socket.MSG_CMSG_CLOEXEC)
             original, pipe = fds
-            if 0 <= (rank := int(word)) < limits.TASKS:
+            self._pipes.launchers.add(task)
+            if word.isdigit() and (rank := int(word)) < limits.TASKS:
                 self._watch(task, rank, pid)
                 if (stream := self._pipes.stream_behind(task, original)) is not None:
                     link.send(b"y")

@@ -2,7 +2,7 @@
 
 import time
 
-from stepwire.schemas.ids import is_file, task_of
+from stepwire.schemas.ids import is_file, rank_of, task_of
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 
@@ -23,30 +23,45 @@ def stream_name(state: StepState, stream: int) -> str:
 
 
 class Labels:
-    """Fills in a format with {task}, {node} and {time}. Forwarded files are labelled even without one."""
+    """Fills in a format with {task}, {rank}, {node} and {time}. Forwarded files are labelled even without one."""
 
     def __init__(self, label_format: str) -> None:
         self._format = label_format
         self._timed = "{time" in label_format
-        self._known: dict[tuple[object, int], bytes] = {}
+        self._known: dict[tuple[object, int, int | None], bytes] = {}
 
-    def __call__(self, state: StepState, stream: int, time_ns: int) -> bytes:
+    def __call__(self, state: StepState, stream: int, time_ns: int, worker: int | None = None) -> bytes:
         if is_file(stream):
             stamp = f"{clock_text(time_ns)} " if self._timed else ""
             return f"{stamp}{stream_name(state, stream)}: ".encode()
         if not self._format:
             return b""
-        label = self._known.get((state.info.key, stream))
+        label = self._known.get((state.info.key, stream, worker))
         if label is None:
             task = stream >> 1
             # Like Slurm, a bare {task} is as wide as the highest task number.
             padded = f"{task:{len(str(state.info.task_count - 1))}}"
             label = self._format.format(
-                task=_Task(task, padded), node=printable(state.node_of(stream)), time=clock_text(time_ns)
+                task=_Task(task, padded),
+                rank=_Rank(rank_of(stream, worker)),
+                node=printable(state.node_of(stream)),
+                time=clock_text(time_ns),
             ).encode(errors="surrogateescape")
             if not self._timed:
-                self._known[state.info.key, stream] = label
+                self._known[state.info.key, stream, worker] = label
         return label
+
+
+class _Rank:
+    """A launcher's own lines have a dash."""
+
+    def __init__(self, number: int | None) -> None:
+        self._number = number
+
+    def __format__(self, spec: str) -> str:
+        if self._number is None:
+            return "-".rjust(len(format(0, spec)))
+        return format(self._number, spec)
 
 
 class _Task:

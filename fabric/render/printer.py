@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stepwire.fabric.render.lines import Sink
+from stepwire.fabric.render.lines import Sink, Writer
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Delivery, Gap, Item
 from stepwire.schemas.frames import Output, StreamEnded, TaskExited
@@ -20,21 +20,25 @@ class Printer:
     def __init__(
         self,
         route: Callable[[StepState, int], Sink | None],
-        label: Callable[[StepState, int, int], bytes],
+        label: Callable[[StepState, int, int, int | None], bytes],
         remark: Callable[[StepState, Item, str], None],
         *,
         lone: Callable[[StepState, int], bool],
         live: bool = True,
+        keep: Callable[[Output], bool] | None = None,
     ) -> None:
         """`route` gives a stream's sink, or None to leave it out; `lone` says if its task has that to itself.
 
-        Unless `live`, an unfinished line waits for its end however long that took.
+        Unless `live`, an unfinished line waits for its end however long that took. `keep` filters frames.
         """
         self._route = route
         self._label = label
         self._remark = remark
         self._lone = lone
         self._live = live
+        self._keep = keep
+        self._workers: dict[Writer, int | None] = {}
+        """Who wrote last to each stream of a launcher."""
         self.sinks: dict[int, Sink] = {}
         self._time_ns = 0
 
@@ -43,8 +47,10 @@ class Printer:
         key = state.info.key
         for item in delivery.items:
             if isinstance(item, Output):
-                if sink := self._sink(state, item.stream):
-                    label = self._label(state, item.stream, item.time_ns)
+                if (not self._keep or self._keep(item)) and (sink := self._sink(state, item.stream)):
+                    label = self._label(state, item.stream, item.time_ns, item.rank)
+                    if item.rank is not None and label:
+                        self._end_others_line(state, item, label, sink)
                     sink.feed((key, item.stream), item.data, label, self._lone(state, item.stream))
                 continue
             if isinstance(item, StreamEnded | Gap):
@@ -65,6 +71,13 @@ class Printer:
     def close(self) -> None:
         for sink in self.sinks.values():
             sink.close()
+
+    def _end_others_line(self, state: StepState, frame: Output, label: bytes, sink: Sink) -> None:
+        """Where labels tell workers apart, no line may hold the words of two."""
+        writer = state.info.key, frame.stream
+        before, self._workers[writer] = self._workers.get(writer), frame.rank
+        if before != frame.rank and self._label(state, frame.stream, frame.time_ns, before) != label:
+            sink.end(writer)
 
     def _sink(self, state: StepState, stream: int) -> Sink | None:
         sink = self._route(state, stream)

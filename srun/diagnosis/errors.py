@@ -14,6 +14,7 @@ _LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate
 _RULE = re.compile(r"[-=*\s]*")
 _LOWER_CASE = ZEROED | {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _RECORD_LINES = 400
+_OPEN_RECORD_CHARACTERS = 12_000
 _LINE_CHARACTERS = 1000
 CONSEQUENCES = (Meaning.TERMINATED, Meaning.TIMED_OUT, Meaning.LOST_PEER)
 
@@ -69,6 +70,13 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
                 )
             )
     return errors
+
+
+def unfinished_from(text: str) -> int:
+    """Where the last line begins, or a traceback that may still go on."""
+    end = text.rfind("\n") + 1
+    header = text.rfind(_TRACEBACK, max(0, end - _OPEN_RECORD_CHARACTERS))
+    return text.rfind("\n", 0, header) + 1 if header >= 0 else end
 
 
 def _suspicious_lines(transcript: Transcript) -> list[tuple[int, int]]:

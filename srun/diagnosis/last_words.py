@@ -11,7 +11,7 @@ from stepwire.fabric.journal.records import Record
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Batch, Output
-from stepwire.schemas.ids import BATCH, STDERR, STDOUT, is_file, task_stream
+from stepwire.schemas.ids import BATCH, LAUNCHER, STDERR, STDOUT, is_file, task_stream
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
@@ -62,7 +62,8 @@ def read_transcripts(reader: JournalReader, state: StepState, end: int) -> dict[
         streams = {each for each in state.streams if not is_file(each) and each & 1 == channel}
         for frame in read_ends(reader, streams, size, end):
             text = bytes(frame.data).decode(errors="surrogateescape")
-            transcripts[frame.stream >> 1, frame.rank, channel].add(text, frame.time_ns)
+            worker = None if frame.rank == LAUNCHER else frame.rank
+            transcripts[frame.stream >> 1, worker, channel].add(text, frame.time_ns)
     return transcripts
 
 

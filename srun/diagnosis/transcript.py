@@ -1,8 +1,9 @@
 """The end of what one writer wrote to one stream, with the times at which it did."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 
 from stepwire.schemas.text import printable
 
@@ -18,15 +19,15 @@ class Transcript:
         self._pieces: list[str] = []
         self.starts: list[int] = []
         self.times_ns: list[int] = []
-        self._size = 0
+        self.size = 0
 
     def add(self, text: str, time_ns: int) -> None:
         """A line that is drawn again after a carriage return counts as a new one."""
         text = _TERMINAL_CODE.sub("", text).replace("\r", "\n")
         self._pieces.append(text)
-        self.starts.append(self._size)
+        self.starts.append(self.size)
         self.times_ns.append(time_ns)
-        self._size += len(text)
+        self.size += len(text)
 
     @property
     def text(self) -> str:
@@ -34,20 +35,26 @@ class Transcript:
             self._pieces = ["".join(self._pieces)]
         return self._pieces[0]
 
+    def split(self, cut: int) -> tuple["Transcript", "Transcript"]:
+        """What stands before an offset, and the rest."""
+        before, after = Transcript(), Transcript()
+        for (start, end), time_ns in zip(pairwise([*self.starts, self.size]), self.times_ns, strict=True):
+            if start < cut:
+                before.add(self.text[start : min(end, cut)], time_ns)
+            if end > cut:
+                after.add(self.text[max(start, cut) : end], time_ns)
+        return before, after
+
     def since(self, time_ns: int) -> "Transcript":
-        later = Transcript()
-        ends = [*self.starts[1:], self._size]
-        for start, end, written_ns in zip(self.starts, ends, self.times_ns, strict=False):
-            if written_ns >= time_ns:
-                later.add(self.text[start:end], written_ns)
-        return later
+        first = bisect_left(self.times_ns, time_ns)
+        return self.split([*self.starts, self.size][first])[1] if first else self
 
     def time_at(self, offset: int) -> int:
         return self.times_ns[max(0, bisect_right(self.starts, offset) - 1)]
 
     def line_around(self, offset: int) -> tuple[int, int]:
         end = self.text.find("\n", offset)
-        return self.text.rfind("\n", 0, offset) + 1, self._size if end < 0 else end
+        return self.text.rfind("\n", 0, offset) + 1, self.size if end < 0 else end
 
     def lines(self) -> Iterator[tuple[str, int]]:
         offset = 0

@@ -1,5 +1,6 @@
 """Printing equal lines of several tasks once."""
 
+import re
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,6 +18,15 @@ WINDOW_BYTES = 16 * limits.MIB
 _GROUP_BYTES = 900
 _MEMBER_BYTES = 70
 
+_CLOCK_OR_PROCESS = re.compile(
+    rb"\d{4}[-/]\d\d[-/]\d\dT?|\b[IWEF]\d{3,4} [\d:.]{8,}(?: +\d+(?= ))?|(?<!\d)\d?\d:\d\d:\d\d(?:[.,]\d+)?"
+    rb"|\b1\d{9}\.\d+|(?i:\b(?:pid|process id|local[_ ]rank))[ =:(]{0,3}\d+|(?<=\[\0:)\d+(?=\])"
+)
+_RANK = re.compile(
+    rb"(?i)((?:(?<![a-z])(?:rank|task|proc(?:ess|id)?|worker|pe|from|i am)[ _=:#(\[-]{0,3}|^ *|\[) *)"
+    rb"(\d{1,9})(?!\.?\d)"
+)
+
 Author = tuple[StepKey, int | None, str, str | None]
 """A step with a task and its node, or with a node and a forwarded file."""
 
@@ -24,15 +34,28 @@ Author = tuple[StepKey, int | None, str, str | None]
 class EqualLines:
     """A line, and who wrote it."""
 
-    __slots__ = ("line", "authors", "earlier", "opened", "printed")
+    __slots__ = ("line", "text", "authors", "earlier", "opened", "printed")
 
-    def __init__(self, line: Line, now: float) -> None:
+    def __init__(self, line: Line, text: tuple[str, bytes], now: float) -> None:
         self.line = line
+        self.text = text
+        """Its stream, and the bytes by which lines are compared."""
         self.authors: set[Author] = set()
         self.earlier: list[EqualLines] = []
         """What its authors wrote just before."""
         self.opened = now
         self.printed = False
+
+
+def without_writer(line: Line) -> bytes:
+    """The line without its writer's own rank, host and process id, and without the time of day."""
+    data = line.data
+    if line.node and (node := line.node.encode(errors="surrogateescape")) in data:
+        data = re.sub(rb"(?<![\w-])%b(?![A-Za-z0-9])" % re.escape(node), b"\0", data)
+    data = _CLOCK_OR_PROCESS.sub(b"\0", data)
+    return _RANK.sub(
+        lambda match: match[1].rstrip() + b"\0" if int(match[2]) == line.rank else match[0], data
+    )
 
 
 class Folder:
@@ -41,7 +64,11 @@ class Folder:
     Each task's lines keep their order, unless two tasks wrote the same lines in different orders.
     """
 
-    def __init__(self, emit: Callable[[EqualLines], None], window_bytes: int = WINDOW_BYTES) -> None:
+    def __init__(
+        self, emit: Callable[[EqualLines], None], window_bytes: int = WINDOW_BYTES, *, similar: bool = False
+    ) -> None:
+        """With `similar`, lines may differ in what tells of their writer, and the authors are ranks."""
+        self._similar = similar
         self._emit = emit
         self._window_bytes = window_bytes
         self._size = 0
@@ -51,12 +78,14 @@ class Folder:
         self._authors: dict[Author, Author] = {}
 
     def add(self, line: Line, now: float) -> None:
-        author = (line.step, line.task, line.node, line.file)
+        by_rank = self._similar and line.rank is not None
+        author = (line.step, line.rank if by_rank else line.task, line.node, line.file)
+        text = line.stream, without_writer(line) if self._similar else line.data
         author = self._authors.setdefault(author, author)  # one tuple for all of its lines
-        groups = self._by_text.setdefault((line.stream, line.data), [])
+        groups = self._by_text.setdefault(text, [])
         index = bisect_left(groups, True, key=lambda group: author not in group.authors) if groups else 0
         if index == len(groups):
-            groups.append(EqualLines(line, now))
+            groups.append(EqualLines(line, text, now))
             self._waiting.append(groups[index])
             self._size += _GROUP_BYTES + len(line.data)
         group = groups[index]
@@ -85,7 +114,7 @@ class Folder:
                 continue
             group = stack.pop()
             self._emit(group)
-            text = group.line.stream, group.line.data
+            text = group.text
             self._by_text[text].remove(group)
             if not self._by_text[text]:
                 del self._by_text[text]

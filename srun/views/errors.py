@@ -1,0 +1,82 @@
+"""Printing each distinct error of a reading once, with the ranks that reported it."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from stepwire.fabric.journal.disk import write_all
+from stepwire.schemas import limits
+from stepwire.schemas.ids import StepKey
+from stepwire.srun.diagnosis.errors import Error, find_errors, unfinished_from
+from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.ranks import by_prefix
+from stepwire.srun.diagnosis.transcript import Transcript
+from stepwire.srun.reading.events import Frame, Gap
+from stepwire.srun.reading.output import Reading
+from stepwire.srun.reading.selection import Selection
+from stepwire.srun.reading.targets import Target
+from stepwire.srun.views.fold import Author, authors_text
+
+_CHUNK_CHARACTERS = 32 * limits.KIB
+_DISTINCT_ERRORS = 10_000
+
+_Writer = tuple[Author, str]
+"""With its stream."""
+
+
+class _ErrorList:
+    def __init__(self) -> None:
+        self.errors: dict[Hashable, tuple[int, list[str], set[Author]]] = {}
+        """The time and the lines of the first of its kind, and who wrote one."""
+        self.overflowed = False
+        self._open: dict[_Writer, Transcript] = defaultdict(Transcript)
+
+    def add(self, frame: Frame) -> None:
+        launcher = frame.rank is None and frame.task is not None
+        writer = (frame.step, frame.rank, frame.node, "launcher" if launcher else frame.file), frame.stream
+        transcript = self._open[writer]
+        transcript.add(frame.data.decode(errors="surrogateescape"), frame.time_ns)
+        if transcript.size >= _CHUNK_CHARACTERS:
+            cut = unfinished_from(transcript.text)
+            cut = cut if transcript.size - cut < _CHUNK_CHARACTERS // 2 else transcript.size
+            done, self._open[writer] = transcript.split(cut)
+            self._search(writer[0], done)
+
+    def finish(self) -> None:
+        for (author, _), transcript in self._open.items():
+            self._search(author, transcript)
+
+    def _search(self, author: Author, transcript: Transcript) -> None:
+        step, _, node, _ = author
+        for rank, part in by_prefix(transcript).items():
+            for error in find_errors(part):
+                self._note(error, author if rank is None else (step, rank, node, None))
+
+    def _note(self, error: Error, author: Author) -> None:
+        form = form_of(error.text, author[2])
+        if form not in self.errors and len(self.errors) >= _DISTINCT_ERRORS:
+            self.overflowed = True
+            return
+        time_ns, record, authors = self.errors.get(form) or (error.time_ns, error.record, set())
+        authors.add(author)
+        self.errors[form] = *min((time_ns, record), (error.time_ns, error.record)), authors
+
+
+def print_errors(target: Target, selection: Selection) -> None:
+    """In the order in which they first appeared."""
+    reading = Reading(target, selection, follow=False, frames=True, cursors=False)
+    found, feed = _ErrorList(), reading.feed
+    for event in reading:
+        if isinstance(event, Frame):
+            found.add(event)
+        elif isinstance(event, Gap):
+            write_all(2, [f"stepwire: {event.text}\n".encode()])
+    found.finish()
+    for _, record, authors in sorted(found.errors.values(), key=lambda each: each[0]):
+        steps: set[StepKey] = {author[0] for author in authors}
+        named = feed.several_steps and (len(steps) > 1 or not feed.from_files)
+        label = f"[{authors_text(authors, feed.step_name if named else None)}] "
+        write_all(1, ["".join(f"{label}{line}\n" for line in record).encode()])
+    if found.overflowed:
+        write_all(
+            2, [b"stepwire: there are more distinct errors: narrow the search with --rank or --since\n"]
+        )
