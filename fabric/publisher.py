@@ -55,7 +55,14 @@ class Publisher:
             return 0
         return min(limits.FRAME_BYTES, self.credit_bytes - self.unacknowledged_bytes) - self._frame_bytes
 
-    def write(self, stream: int, data: Buffer, time_ns: int, buffer_bytes: int = limits.FRAME_BYTES) -> None:
+    def write(
+        self,
+        stream: int,
+        data: Buffer,
+        time_ns: int,
+        buffer_bytes: int = limits.FRAME_BYTES,
+        rank: int | None = None,
+    ) -> None:
         """`data` must stay unchanged until the next call of `outgoing`.
 
         `buffer_bytes` is how much of the stream can wait unread before its writer has to.
@@ -64,7 +71,7 @@ class Publisher:
         offset = self._sizes.get(stream, 0)
         self._sizes[stream] = offset + len(data)
         self._frame_bytes += len(data)
-        self.add(Output(stream, offset, time_ns, memoryview(data)))
+        self.add(Output(stream, offset, time_ns, memoryview(data), rank))
 
     def end_stream(self, stream: int) -> None:
         self.add(StreamEnded(stream, self._sizes.pop(stream, 0)))

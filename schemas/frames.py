@@ -48,7 +48,7 @@ class Output(_Frame, tag=0):
     time_ns: int
     data: memoryview
     rank: int | None = None
-    """The worker that wrote them, if the task is a launcher such as torchrun."""
+    """If the task is a launcher such as torchrun: the worker that wrote them, or LAUNCHER."""
 
 
 class SourceJoined(_Frame, tag=1):

@@ -13,6 +13,9 @@ FIRST_TAPPED_STEP = 100_000_000
 COLLECTOR = -1
 """The source number of records that the collector writes itself."""
 
+LAUNCHER = -1
+"""Stands for the rank in output that a launcher such as torchrun has written itself."""
+
 STDOUT = 0
 STDERR = 1
 _FILE_SHIFT = 32
@@ -61,6 +64,11 @@ def step_of_topic(topic: bytes) -> StepKey | None:
 def task_stream(task: int, channel: int) -> int:
     """The stream that carries a task's STDOUT or STDERR."""
     return task * 2 + channel
+
+
+def rank_of(stream: int, worker: int | None) -> int | None:
+    """Who wrote a frame with this `rank`. None for a launcher's own output, and for a forwarded file."""
+    return task_of(stream) if worker is None else None if worker == LAUNCHER else worker
 
 
 def file_stream(source: int, index: int) -> int:

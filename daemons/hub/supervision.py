@@ -155,8 +155,11 @@ class Supervisor:
             step.unstalled_ns = now_ns  # we are the reason for this silence
             return
         quiet = []
+        newest_ns = max(map(state.last_heard_ns, state.tasks), default=0)
         for task, known in state.tasks.items():
             heard_ns = state.last_heard_ns(task)
+            if heard_ns and not state.has_written(task):
+                heard_ns = newest_ns  # in many programs only one task ever prints
             if heard_ns and not known.exit and now_ns - max(heard_ns, step.unstalled_ns) >= limit * 1e9:
                 if step.warned_silent.get(task) != heard_ns:
                     step.warned_silent[task] = heard_ns

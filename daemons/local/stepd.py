@@ -13,6 +13,7 @@ from stepwire.daemons.local.environment import encoded, task_variables
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.files.forwarder import Forwarder
+from stepwire.daemons.node.invitation import invite_workers
 from stepwire.daemons.node.job_output import job_output_variables
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
@@ -137,6 +138,8 @@ class Stepd:
         if launch.script:
             replace_file(self._script_path, launch.script, mode=0o700)
             argv = (*spawn.script_command(launch.script, os.fsencode(self._script_path)), *argv)
+        else:
+            invite_workers(list(argv), environment, process.cwd, os.getpid())
         if argv[0] not in self._programs:
             self._programs[argv[0]] = spawn.find_program(argv[0], environment, process.cwd)
         terminal = self._spec.pty is not None and task == 0

@@ -8,13 +8,14 @@ from typing import Protocol
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import OutputPipes
+from stepwire.daemons.node.workers import Workers
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.sockets import POLLIN, POLLOUT
 from stepwire.fabric.net.uplink import Uplink
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.frames import Exit, SourceJoined, TaskExited
+from stepwire.schemas.frames import Exit, SourceJoined, TaskExited, WorkerChanged
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.messages import (
     Abandon,
@@ -79,6 +80,7 @@ class Source:
         self._answers: list[ProbeAnswer] = []
         self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.readers[self._answered] = self._send_answers
+        self._workers = Workers(self.pipes, self.readers, lambda: self.pids, self._tell_of_worker)
         self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
 
     @property
@@ -125,7 +127,7 @@ class Source:
             deadline = min(deadline, self.publisher.deadline(now))
         if room > 0:
             watched += [(fd, POLLIN) for fd in pipes.fds]
-            deadline = now if pipes.draining else deadline
+            deadline = now if pipes.draining else min(deadline, pipes.deadline)
         for reader in self._files:
             deadline = min(deadline, reader.deadline(room > 0))
             if room > 0 and reader.wake_fd is not None:
@@ -145,6 +147,10 @@ class Source:
                     self._handle(message)
             elif callback := self.readers.get(each) or self.writers.get(each):
                 callback()
+
+    def _tell_of_worker(self, news: WorkerChanged) -> None:
+        if self.pipes.publishing and not self._finished:
+            self.publisher.add(news)
 
     def _flush(self, now: float) -> None:
         if self._finishing and not self._finished and not self.pipes.fds:

@@ -23,6 +23,7 @@ from stepwire.daemons.host.stand_in import (
     read_proc,
     restore_signals,
 )
+from stepwire.daemons.node.invitation import invite_workers
 from stepwire.daemons.slurm.marks import plain_marks
 
 TYPE_CHECKING = False
@@ -150,6 +151,7 @@ class _Parent:
         self._publisher = int(pid)
 
     def run(self, argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
+        invite_workers(argv, environment, b"", self._publisher)
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
         self._witness = Witness()
         self._pid = os.fork()

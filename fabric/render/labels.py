@@ -23,7 +23,7 @@ def stream_name(state: StepState, stream: int) -> str:
 
 
 class Labels:
-    """Fills in a format with {task}, {rank}, {node} and {time}. Forwarded files are labelled even without one."""
+    """Fills in {task}, {rank}, {node} and {time}. Forwarded files are labelled even without a format."""
 
     def __init__(self, label_format: str) -> None:
         self._format = label_format

@@ -27,7 +27,7 @@ from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_
 from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.likeness import form_of
-from stepwire.srun.diagnosis.ranks import ranks_of
+from stepwire.srun.diagnosis.ranks import Rank, ranks_of
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, job_list
 from stepwire.srun.reading.targets import Target
@@ -51,6 +51,8 @@ class Findings(Struct, kw_only=True):
     members: list[Member]
     """The tasks of all steps in one row. Groups name tasks by their index here."""
     groups: list[Group]
+    ranks: list[Rank]
+    """Of the step that the verdict is about."""
     notes: list[str]
     """What could not be found out."""
     job_names: dict[int, str] = {}
@@ -62,6 +64,7 @@ class _Examined(Struct):
     lines: dict[int, list[str]]
     probes: list[TaskProbe]
     blame: Blame
+    ranks: list[Rank]
 
 
 Probes = Mapping[StepKey, Sequence[TaskProbe]]
@@ -123,6 +126,7 @@ def examine(
         steps=[step.state for step in steps],
         members=members,
         groups=groups,
+        ranks=[rank for step in decisive[:1] for rank in step.ranks if rank.number is not None],
         notes=[*dict.fromkeys(notes)],
     )
 
@@ -139,7 +143,7 @@ def _examine_step(job: Job, reader: JournalReader, probes: list[TaskProbe]) -> _
             lines[rank.task] = errors[-1].record[-_LINES:]
     if blame.guilty and blame.record:
         lines[blame.guilty[0].task] = blame.record[-_LINES:]
-    return _Examined(state, lines, probes, blame)
+    return _Examined(state, lines, probes, blame, ranks)
 
 
 def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:

@@ -81,6 +81,18 @@ def as_data(job: Job, findings: Findings) -> dict[str, Any]:
             }
             for group in findings.groups
         ],
+        "ranks": [
+            {
+                "rank": rank.number,
+                "task": rank.task,
+                "node": rank.node,
+                "state": rank.state,
+                "exit_code": rank.exit.code if rank.exit else None,
+                "signal": rank.exit.signal if rank.exit else None,
+                "stack": rank.probe.stacks[0] if rank.probe and rank.probe.stacks else [],
+            }
+            for rank in findings.ranks
+        ],
         "reasons": _reasons(job, findings),
         "notes": findings.notes,
     }

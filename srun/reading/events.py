@@ -28,6 +28,8 @@ class Frame(OfStream, frozen=True, gc=False):
     time_ns: int
     data: bytes
     cursor: str
+    rank: int | None = None
+    """The task, or under torchrun the worker's global rank. None for torchrun itself and for files."""
 
 
 class Line(OfStream, frozen=True, gc=False):
@@ -38,6 +40,8 @@ class Line(OfStream, frozen=True, gc=False):
     data: bytes
     """With its newline, if it has one."""
     cursor: str
+    rank: int | None = None
+    """As of a Frame. A line ends as `partial` where another worker of its task begins to write."""
 
     @property
     def text(self) -> str:

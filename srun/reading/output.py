@@ -34,6 +34,7 @@ class LogOptions(TypedDict, total=False):
     step: int | str | None
     attempt: Attempt
     task: Tasks | None
+    rank: Tasks | None
     node: Names | None
     stream: Names | None
     tail: int | None
@@ -181,6 +182,7 @@ def open_logs(job: Name, frames: bool, events: bool, options: LogOptions) -> Log
             raise UnknownOption(f"logs has no option {name!r}{suggestion(name, known)}")
     selection = select(
         task=options.get("task"),
+        rank=options.get("rank"),
         node=options.get("node"),
         stream=options.get("stream"),
         tail=options.get("tail"),
@@ -230,7 +232,7 @@ def logs(
     job: an id, "12.0", "7_3" or a name. None is the latest job, and an array's id means all of its tasks.
          A path, or a list of paths, names log files; their events have 0 for a time, and no cursor.
     step, attempt: one step (a number or "batch"); one attempt of a requeued job, 0 being the first, or "all".
-    task, node, stream: one, a list, or text such as "0,2-3", "n[1-4]" and "stdout,file".
+    task, rank, node, stream: one, a list, or text such as "0,2-3", "n[1-4]" and "stdout,file".
     tail: start with the last so many lines of each task.
     since: start at a datetime, or a timedelta ago.
     grep: keep only the lines that this regular expression finds something in.

@@ -29,6 +29,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     """None leaves nothing out."""
 
     tasks: frozenset[int] | None = None
+    ranks: frozenset[int] | None = None
     nodes: frozenset[str] | None = None
     streams: frozenset[str] | None = None
     tail: int | None = None
@@ -42,7 +43,14 @@ class Selection(Struct, frozen=True, kw_only=True):
             and (self.nodes is None or state.node_of(stream) in self.nodes)
         )
 
+    def covers_rank(self, rank: int | None) -> bool:
+        return self.ranks is None or rank in self.ranks
+
     def covers_task(self, state: StepState, task: int) -> bool:
+        if self.ranks is not None:
+            own = {rank for rank, worker in state.workers.items() if worker.task == task}
+            if self.ranks.isdisjoint(own or {task}):
+                return False
         return (self.tasks is None or task in self.tasks) and (
             self.nodes is None or state.node_of_task(task) in self.nodes
         )
@@ -53,6 +61,13 @@ class Selection(Struct, frozen=True, kw_only=True):
         if missing := [task for task in self.tasks or () if task >= count]:
             known = format_ranks(range(count))
             raise NotFound(f"{subject} has no task {format_ranks(missing)}: choose among {known}")
+        count = max(count, 1 + max((rank for state in states for rank in state.workers), default=0))
+        # While a step runs, more workers may come.
+        if all(state.outcome for state in states) and (
+            missing := [r for r in self.ranks or () if r >= count]
+        ):
+            known = format_ranks(range(count))
+            raise NotFound(f"{subject} has no rank {format_ranks(missing)}: choose among {known}")
         nodes = {source.node for state in states for source in state.sources}
         # A source without a name has not joined yet, and could be on any node.
         if self.nodes and "" not in nodes and (unknown := self.nodes - nodes):
@@ -66,6 +81,7 @@ def _listed(nodes: Iterable[str]) -> str:
 def select(
     *,
     task: Tasks | None = None,
+    rank: Tasks | None = None,
     node: Names | None = None,
     stream: Names | None = None,
     tail: int | None = None,
@@ -76,6 +92,7 @@ def select(
         raise UsageError(f"tail cannot be {tail!r}: give a number of lines, 0 or more")
     return Selection(
         tasks=None if task is None else frozenset(parse_ranks(_joined("task", task, int))),
+        ranks=None if rank is None else frozenset(parse_ranks(_joined("rank", rank, int))),
         nodes=None if node is None else frozenset(hostlist.expand(_joined("node", node, str))),
         streams=None if stream is None else _streams(_joined("stream", stream, str)),
         tail=None if tail is None else min(tail, _MOST_LINES),

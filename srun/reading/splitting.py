@@ -12,7 +12,7 @@ from stepwire.fabric.journal.walk import frames_back
 from stepwire.fabric.render.lines import whole_characters
 from stepwire.fabric.render.remarks import gap_text, remark_on
 from stepwire.schemas import frames, limits
-from stepwire.schemas.ids import StepKey, is_file, stream_kind, task_of
+from stepwire.schemas.ids import StepKey, is_file, rank_of, stream_kind, task_of
 from stepwire.schemas.steps import Outcome, StreamState
 from stepwire.srun.reading.cursors import Mark, Scope, within_line
 from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
@@ -31,6 +31,7 @@ class OpenLine(Struct):
     data: bytearray
     held_since: float
     newest_ns: int = 0
+    worker: int | None = None
 
 
 def read_back(reader: JournalReader, stream: int, known: StreamState, first: int, since_ns: int) -> OpenLine:
@@ -39,7 +40,9 @@ def read_back(reader: JournalReader, stream: int, known: StreamState, first: int
     for frame in frames_back(reader, stream, known.last_record, known.size):
         if line.offset <= first or len(line.data) > _MOST_HELD_BYTES or frame.time_ns < since_ns:
             break
-        data = bytes(frame.data)
+        if line.data and frame.rank != line.worker:
+            break
+        data, line.worker = bytes(frame.data), frame.rank
         cut = max(data.rfind(b"\n") + 1, first - frame.offset)
         if cut < len(data):
             line.data[:0] = data[cut:]
@@ -120,8 +123,9 @@ class Splitter:
             self._mark.handed_out[stream] = line.offset = offset + size
             if not line.data:
                 del self.unfinished[stream]
-            if not self._pattern or self._pattern.search(data.decode(errors="replace")):
-                yield Line(*self._origin(stream), offset, time_ns, data, self._cursor(self._key))
+            if self._selection.covers_rank(rank := rank_of(stream, line.worker)):
+                if not self._pattern or self._pattern.search(data.decode(errors="replace")):
+                    yield Line(*self._origin(stream), offset, time_ns, data, self._cursor(self._key), rank)
 
     def _read_back(self, reader: JournalReader, since_ns: int) -> None:
         if reader.state_at(self._mark.start)[1] != self._mark.start:
@@ -138,6 +142,8 @@ class Splitter:
             self._take(item.stream)
         elif isinstance(item, frames.Output) and not self._frames:
             if self._selection.covers(self.state, item.stream):
+                if self._interrupts(item):
+                    self._take(item.stream)
                 self._absorb(item)
                 if (line := self.unfinished.get(item.stream)) and len(line.data) > _MOST_HELD_BYTES:
                     self._take(item.stream)  # no reader holds this much: its end is still to be replayed
@@ -146,6 +152,8 @@ class Splitter:
         """The lines that this item completes."""
         if isinstance(item, frames.Output):
             if not self._frames and self._selection.covers(self.state, item.stream):
+                if self._interrupts(item):
+                    yield from self.release(item.stream, entirely=True)
                 yield from self._whole_lines(item)
         elif isinstance(item, frames.StreamEnded):
             yield from self.release(item.stream, entirely=True)
@@ -155,6 +163,10 @@ class Splitter:
         elif isinstance(item, Outcome | viewing.Unfinished):
             for stream in list(self.unfinished):
                 yield from self.release(stream, entirely=True)
+
+    def _interrupts(self, frame: frames.Output) -> bool:
+        line = self.unfinished.get(frame.stream)
+        return line is not None and line.worker != frame.rank
 
     def _take(self, stream: int) -> OpenLine | None:
         line = self.unfinished.pop(stream, None)
@@ -175,6 +187,7 @@ class Splitter:
                 self.unfinished[stream] = OpenLine(offset + cut, frame.time_ns, bytearray(), time.monotonic())
             self.unfinished[stream].data += data[cut:]
             self.unfinished[stream].newest_ns = frame.time_ns
+            self.unfinished[stream].worker = frame.rank
             self.held_bytes += len(data) - cut
         if start:
             return start.offset, start.time_ns, bytes(start.data) + data[:cut]
@@ -184,14 +197,21 @@ class Splitter:
         offset, first_ns, body = self._absorb(frame)
         if not body or (self._in_bulk and not self._in_bulk.search(body.decode(errors="replace"))):
             return
-        stream, pattern = frame.stream, self._pattern
+        stream, pattern, rank = frame.stream, self._pattern, rank_of(frame.stream, frame.rank)
+        if not self._selection.covers_rank(rank):
+            return
         origin, cursor = self._origin(stream), self._cursor(self._key)
         start = 0
         while end := body.find(b"\n", start) + 1:
             if not pattern or pattern.search(body[start : end - 1].decode(errors="replace")):
                 after = cursor and within_line(cursor, stream, offset + end)
                 yield Line(
-                    *origin, offset + start, frame.time_ns if start else first_ns, body[start:end], after
+                    *origin,
+                    offset + start,
+                    frame.time_ns if start else first_ns,
+                    body[start:end],
+                    after,
+                    rank,
                 )
             start = end
 
@@ -204,9 +224,14 @@ class Splitter:
     def _event(self, item: viewing.Item) -> Event | None:
         key, state = self._key, self.state
         if isinstance(item, frames.Output):
-            if self._frames and self._selection.covers(state, item.stream):
+            rank = rank_of(item.stream, item.rank)
+            if (
+                self._frames
+                and self._selection.covers(state, item.stream)
+                and self._selection.covers_rank(rank)
+            ):
                 origin = self._origin(item.stream)
-                return Frame(*origin, item.offset, item.time_ns, bytes(item.data), self._cursor(key))
+                return Frame(*origin, item.offset, item.time_ns, bytes(item.data), self._cursor(key), rank)
         elif isinstance(item, viewing.Gap):
             if self._selection.covers(state, item.stream):
                 origin, text = self._origin(item.stream), gap_text(state, item)

@@ -26,7 +26,11 @@ def _exit(exit: Exit) -> dict[str, object]:
 
 def _content(event: Line | Frame) -> dict[str, object]:
     data = event.data.removesuffix(b"\n")
-    fields: dict[str, object] = {"time": _time(event.time_ns), "partial": len(data) == len(event.data)}
+    fields: dict[str, object] = {
+        "rank": event.rank,
+        "time": _time(event.time_ns),
+        "partial": len(data) == len(event.data),
+    }
     try:
         fields["text"] = data.decode()
     except UnicodeDecodeError:

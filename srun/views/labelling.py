@@ -23,7 +23,7 @@ class Style(Struct, frozen=True, kw_only=True):
 
 
 def has_one_author(feed: Following, state: StepState) -> bool:
-    tasks = feed.selection.tasks
+    tasks = feed.selection.ranks or feed.selection.tasks
     if state.info.key.job in feed.from_files:
         return False  # its lines without a label are in another step
     return not feed.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
@@ -35,15 +35,19 @@ class Labeller:
         self._style = style
         self._automatic = style.label is None and not style.label_format
         unasked = _TERMINAL_LABEL if self._automatic and on_terminal else ""
-        self._labels = Labels(style.label_format or (SLURM_LABEL if style.label else unasked))
+        standard = SLURM_LABEL if style.label else unasked
+        by_rank = feed.selection.ranks is not None
+        self._labels = Labels(
+            style.label_format or standard.replace("{task}", "{rank}" if by_rank else "{task}")
+        )
         self._coloured = [wants_colour(fd, style.colour) for fd in (1, 1 if style.errors_on_stdout else 2)]
 
-    def __call__(self, state: StepState, stream: int, time_ns: int) -> bytes:
+    def __call__(self, state: StepState, stream: int, time_ns: int, worker: int | None = None) -> bytes:
         feed, label = self._feed, b""
         if state.info.key.job in feed.from_files:
             return self._of_log_file(state, stream)
         if is_file(stream) or not (self._automatic and has_one_author(feed, state)):
-            label = self._labels(state, stream, time_ns)
+            label = self._labels(state, stream, time_ns, worker)
         if label and feed.several_steps:
             label = f"{feed.step_name(state.info.key)} ".encode() + label
         if self._coloured[is_stderr(stream)]:

@@ -8,6 +8,7 @@ from contextlib import closing
 from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.labels import clock_text
 from stepwire.schemas import limits
+from stepwire.schemas.ids import LAUNCHER
 from stepwire.srun.reading.events import Event, Gap, Line, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.views.colours import painted, wants_colour
@@ -62,12 +63,13 @@ def print_lines(reading: Reading, style: Style) -> None:
     with closing(_Output()) as output:
         for event in output.events(reading):
             if isinstance(event, Line):
-                output.line(labeller(*reading.current_stream(event), event.time_ns), event)
+                worker = LAUNCHER if event.rank is None else event.rank
+                output.line(labeller(*reading.current_stream(event), event.time_ns, worker), event)
             elif isinstance(event, Gap | Notice):
                 output.say(event.text)
 
 
-def print_folded(reading: Reading, style: Style) -> None:
+def print_folded(reading: Reading, style: Style, similar: bool) -> None:
     feed, output = reading.feed, _Output()
     coloured = wants_colour(1, style.colour)
     step_name = feed.step_name if feed.several_steps else None
@@ -83,7 +85,7 @@ def print_folded(reading: Reading, style: Style) -> None:
         stamp = f"{clock_text(group.line.time_ns)} ".encode() if style.timestamps else b""
         output.line(stamp + last_label[1], group.line)
 
-    folder = Folder(emit)
+    folder = Folder(emit, similar=similar)
     with closing(output):
         try:
             for event in reading:

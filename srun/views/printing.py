@@ -6,7 +6,7 @@ from contextlib import closing
 from stepwire.fabric.net.watch import LinkChange
 from stepwire.fabric.render.lines import Sink
 from stepwire.fabric.render.printer import Printer
-from stepwire.schemas.ids import is_file, is_stderr
+from stepwire.schemas.ids import is_file, is_stderr, rank_of
 from stepwire.schemas.steps import StepState
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe
 from stepwire.srun.reading.following import Following
@@ -32,6 +32,7 @@ def print_frames(feed: Following, style: Style) -> None:
         lambda state, item, text: screen.say(f"stepwire: {text}"),
         lone=lambda state, stream: not is_file(stream) and has_one_author(feed, state),
         live=feed.follow,
+        keep=lambda frame: feed.selection.covers_rank(rank_of(frame.stream, frame.rank)),
     )
     with closing(feed), closing(screen), closing(stderr), closing(stdout):
         for news in feed:
