@@ -70,7 +70,10 @@ class Following:
             self._check_files()
         elif self.unfinished and not cursor and not (may_grow and self.several_steps):
             subject = f"{'job' if target.step is None else 'step'} {target}"
-            selection.check(subject, [each.state for each in self.unfinished.values()])
+            readers = self.unfinished.values()  # only a journal's end knows all of its workers
+            selection.check(
+                subject, [each.reader.state_at()[0] if selection.ranks else each.state for each in readers]
+            )
 
     def __iter__(self) -> Iterator[Delivery | LinkChange | None]:
         while not self._watch.finished:
