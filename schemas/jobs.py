@@ -1,11 +1,18 @@
 """A job as it is stored and listed. It holds no secrets: viewers read it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.specs import Dependency, Shape
 
+JobState = Literal[
+    "PENDING", "RUNNING", "COMPLETING", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "UNKNOWN"
+]
 ACTIVE_STATES = frozenset({"PENDING", "RUNNING", "COMPLETING"})
+UNKNOWN = "UNKNOWN"
+"""The state of a job or a step whose end nothing has recorded. Its exit says nothing."""
 DEFAULT_PARTITION = "main"
 
 
@@ -33,9 +40,9 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     name: str
     user: str
     kind: str
-    """sbatch, salloc, srun or tap."""
+    """sbatch, salloc, srun or tap; or file, for log files that are read as a job."""
     state: str = "PENDING"
-    """One of ACTIVE_STATES, or COMPLETED, FAILED, CANCELLED, TIMEOUT or NODE_FAIL."""
+    """One of ACTIVE_STATES, or COMPLETED, FAILED, CANCELLED, TIMEOUT, NODE_FAIL or UNKNOWN."""
     reason: str = ""
     attempt: int = 0
     exit: Exit = Exit()
@@ -60,6 +67,11 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     @property
     def active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def severity(self) -> tuple[bool, bool, tuple[int, int]]:
+        """Orders the ended members of an array from the best to the worst."""
+        return self.state != "COMPLETED", self.state != UNKNOWN, self.exit.severity
 
     @property
     def display_id(self) -> str:

@@ -7,14 +7,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar, overload
 
-from stepwire.schemas import jobs as stored
 from stepwire.schemas import limits
-from stepwire.schemas.steps import Outcome
 from stepwire.srun.api import jobs, steps
 from stepwire.srun.api.arguments import Text
 from stepwire.srun.api.threads import in_thread
+from stepwire.srun.api.types import JobInfo, Outcome, RunOptions, SubmitOptions
 from stepwire.srun.reading import output
 from stepwire.srun.reading.events import Event, Frame, Gap, Line
 from stepwire.srun.reading.output import LogOptions
@@ -144,10 +143,13 @@ class Job:
     def __repr__(self) -> str:
         return f"aio.{self.blocking!r}"
 
-    async def info(self) -> stored.Job:
+    async def info(self) -> JobInfo:
         return await in_thread(self.blocking.info)
 
-    async def wait(self, timeout: float | None = None) -> stored.Job:
+    async def members(self) -> list[JobInfo]:
+        return await in_thread(self.blocking.members)
+
+    async def wait(self, timeout: float | None = None) -> JobInfo:
         return await in_thread(lambda: self.blocking.wait(timeout))
 
     async def signal(self, signal: int | str) -> None:
@@ -160,11 +162,15 @@ class Job:
         return Logs(lambda: self.blocking.logs(**options))
 
 
-async def run(command: Sequence[Text], *, env: Mapping[str, str] | None = None, **options: Any) -> Step:
+async def run(
+    command: Sequence[Text], *, env: Mapping[str, str] | None = None, **options: "Unpack[RunOptions]"
+) -> Step:
     """As `stepwire.run`."""
     return Step(await in_thread(lambda: steps.run(command, env=env, **options), undo=steps.Step.cancel))
 
 
-async def submit(script: Text | None = None, *, env: Mapping[str, str] | None = None, **options: Any) -> Job:
+async def submit(
+    script: Text | None = None, *, env: Mapping[str, str] | None = None, **options: "Unpack[SubmitOptions]"
+) -> Job:
     """As `stepwire.submit`."""
     return Job(await in_thread(lambda: jobs.submit(script, env=env, **options), undo=jobs.Job.cancel))

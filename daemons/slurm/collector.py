@@ -19,6 +19,7 @@ from stepwire.daemons.slurm.ports import srun_port_range
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.slurm_steps import SlurmSteps
 from stepwire.daemons.slurm.spool import SEGMENT_BYTES, Spool
+from stepwire.daemons.slurm.surroundings import add_surroundings
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import open_private, read_file, replace_file, write_all
 from stepwire.fabric.net.keys import new_pair
@@ -134,6 +135,8 @@ class JobCollector:
             ),
             token=setup.token,
         )
+        if self._job is None:
+            add_surroundings(stored.job, os.environ, setup.script.parent.pid if setup.script else None)
         if stored.job.id != key.job:
             raise StepwireError(f"this collector serves job {stored.job.id}")
         if key.step < FIRST_TAPPED_STEP:
@@ -163,7 +166,8 @@ class JobCollector:
             job.state, job.reason = outcome.state, outcome.reason
             job.exit, job.ended_ns = outcome.exit, outcome.ended_ns
             placements = step.state.placements()
-            job.shares = tuple(Share(each.node, len(each.tasks), len(each.tasks)) for each in placements)
+            shares = tuple(Share(each.node, len(each.tasks), len(each.tasks)) for each in placements)
+            job.shares = job.shares or shares
             self._spool.offer({step.key: step})  # first, so that the job's end is recorded after it
             self._record(self._job)
 

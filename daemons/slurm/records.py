@@ -84,6 +84,7 @@ def merged(kept: StoredJob, new: StoredJob) -> StoredJob:
         kind=lesser.job.kind if greater.job.kind == "salloc" else greater.job.kind,
         submitted_ns=kept.job.submitted_ns or new.job.submitted_ns,
         array=greater.job.array or lesser.job.array,
+        time_limit_seconds=greater.job.time_limit_seconds or lesser.job.time_limit_seconds,
     )
     same_attempt = lesser.job.attempt == job.attempt
     next_step = max(greater.next_step, lesser.next_step if same_attempt else 0)

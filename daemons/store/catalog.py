@@ -40,7 +40,7 @@ class Catalog:
         if len(data) == _JOB_READ_BYTES:
             data = self.files.read(path, 0, limits.REQUEST_BYTES)
         if not data:
-            raise NotFound(f"no job {job} is known: `stepwire sacct` lists those that are kept")
+            raise NotFound(f"no job {job} is known: `stepwire jobs` lists those that are kept")
         return JOB_FORMAT.loads(data, path)
 
     def job(self, job: int) -> Job:
@@ -53,7 +53,7 @@ class Catalog:
         for job in (guess, *ids):
             if job in ids and (found := self.job(job)).array and found.array.index == index:
                 return found
-        raise NotFound(f"job {array} has no array task {index}: `stepwire sacct -j {array}` lists its tasks")
+        raise NotFound(f"job {array} has no array task {index}: `stepwire jobs` lists its tasks")
 
     def steps(self, job: int) -> list[StepKey]:
         """Of all attempts, oldest first."""

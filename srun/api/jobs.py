@@ -2,10 +2,11 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from stepwire.schemas import jobs, limits
+from stepwire.schemas import limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.api import arguments
@@ -25,8 +26,13 @@ from stepwire.srun.options.invocation import current_directory
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from stepwire.srun.api.types import JobInfo, SubmitOptions
     from stepwire.srun.reading.events import Gap, Line
     from stepwire.srun.reading.output import LogOptions, Logs
+    from stepwire.srun.reading.targets import Target
+
+_CHECK_SECONDS = 0.1
+_CHECKS_PER_LOOK = 5
 
 
 class Job:
@@ -35,47 +41,85 @@ class Job:
     def __init__(self, id: int | str, backend: Backend | str | None = None) -> None:
         """Text is looked up as an id, an array task such as 7_3, a name, or a log file."""
         self._backend = choose_backend(backend) if backend is None or isinstance(backend, str) else backend
-        self._name = id
+        self._name = str(id)
         if isinstance(id, str):
-            from stepwire.srun.reading.targets import resolve
-
-            found = resolve(id, self._backend.name)
-            id, self._backend = found.job.id, found.backend
+            found = self._resolve()
+            job, self._backend = found.job, found.backend
+            id = job.array.job if job.array and found.whole_array else job.id
+            if job.kind != "file":
+                self._name = str(id) if found.whole_array else job.display_id
         self.id: int = id
 
     def __repr__(self) -> str:
         return f"Job({self.id})"
 
     def __str__(self) -> str:
-        return str(self.id)
+        return self._name
 
-    def info(self) -> jobs.Job:
-        """The job's state, nodes, paths and exit as they are now."""
-        return self._backend.job(self.id)
+    def info(self) -> "JobInfo":
+        """The job's state, nodes, paths and exit as they are now.
 
-    def wait(self, timeout: float | None = None) -> jobs.Job:
+        For an array, those of a task that runs or waits, or else of the one that ended worst.
+        """
+        from stepwire.srun.reading.arrays import overall
+
+        if self._is_array_task:
+            return cast("JobInfo", self._resolve().current())
+        job = self._backend.job(self.id)
+        worst = overall(self.members()) if job.array and job.array.job == self.id else job
+        return cast("JobInfo", job if worst.array == job.array else worst)
+
+    def members(self) -> "list[JobInfo]":
+        """All tasks of an array by index, also those that have not started. Any other job is its only one."""
+        members = [self.info()] if self._backend.name == "file" else self._resolve().members()
+        return cast("list[JobInfo]", members)
+
+    def wait(self, timeout: float | None = None) -> "JobInfo":
         """Blocks until the job has ended and its files are complete. Raises TimeoutError after `timeout` s.
 
         For an array it waits for every task, and returns the one that ended worst.
         """
-        return self._backend.wait(self.id, deadline_check(timeout, f"job {self.id}"))
+        check = deadline_check(timeout, f"job {self._name}")
+        while self._is_array_task and (member := self.info()).array and member.id == member.array.job:
+            if not member.active:  # the back end would take its id for the whole array
+                return member
+            for _ in range(_CHECKS_PER_LOOK):
+                check("")
+                time.sleep(_CHECK_SECONDS)
+        return cast("JobInfo", self._backend.wait(member.id if self._is_array_task else self.id, check))
 
     def signal(self, signal: int | str) -> None:
         """Signals the tasks of the job's steps, as `scancel --signal` does."""
-        self._backend.cancel(self.id, None, arguments.signal_number(signal))
+        self._cancel(arguments.signal_number(signal))
 
     def cancel(self) -> None:
         """Asks the job to end, and returns at once."""
-        self._backend.cancel(self.id)
+        self._cancel(None)
 
     def logs(self, **options: "Unpack[LogOptions]") -> "Logs[Line | Gap]":
         """`stepwire.logs` for this job, or its whole array."""
         from stepwire.srun.reading.output import logs
 
-        if self._backend.name == "file":
-            return logs(self._name, **options)
-        options.setdefault("backend", self._backend.name)
-        return logs(self.id, **options)
+        if self._backend.name != "file":
+            options.setdefault("backend", self._backend.name)
+        return logs(self._name, **options)
+
+    @property
+    def _is_array_task(self) -> bool:
+        return "_" in self._name and self._backend.name != "file"
+
+    def _resolve(self) -> "Target":
+        from stepwire.srun.reading.targets import resolve
+
+        return resolve(self._name, self._backend.name)
+
+    def _cancel(self, signal: int | None) -> None:
+        if self._is_array_task and self._backend.name == "slurm":  # its id may be the whole array's
+            from stepwire.srun.backends.slurm.queue import run_real
+
+            run_real("scancel", *([] if signal is None else [f"--signal={int(signal)}"]), self._name)
+        else:
+            self._backend.cancel(self.id, None, signal)
 
 
 def _read_script(path: bytes | None) -> bytes:
@@ -114,7 +158,10 @@ def submit_arguments(
 
 
 def submit(
-    script: arguments.Text | None = None, *, env: Mapping[str, str] | None = None, **options: object
+    script: arguments.Text | None = None,
+    *,
+    env: Mapping[str, str] | None = None,
+    **options: "Unpack[SubmitOptions]",
 ) -> Job:
     """Submits a batch job, as sbatch does, and returns at once.
 

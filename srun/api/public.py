@@ -3,10 +3,9 @@
 from stepwire.schemas.errors import NotFound, StepwireError, UnknownOption, Unreachable, UsageError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.jobs import Job as JobInfo
-from stepwire.schemas.steps import Outcome
 from stepwire.srun.api.jobs import Job, submit
 from stepwire.srun.api.steps import Step, run
+from stepwire.srun.api.types import JobInfo, Outcome
 from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
 from stepwire.srun.reading.output import Logs, logs
 

@@ -1,7 +1,7 @@
 """Running a step, as `srun --detach` does."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
@@ -11,8 +11,8 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import Unreachable, UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import AwaitFiles, Done
-from stepwire.schemas.steps import Outcome
 from stepwire.srun.api.arguments import Text, environment, notify, signal_number, word
+from stepwire.srun.api.types import Outcome, RunOptions
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import choose_backend, placement_notice
@@ -53,7 +53,7 @@ class Step:
 
     def poll(self) -> Outcome | None:
         """How the step ended, or None while it runs."""
-        return self._backend.catalog().state(self.key).outcome
+        return cast("Outcome | None", self._backend.catalog().state(self.key).outcome)
 
     def wait(self, timeout: float | None = None) -> Outcome:
         """Blocks until the step has ended and its files are complete. Raises TimeoutError after `timeout` s.
@@ -102,7 +102,9 @@ class Step:
                     raise
 
 
-def run(command: Sequence[Text], *, env: Mapping[str, str] | None = None, **options: object) -> Step:
+def run(
+    command: Sequence[Text], *, env: Mapping[str, str] | None = None, **options: "Unpack[RunOptions]"
+) -> Step:
     """Starts `command`, a list of words, as a step. Returns once it has resources and is starting.
 
     The options are srun's long options with `_` for `-`: nodes=2, ntasks=8, output=Path("%t.log").

@@ -112,7 +112,7 @@ def logs(
     )
     found = resolve(target, backend, attempt=attempt, to_come=follow)
     if found.job.state == "PENDING" and not (found.whole_array or as_json):
-        reason = printable(found.backend.job(found.job.id).reason)
+        reason = printable(found.current().reason)
         click.echo(
             f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
         )

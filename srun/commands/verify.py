@@ -10,10 +10,12 @@ from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
 from stepwire.schemas.frames import HELPER_NOTICE, Notice, SourceLost
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.reading.arrays import indexes_text
 from stepwire.srun.reading.targets import Target, resolve
 from stepwire.srun.views.completion import complete_target
 
@@ -78,6 +80,22 @@ def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int
     return RUNNING if running else WHOLE
 
 
+def _verify_unstarted(members: list[Job]) -> set[int]:
+    results = set()
+    for state in sorted({job.state for job in members}):
+        alike = [job for job in members if job.state == state]
+        name = f"jobs {alike[0].id}_[{indexes_text(alike)}]"
+        if alike[0].active:
+            click.echo(f"{name} are still pending")
+            results.add(RUNNING)
+        elif state == UNKNOWN:
+            click.echo(f"{name}: NOT WHOLE: they have left the queue, and nothing of them is kept")
+            results.add(INCOMPLETE)
+        else:
+            click.echo(f"{name} never started: {state}")
+    return results
+
+
 @click.command()
 @click.argument("target", metavar="[JOB[.STEP]]", required=False, shell_complete=complete_target)
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Of a requeued job; 0 is the first.")
@@ -90,8 +108,15 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
     found = resolve(target, backend, attempt=attempt)
     if found.job.kind == "file":
         raise UsageError(f"{found} is a file, which cannot tell whether lines are missing: name a job")
-    results: set[int] = set()
-    for job in found.jobs():
+    members = found.members()
+    results = _verify_unstarted([job for job in members if found.lacks_id(job)])
+    for job in members:
+        if found.lacks_id(job):
+            continue
+        if files_of(found.catalog, job.id):
+            click.echo(f"job {job.display_id}: NOT WHOLE: it ran without Stepwire, so nothing can be checked")
+            results.add(INCOMPLETE)
+            continue
         # Asked first: the journals of a job that had ended by then must have their ends.
         runs = found.catalog.may_grow(job.id)
         keys = [key for key in found.catalog.steps(job.id) if found.step in (None, key.step)]

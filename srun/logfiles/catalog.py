@@ -8,10 +8,10 @@ from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.srun.logfiles.inputs import LogInput
-from stepwire.srun.logfiles.journals import UNKNOWN, FileJournals
+from stepwire.srun.logfiles.journals import FileJournals
 
 FILES_JOB = 0
 """The id of the job that files named by the user stand for."""

@@ -16,14 +16,12 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.frames import Exit, Frame, Notice, Output, TaskExited
 from stepwire.schemas.ids import BATCH, StepKey, task_stream
+from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.steps import Outcome
 from stepwire.schemas.text import size_text
 from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.labels import Author, LabelReader
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
-
-UNKNOWN = "UNKNOWN"
-"""The state of a job or a step whose end nothing has recorded."""
 
 _END_BYTES = 16 * limits.MIB
 _LEAST_END_BYTES = 256 * limits.KIB

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from stepwire.fabric.journal.reader import END
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.net.watch import LinkChange, Watch
@@ -19,6 +21,7 @@ from stepwire.srun.reading.targets import Target
 _IDLE_SECONDS = 0.1
 # Looking through a large array must leave most of the time for its output.
 _SEARCH_PAUSE_FACTOR = 5
+_UNSTARTED_PAUSE_SECONDS = 1.0
 
 
 class Following:
@@ -38,7 +41,8 @@ class Following:
         self.selection = selection
         self.follow = follow
         self.jobs = {job.id: job for job in target.jobs()}
-        self.scope = Scope(min(self.jobs), frames, selection.tail, selection.since_ns)
+        first_job = min(self.jobs, default=target.job.id)
+        self.scope = Scope(first_job, frames, selection.tail, selection.since_ns)
         self.marks: dict[StepKey, Mark] = {}
         self.unfinished: dict[StepKey, Subscriber] = {}
         self.from_files: dict[int, FileJournals] = {}
@@ -59,12 +63,12 @@ class Following:
         catalog = target.catalog
         self._watch = Watch(catalog, self._discover, follow=follow, patience_seconds=catalog.patience_seconds)
         self._opening = False
-        may_grow = follow and bool(self._growing)
+        may_grow = follow and bool(self._growing or not self.jobs)
         self.several_steps = len(self._seen) > 1 or (
             may_grow and target.step is None and target.job.kind in ("sbatch", "salloc")
         )
         """Whether the reader has to be told which step a line is from."""
-        if len(self.jobs) == len(self.from_files) == 1:
+        if len(self.jobs) == len(self.from_files) == 1 and not target.whole_array:
             self.several_steps = self.from_files[target.job.id].several
         if self.from_files:
             self._check_files()
@@ -99,6 +103,8 @@ class Following:
     def step_name(self, key: StepKey) -> str:
         if self.target.job.kind == "file":
             return self.from_files[key.job].name_of(key)
+        if key.job in self.from_files:
+            return self.jobs[key.job].display_id
         return f"{self.jobs[key.job].display_id}.{key.step_name}"
 
     def close(self) -> None:
@@ -143,6 +149,14 @@ class Following:
         began = time.monotonic()
         if began < self._search_at:
             return [], True
+        if not self.jobs:  # a member of an array, which gets its id when it starts
+            member = self.target.current()
+            if self.target.lacks_id(member):
+                self._search_at = began + _UNSTARTED_PAUSE_SECONDS
+                return [], member.active
+            self.target = replace(self.target, job=member)
+            self.jobs, self._growing = {member.id: member}, [member.id]
+            self.scope = replace(self.scope, job=member.id)
         if self.follow and not self._opening and self.target.whole_array:
             joined = {job.id: job for job in self.target.jobs(known=self.jobs)}
             self._growing += joined
@@ -179,6 +193,8 @@ class Following:
         keys = [key for key in target.catalog.steps(job.id) if target.step in (None, key.step)]
         if files and self.selection.tasks is not None and (len(keys) > 1 or grows):
             keys = [key for key in keys if not self.is_unlabelled(key)]
+        if keys and target.lacks_id(job):  # only now is it known which member has got the array's id
+            job = self.jobs[job.id] = target.catalog.job(job.id)
         first = self._first_attempts.setdefault(job.id, max((key.attempt for key in keys), default=0))
         for key in keys:
             wanted = key.attempt == target.attempt if target.one_attempt else key.attempt >= first

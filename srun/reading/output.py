@@ -61,6 +61,8 @@ class Reading:
         """Without `cursors`, events have empty ones, which saves time."""
         self._splitters: dict[StepKey, Splitter] = {}
         self._held_bytes = 0
+        self.waits_for_line_ends = selection.pattern is not None
+        """Half a line might hide a match, so a search waits for the rest."""
         self._writer: CursorWriter | None = None
         resumed = None if cursor is None else parse_cursor(cursor)
         self.feed = Following(
@@ -82,8 +84,7 @@ class Reading:
                         del self._splitters[key]
                     yield from self._make_room()
                 if feed.follow and feed.caught_up:
-                    # Half a line might hide a match, so a search waits for the rest.
-                    if (now := time.monotonic()) >= check_at and not feed.selection.pattern:
+                    if (now := time.monotonic()) >= check_at and not self.waits_for_line_ends:
                         check_at = now + _AGE_CHECK_SECONDS
                         yield from self._release_older(now - limits.UNFINISHED_LINE_SECONDS)
                     yield None

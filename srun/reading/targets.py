@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,6 +27,22 @@ Name = str | int | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Attempt = int | Literal["all"] | None
 
 
+@runtime_checkable
+class NumbersAtStart(Protocol):
+    """The catalog of a scheduler that gives the members of an array their ids only as they start."""
+
+    def known_ids(self) -> list[int]: ...
+
+    def array_jobs(self, array: int, known: Collection[int] = ()) -> list[Job]: ...
+
+    def array_members(self, array: int) -> list[Job]: ...
+
+
+def known_ids(catalog: Catalog) -> list[int]:
+    """Of all jobs that can be read, with or without a journal."""
+    return catalog.known_ids() if isinstance(catalog, NumbersAtStart) else catalog.job_ids()
+
+
 class Target(Struct, frozen=True):
     backend: Backend
     catalog: Catalog
@@ -44,11 +61,31 @@ class Target(Struct, frozen=True):
             return self.job.name
         return str(self.job.id if self.step is None else StepKey(self.job.id, self.step))
 
+    def members(self) -> list[Job]:
+        """The job, or all of the whole array by index, with the members that have not started."""
+        array = self.job.array
+        if self.whole_array and array and isinstance(self.catalog, NumbersAtStart):
+            return self.catalog.array_members(array.job)
+        return self.jobs() or [self.job]
+
+    def lacks_id(self, job: Job) -> bool:
+        """On Slurm, the members of an array go by its id until they start."""
+        shares_id = job.array is not None and job.array.job == job.id and not job.started_ns
+        return shares_id and isinstance(self.catalog, NumbersAtStart)
+
+    def current(self) -> Job:
+        """The job as it is now."""
+        if self.job.array and not self.whole_array and self.lacks_id(self.job):
+            return self.catalog.array_task(self.job.array.job, self.job.array.index)
+        return self.backend.job(self.job.id)
+
     def jobs(self, known: Collection[int] = ()) -> list[Job]:
-        """The job, or the tasks of the whole array that are stored now, without those already `known`."""
+        """The job, or the tasks of the whole array that have an id now, without those already `known`."""
         array = self.job.array
         if not (self.whole_array and array):
-            return [] if self.job.id in known else [self.job]
+            return [] if self.job.id in known or self.lacks_id(self.job) else [self.job]
+        if isinstance(self.catalog, NumbersAtStart):
+            return self.catalog.array_jobs(array.job, known) if len(known) < array.count else []
         found: list[Job] = []
         for number in self.catalog.job_ids() if len(known) < array.count else ():
             if number >= array.job and number not in known and len(found) + len(known) < array.count:
@@ -68,7 +105,7 @@ class Target(Struct, frozen=True):
 
     def steps(self) -> list[StepKey]:
         """The steps that exist now."""
-        keys = self.catalog.steps(self.job.id)
+        keys = [] if self.lacks_id(self.job) else self.catalog.steps(self.job.id)
         keys = [key for key in keys if self.all_attempts or key.attempt == self.attempt]
         return [key for key in keys if self.step in (None, key.step)]
 
@@ -110,12 +147,26 @@ def resolve(
     if target == "-" or (is_file and "/" in str(target)):
         return _files([str(target)], step, attempt)
     try:
+        if is_file and not any(_is_name(each, str(target)) for each in ("local", "slurm")):
+            return _files([str(target)], step, attempt)  # without a call to Slurm
         found = _job(target, backend, step, None if attempt == "all" else attempt, to_come)
     except NotFound:
+        # All that may be left of a job that Slurm has forgotten is its file, under the default name.
+        if _BY_ID.fullmatch(str(target)) and step is None and _is_log(default := f"slurm-{target}.out"):
+            return _files([default], step, attempt)
         if not is_file:
             raise
         return _files([str(target)], step, attempt)
     return replace(found, all_attempts=attempt == "all")
+
+
+def _is_name(backend: str, name: str) -> bool:
+    catalog = backend_called(backend).catalog()
+    for job in reversed(catalog.job_ids()):
+        with suppress(NotFound, Malformed):
+            if catalog.stored_job(job).job.name == name:
+                return True
+    return False
 
 
 def _is_log(path: str) -> bool:
@@ -187,6 +238,10 @@ def _resolve(
     whole_array = bool(job.array) and number is None and not one_task
     found = Target(backend, catalog, job, number, attempt, one_attempt, whole_array)
     awaited = to_come and job.active and (job.kind == "sbatch" or (job.kind == "salloc" and number != BATCH))
+    if number is not None and not awaited and files_of(catalog, job.id):
+        raise NotFound(
+            f"job {job.id} ran without Stepwire, and its file does not tell steps apart: name the job"
+        )
     if number is not None and not awaited and not found.steps():
         names = [key.step_name for key in keys if key.attempt == attempt]
         known = (
@@ -196,13 +251,19 @@ def _resolve(
     return found
 
 
+def _newest_first(catalog: Catalog) -> Iterator[int]:
+    """Jobs with journals come before those that only Slurm knows."""
+    yield from reversed(kept := catalog.job_ids())
+    yield from sorted(set(known_ids(catalog)).difference(kept), reverse=True)
+
+
 def _find(catalog: Catalog, text: str) -> tuple[Job, str | None]:
     if match := _BY_ID.fullmatch(text):
         job = int(match[1])
         return catalog.array_task(job, int(match[2])) if match[2] else catalog.job(job), match[3]
     split = _WITH_STEP.fullmatch(text)
     by_prefix = None
-    for job in reversed(catalog.job_ids()):
+    for job in _newest_first(catalog):
         try:
             found = catalog.job(job)
         except (NotFound, Malformed):

@@ -20,6 +20,8 @@ class Style(Struct, frozen=True, kw_only=True):
     colour: str = "auto"
     errors_on_stdout: bool = False
     clean: bool = False
+    among_jobs: bool = False
+    """Other jobs are printed too, so every line has to name its own."""
 
 
 def has_one_author(feed: Following, state: StepState) -> bool:
@@ -48,7 +50,7 @@ class Labeller:
             return self._of_log_file(state, stream)
         if is_file(stream) or not (self._automatic and has_one_author(feed, state)):
             label = self._labels(state, stream, time_ns, worker)
-        if label and feed.several_steps:
+        if label and (feed.several_steps or self._style.among_jobs):
             label = f"{feed.step_name(state.info.key)} ".encode() + label
         if self._coloured[is_stderr(stream)]:
             label = painted(label, state.node_of(stream))
@@ -59,9 +61,10 @@ class Labeller:
         if self._style.timestamps or "{time" in (self._style.label_format or ""):
             raise UsageError("a log file does not tell when its lines were written: leave the times out")
         label = self._labels(state, stream, 0)
+        names_job = feed.target.whole_array or self._style.among_jobs
         if label and feed.from_files[key.job].is_unlabelled(key):
-            name = state.node_of(stream) or (feed.several_steps and feed.jobs[key.job].display_id)
+            name = state.node_of(stream) or (names_job and feed.jobs[key.job].display_id)
             label = f"{name}: ".encode() if name else b""
-        elif label and feed.several_steps:
+        elif label and (names_job or feed.from_files[key.job].several):
             label = f"{feed.step_name(key)} ".encode() + label
         return painted(label, state.node_of(stream)) if label and self._coloured[is_stderr(stream)] else label

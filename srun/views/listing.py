@@ -12,6 +12,7 @@ from stepwire.schemas.ids import LAUNCHER
 from stepwire.srun.reading.events import Event, Gap, Line, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.views.colours import painted, wants_colour
+from stepwire.srun.views.context import Context
 from stepwire.srun.views.fold import EqualLines, Folder, authors_text
 from stepwire.srun.views.json_lines import json_line
 from stepwire.srun.views.labelling import Labeller, Style
@@ -65,6 +66,20 @@ def print_lines(reading: Reading, style: Style) -> None:
             if isinstance(event, Line):
                 worker = LAUNCHER if event.rank is None else event.rank
                 output.line(labeller(*reading.current_stream(event), event.time_ns, worker), event)
+            elif isinstance(event, Gap | Notice):
+                output.say(event.text)
+
+
+def print_with_context(reading: Reading, style: Style, context: Context) -> None:
+    labeller = Labeller(reading.feed, style, os.isatty(1))
+    reading.waits_for_line_ends = True
+    with closing(_Output()) as output:
+        for event in output.events(reading):
+            if isinstance(event, Line):
+                state, stream = reading.current_stream(event)
+                line = labeller(state, stream, event.time_ns) + event.data.removesuffix(b"\n") + b"\n"
+                for shown in context.feed((event.step, stream), event.text, line):
+                    output.write(shown)
             elif isinstance(event, Gap | Notice):
                 output.say(event.text)
 

@@ -3,6 +3,8 @@
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,28 +13,37 @@ from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import nearby
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
-from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Segment
+from stepwire.fabric.journal.tail import find_tail
+from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.errors import NotFound, StepwireError
-from stepwire.schemas.frames import Exit
-from stepwire.schemas.ids import BATCH, StepKey, step_in_folder
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.errors import Malformed, NotFound, StepwireError
+from stepwire.schemas.frames import Output
+from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, step_in_folder
+from stepwire.schemas.jobs import UNKNOWN, Job
+from stepwire.schemas.steps import Outcome
 from stepwire.schemas.stored import StoredJob
 from stepwire.srun.backends.slurm import standing
-from stepwire.srun.backends.slurm.queue import Listing, run_real, shared_queue
+from stepwire.srun.backends.slurm.kept_facts import Facts, facts_of, kept_facts
+from stepwire.srun.backends.slurm.queue import Listing, Queued, run_real, shared_queue
 from stepwire.srun.backends.slurm.spool import JoinedFiles, SpoolReader, contact_of, is_listening
+from stepwire.srun.logfiles.catalog import CatalogWithFiles
+from stepwire.srun.logfiles.inputs import LogInput
+from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.site import may_be_configured
 
 _LATE_FILE_SECONDS = 60.0
 _LATE_END_SECONDS = 3.0
 _RELIST_SECONDS = 2.0
 _CONNECTIONS = 32
+_CLOCK_SLACK_SECONDS = 2
+_LAST_WORD_LINES = 200
+_NO_TRACE = "it was cancelled before it started, or Slurm has forgotten it"
 
 
-class SlurmCatalog(Catalog):
+class SlurmCatalog(CatalogWithFiles):
     patience_seconds = math.inf
     """A collector may stand still for as long as its job does."""
 
@@ -45,7 +56,19 @@ class SlurmCatalog(Catalog):
         self._gone_since: dict[StepKey, float] = {}
         self._superseded: set[int] = set()
         self._met: set[int] = set()
+        self._facts = kept_facts(home.root)
+        self._arrays: dict[int, int] = {}
+        self._log_files: dict[int, FileJournals] = {}
+        self._journalled: set[int] = set()
         super().__init__(self._disk)
+
+    def known_ids(self) -> list[int]:
+        """With the jobs that were started without Stepwire, or have not started yet."""
+        listing = self._queue.listing()
+        known = {each.id for each in listing.jobs.values() if each.active or each.is_batch}
+        for head in self._facts.heads():
+            known.update(job for job, each in self._facts.get(head, listing).jobs.items() if each.is_batch)
+        return sorted({*known, *self.job_ids()})
 
     def job_ids(self) -> list[int]:
         running = (each.stored.job.id for each in nearby.collectors(self._home.root))
@@ -76,18 +99,36 @@ class SlurmCatalog(Catalog):
         try:
             stored = self.stored_job(job).job
         except NotFound:
-            if first and job not in self._queue.last_listing().jobs and not self._disk.names(str(job)):
-                return self._unrecorded(job, self._queue.listing_since(now - 1))
+            last = self._queue.last_listing()
+            if first and not (self._entry(job, last) or self._disk.names(str(job))):
+                if job not in (listing := self._queue.listing_since(now - 1)).jobs:
+                    self._ask_accounting(job)
+                return self._unrecorded(job, listing)
             return self._unrecorded(job, self._queue.listing())
         if standing.is_undecided(stored, now):
             listing = self._queue.listing(standing.next_question(stored, self._queue.last_listing()))
         else:
             listing = self._queue.listing(needed=stored.active and not self.end_is_watched(stored))
+        head = stored.array.job if stored.array else self._facts.head_of(job, listing)
+        facts = self._facts.get(head, listing)
+        kept = facts.jobs.get(job)
+        if kept and 0 < kept.ended_seconds < stored.submitted_ns / 1e9 - _CLOCK_SLACK_SECONDS:
+            kept, facts = None, Facts()  # of an earlier job with this id
+        if kept and not kept.active and job not in listing.jobs and kept.attempt >= stored.attempt:
+            listing = Listing(now, {job: kept})
         if standing.is_superseded(stored, listing):
             self._superseded.add(job)
             return self._unrecorded(job, listing)
         self._superseded.discard(job)
-        return standing.standing(stored, listing, now) or self._without_slurm(stored, listing)
+        found = standing.standing(stored, listing, now) or self._without_slurm(stored, listing)
+        if standing.needs_last_word(found) and not standing.current_entry(stored, listing):
+            found = standing.by_last_word(found, self._last_lines(StepKey(job, BATCH, found.attempt)))
+        if kept and kept.attempt >= found.attempt:
+            found = standing.with_facts(found, kept)
+            # A collector that is still here may be waiting for a state folder that hangs.
+            if not (found.active or nearby.collectors(self._home.root, job)):
+                self._facts.save(head)
+        return self._sized(found, facts)
 
     def end_is_watched(self, job: Job) -> bool:
         """Whether it has a collector that sees its end."""
@@ -95,10 +136,43 @@ class SlurmCatalog(Catalog):
             is_alive(each.process) is not False for each in self.collectors(job.id)
         )
 
+    def _entry(self, job: int, listing: Listing) -> Queued | None:
+        kept = self._facts.get(self._facts.head_of(job, listing), listing).jobs.get(job)
+        return listing.jobs.get(job, kept)
+
+    def _ask_accounting(self, job: int) -> None:
+        from stepwire.srun.backends.slurm.accounting import ask_accounting
+
+        if may_be_configured() and (entries := ask_accounting(job)):
+            self._facts.add(entries[0].array, facts_of(entries))
+
     def _unrecorded(self, job: int, listing: Listing) -> Job:
-        if (queued := listing.jobs.get(job)) and queued.active:
-            return standing.unrecorded(queued)
-        raise NotFound(f"no job {job} is known: `stepwire sacct` lists those that are kept")
+        queued = self._entry(job, listing)
+        if not (
+            queued and (queued.is_batch or queued.array != job or (queued.active and job in listing.jobs))
+        ):
+            raise NotFound(f"no job {job} is known: `stepwire jobs` lists the jobs")
+        found, head = standing.unrecorded(queued), self._facts.head_of(job, listing)
+        if found.active and job not in listing.jobs:
+            found = replace(found, state=UNKNOWN, reason=standing.FORGOTTEN)
+        if queued.is_batch and not (found.active and self._disk.names(str(head))):
+            self._facts.save(head)
+        return self._sized(found, self._facts.get(head, listing))
+
+    @staticmethod
+    def _sized(job: Job, facts: Facts) -> Job:
+        if job.array and len(facts.indexes) > job.array.count:
+            return standing.as_member(job, job.array.job, job.array.index, facts.indexes)
+        return job
+
+    def _last_lines(self, key: StepKey) -> bytes:
+        try:
+            reader = self.reader(key)
+            subscriber = Subscriber(reader, find_tail(reader, _LAST_WORD_LINES))
+            items = [item for delivery in iter(subscriber.take, None) for item in delivery.items]
+        except StepwireError:
+            return b""
+        return b"".join(item.data for item in items if isinstance(item, Output))
 
     def _without_slurm(self, job: Job, listing: Listing) -> Job:
         if not standing.is_forgotten(job, listing):
@@ -109,21 +183,90 @@ class SlurmCatalog(Catalog):
                 else any(map(is_listening, addresses))
             ):
                 return job
-        exit = self._last_exit(job.id)
-        return replace(job, state="FAILED" if exit.failed else "COMPLETED", exit=exit)
+        if outcome := self._last_outcome(job):
+            return replace(job, state=outcome.state, exit=outcome.exit, reason=outcome.reason)
+        return replace(job, state=UNKNOWN, reason=standing.FORGOTTEN)
+
+    def array_jobs(self, array: int, known: Collection[int] = ()) -> list[Job]:
+        """Those that have an id: the array's own stands for all that have not started."""
+        ids = {array, *self._facts.get(array, self._queue.last_listing()).jobs}
+        for job in self.job_ids():
+            if job > array and job not in self._arrays:
+                with suppress(NotFound, Malformed):
+                    member = self.stored_job(job).job.array
+                    self._arrays[job] = member.job if member else 0
+        ids.update(job for job, head in self._arrays.items() if head == array)
+        found = []
+        for job in sorted(ids.difference(known)):
+            with suppress(NotFound, Malformed):
+                found.append(self.job(job))
+        return [job for job in found if job.array and job.array.job == array]
+
+    def array_members(self, array: int) -> list[Job]:
+        """By index. As in Slurm, those that have not started have the array's id."""
+        jobs = self.array_jobs(array)
+        members = {job.array.index: job for job in jobs if job.array and not is_unstarted(job)}
+        if not (jobs and (shape := max((job.array for job in jobs if job.array), key=lambda a: a.count))):
+            return []
+        listing = self._queue.last_listing()
+        facts = self._facts.get(array, listing)
+        regular = range(shape.lowest, shape.highest + 1, shape.stride or 1)
+        indexes = facts.indexes.union(regular if len(regular) == shape.count else ())
+        own, entry = jobs[0], facts.jobs.get(array)
+        waiting = set(entry.indexes) if entry else indexes
+        if not is_unstarted(own):  # the listing may be older than the array's last start
+            own = standing.unrecorded(entry) if entry and array in listing.jobs else own
+            waiting = waiting if is_unstarted(own) else set()
+        traceless = Job(
+            id=array, name=own.name, user=own.user, kind=own.kind, state=UNKNOWN, reason=_NO_TRACE
+        )
+        for index in indexes - members.keys():
+            members[index] = replace(
+                own if index in waiting else traceless, array=replace(shape, index=index)
+            )
+        return [members[index] for index in sorted(members)]
 
     def array_task(self, array: int, index: int) -> Job:
-        for job in self.job_ids():
-            try:
-                member = self.stored_job(job).job.array if job >= array else None
-                if member and (member.job, member.index) == (array, index) and (found := self.job(job)).array:
-                    return found
-            except NotFound:
-                continue
-        for queued in self._queue.listing_since(time.time() - 1).jobs.values():
-            if (queued.array, queued.index) == (array, index):
-                return self.job(queued.id)
-        raise NotFound(f"task {index} of array {array} has not started, or is not known")
+        for member in self.array_members(array):
+            if member.array and member.array.index == index:
+                return member
+        raise NotFound(f"job {array} has no array task {index}: `stepwire jobs` lists the jobs")
+
+    def expect_journals(self, job: int) -> None:
+        """A job that Stepwire did not submit may still run `stepwire srun`."""
+        self._journalled.add(job)
+
+    def log_files(self, job: int) -> FileJournals | None:
+        """Of a batch job that ran without Stepwire."""
+        if job in self._log_files or job in self._journalled:
+            return self._log_files.get(job)
+        if self._has_record(job):
+            return None
+        try:
+            found = self.job(job)
+        except NotFound:
+            return None
+        if not (found.started_ns and found.stdout):
+            return None
+        if found.active and found.array and self._has_record(found.array.job):
+            return None  # its collector is only starting
+        paths = {found.stderr: STDERR, found.stdout: STDOUT}
+        inputs = [LogInput(path, paths[path], awaited=True) for path in sorted(paths, key=paths.__getitem__)]
+        siblings = found.array.count if found.array else 1
+        self._log_files[job] = FileJournals(job, found.attempt, [inputs], partial(self._end, job), siblings)
+        return self._log_files[job]
+
+    def _has_record(self, job: int) -> bool:
+        if job in self._superseded:
+            return False
+        return bool(self._disk.names(str(job)) or nearby.collectors(self._home.root, job))
+
+    def _end(self, job: int) -> Outcome | None:
+        found = self.job(job)
+        if found.active:
+            return None
+        ended_ns = found.ended_ns or time.time_ns()
+        return Outcome(state=found.state, exit=found.exit, ended_ns=ended_ns, reason=found.reason)
 
     def collectors(self, job: int) -> set[HubAddress]:
         """Those that serve the job as a whole, or run on this host."""
@@ -149,6 +292,8 @@ class SlurmCatalog(Catalog):
         return list(filter(None, (read_address(self._home, each) for each in owners)))
 
     def steps(self, job: int) -> list[StepKey]:
+        if files := self.log_files(job):
+            return files.steps()
         if job in self._superseded:
             return []
         spooled = [key for address in self.collectors(job) for key in self._steps_at(address, job)]
@@ -165,6 +310,7 @@ class SlurmCatalog(Catalog):
 
     def await_step(self, job: int, step: int) -> None:
         """A step that Slurm runs may not be visible here yet, if no collector can be asked for it."""
+        self.expect_journals(job)
 
         def visible() -> bool:
             return any(key.step == step for key in self.steps(job))
@@ -182,6 +328,8 @@ class SlurmCatalog(Catalog):
             time.sleep(0.2)
 
     def reader(self, key: StepKey) -> JournalReader:
+        if key.job in self._log_files:
+            return self._log_files[key.job].reader(key)
         return JournalReader(JoinedFiles(self._disk, partial(self._spool_of, key)), key)
 
     def _spool_of(self, key: StepKey) -> SpoolReader | None:
@@ -208,11 +356,13 @@ class SlurmCatalog(Catalog):
         return next((each for each in self.collectors(key.job) if self._spool(each).names(key.folder)), None)
 
     def contact(self, key: StepKey) -> Contact | None:
-        address = self.address(key)
+        address = None if key.job in self._log_files else self.address(key)
         return contact_of(address) if address else None
 
     def may_resume(self, key: StepKey) -> bool:
         """A killed collector comes back, so only the end of the job or of the attempt is final."""
+        if key.job in self._log_files:
+            return True  # their journals always get an end
         try:
             job = self.job(key.job)
             runs = job.active and job.attempt <= key.attempt and key.job not in self._superseded
@@ -224,11 +374,15 @@ class SlurmCatalog(Catalog):
         # Its last records may still be on their way to this host.
         return time.monotonic() - self._gone_since.setdefault(key, time.monotonic()) < _LATE_END_SECONDS
 
-    def _last_exit(self, job: int) -> Exit:
-        steps = self.steps(job)
-        scripts = [step for step in steps if step.step == BATCH]
+    def _last_outcome(self, job: Job) -> Outcome | None:
+        """Of the step whose end is the job's end."""
+        steps = [step for step in self.steps(job.id) if step.step == BATCH or job.kind == "srun"]
         try:
-            outcome = self.state((scripts or steps)[-1]).outcome if steps else None
+            return self.state(steps[-1]).outcome if steps else None
         except StepwireError:
-            outcome = None
-        return outcome.exit if outcome else Exit(code=1)
+            return None
+
+
+def is_unstarted(job: Job) -> bool:
+    """Whether it is a member of an array that has no id of its own."""
+    return job.array is not None and job.array.job == job.id and not job.started_ns

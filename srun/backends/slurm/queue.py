@@ -6,6 +6,7 @@ All of a user's processes on a host share one listing, and take turns to renew i
 
 import fcntl
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -20,10 +21,12 @@ from xxhash import xxh3_64_hexdigest
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import make_runtime_folder, runtime_root
 from stepwire.fabric.journal.disk import open_private, read_file, replace_file
+from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
+from stepwire.schemas.times import parse_time_limit
 from stepwire.schemas.wire import FileFormat
 from stepwire.srun.site import may_be_configured, real_command, without_own_job
 
@@ -40,13 +43,17 @@ _TRUSTED_SECONDS = 600.0
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 _ALSO_FAILED = {"OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
 _FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name"
+_DETAILS = "EndTime TimeLimit BatchFlag BatchHost Partition Account WorkDir STDOUT STDERR"
+_SEPARATOR = "\x1f"
+"""Names and paths may have any printable character."""
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
 
 
 class Queued(Struct, frozen=True, array_like=True, gc=False):
     id: int
     array: int
-    index: int | None
+    indexes: tuple[int, ...]
+    """The members of an array that have not started share one entry, under the array's id."""
     state: str
     """In our own words for it."""
     attempt: int
@@ -57,6 +64,17 @@ class Queued(Struct, frozen=True, array_like=True, gc=False):
     exit: Exit
     reason: str
     name: str
+    ended_seconds: int = 0
+    time_limit_seconds: float | None = None
+    nodes: str = ""
+    is_batch: bool = False
+    batch_host: str = ""
+    partition: str = ""
+    account: str = ""
+    work_dir: bytes = b""
+    stdout: bytes = b""
+    stderr: bytes = b""
+    """These two may have patterns such as %j."""
 
     @property
     def active(self) -> bool:
@@ -101,45 +119,92 @@ def run_real(name: str, *arguments: str) -> str:
             [path, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            env=environment | {"SLURM_TIME_FORMAT": "%s"},
+            env=environment | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},
             timeout=_ANSWER_SECONDS,
         )
     except subprocess.TimeoutExpired:
         raise StepwireError(f"{name} has not answered for {_ANSWER_SECONDS} s: try again later") from None
     if done.returncode:
         raise StepwireError(printable(done.stderr.strip().rpartition(b"\n")[2]) or f"{name} failed")
-    return done.stdout.decode(errors="replace")
+    return os.fsdecode(done.stdout)
 
 
-def _state(word: str) -> str:
+def state_in(word: str, reason: str) -> tuple[str, str]:
+    """Our word for one of Slurm's states, and a reason that keeps what that word does not say."""
+    reason = "" if reason == "None" else reason
     if word in _ENDED or word in ("RUNNING", "COMPLETING"):
-        return word
-    return "FAILED" if word in _ALSO_FAILED else "RUNNING" if word in ("SUSPENDED", "STOPPED") else "PENDING"
+        return word, reason
+    if word in _ALSO_FAILED:
+        return "FAILED", word.title().replace("_", "")
+    return "RUNNING" if word in ("SUSPENDED", "STOPPED") else "PENDING", reason
 
 
-def _number(text: str) -> int:
+def number_in(text: str) -> int:
     return int(text) if text.isdecimal() else 0
+
+
+def limit_in(text: str) -> float | None:
+    try:
+        return parse_time_limit(text)
+    except StepwireError:
+        return None  # such as NOT_SET
+
+
+def indexes_in(text: str) -> tuple[int, ...]:
+    """From 0,4-20:2%3."""
+    spans = re.findall(r"([0-9]+)(?:-([0-9]+)(?::([1-9][0-9]*))?)?", text.partition("%")[0])
+    return tuple(
+        index
+        for first, last, stride in spans
+        for index in range(int(first), min(int(last or first), limits.ARRAY_INDEX) + 1, int(stride or 1))
+    )
+
+
+def _entry(row: list[str], details: list[str]) -> Queued:
+    job, array, indexes, word, restarts, submitted, started, status, nodes, reason, name = row
+    state, reason = state_in(word, reason)
+    queued = Queued(
+        id=int(job),
+        array=number_in(array),
+        indexes=indexes_in(indexes),
+        state=state,
+        attempt=number_in(restarts),
+        submitted_seconds=number_in(submitted),
+        started_seconds=number_in(started) if nodes else 0,
+        exit=Exit(code=number_in(status) >> 8 & 0xFF, signal=number_in(status) & 0x7F),
+        reason=os.fsencode(reason).decode(errors="replace"),
+        name=os.fsencode(name).decode(errors="replace"),
+        nodes=nodes,
+    )
+    if len(details) != len(_DETAILS.split()):
+        return queued
+    ended, limit, batch, host, partition, account, folder, stdout, stderr = (
+        "" if each in ("N/A", "n/a", "(null)") else each for each in details
+    )
+    is_batch = number_in(batch) > 0
+    return replace(
+        queued,
+        ended_seconds=0 if queued.active else number_in(ended),
+        time_limit_seconds=limit_in(limit),
+        is_batch=is_batch,
+        batch_host=host,
+        partition=partition,
+        account=account,
+        work_dir=os.fsencode(folder),
+        stdout=os.fsencode(stdout) if is_batch else b"",
+        stderr=os.fsencode(stderr) if is_batch else b"",
+    )
 
 
 def _ask_for_jobs() -> dict[int, Queued]:
     fields = _FIELDS.split()
     columns = "|,".join(f"{field}:" for field in fields)
+    columns += "".join(f"{_SEPARATOR},{field}:" for field in _DETAILS.split())
     jobs = {}
-    for line in run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns).splitlines():
-        if len(row := line.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
-            job, array, index, state, restarts, submitted, started, status, nodes, reason, name = row
-            jobs[int(job)] = Queued(
-                int(job),
-                _number(array),
-                int(index) if index.isdecimal() else None,
-                _state(state),
-                _number(restarts),
-                _number(submitted),
-                _number(started) if nodes else 0,
-                Exit(code=_number(status) >> 8 & 0xFF, signal=_number(status) & 0x7F),
-                "" if reason == "None" else reason,
-                name,
-            )
+    for line in run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns).split("\n"):
+        head, *details = line.split(_SEPARATOR)
+        if len(row := head.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
+            jobs[int(row[0])] = _entry(row, details)
     return jobs
 
 
@@ -166,7 +231,7 @@ class _Shared(Generic[T]):
                 replace_file(self._path, self._format.dumps(value))
 
 
-_LISTING: FileFormat[Listing] = FileFormat("listing", 1, Listing)
+_LISTING: FileFormat[Listing] = FileFormat("listing", 2, Listing)
 _TURNS: FileFormat[_Turns] = FileFormat("turns", 1, _Turns)
 
 

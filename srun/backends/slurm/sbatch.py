@@ -20,10 +20,11 @@ from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.jobs import ArrayMember, Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.command import real_flag
+from stepwire.srun.backends.slurm.kept_facts import Facts, kept_facts
 from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
 from stepwire.srun.options.guard import guard_of, guard_variables
 from stepwire.srun.options.process import work_dir
@@ -219,16 +220,28 @@ def submit(
         user=user_name(),
         kind="sbatch",
         submitted_ns=submission.time_ns,
+        time_limit_seconds=options.time,
     )
-    _record(slurm_root(), StoredJob(job=record, token=submission.token))
+    if indexes := options.array.indexes:
+        count, lowest, highest = len(indexes), indexes[0], indexes[-1]
+        record.array = ArrayMember(job=job, index=lowest, count=count, lowest=lowest, highest=highest)
+    _record(slurm_root(), StoredJob(job=record, token=submission.token), indexes)
     return job
 
 
-def _record(root: str, stored: StoredJob) -> None:
+def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
     """A state folder that hangs must not keep the job's id from its owner."""
     import threading
 
-    thread = threading.Thread(target=lambda: records.record_submission(Home(root), stored), daemon=True)
+    def write() -> None:
+        home = Home(root)
+        records.record_submission(home, stored)
+        if indexes:
+            facts = kept_facts(home.root)
+            facts.add(stored.job.id, Facts({}, frozenset(indexes), int(time.time())))
+            facts.save(stored.job.id)
+
+    thread = threading.Thread(target=write, daemon=True)
     thread.start()
     thread.join(2)
 

@@ -1,18 +1,37 @@
 """How a job stands, from what its collectors have recorded and what Slurm has listed."""
 
 import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from stepwire.daemons.host.home import user_name
 from stepwire.daemons.slurm.reuse import predates
+from stepwire.schemas import hostlist
+from stepwire.schemas.errors import UsageError
 from stepwire.schemas.frames import Exit
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.ids import BATCH
+from stepwire.schemas.jobs import UNKNOWN, ArrayMember, Job, JobFacts, Share
+from stepwire.schemas.patterns import expand_path
+from stepwire.schemas.specs import FileRoute
 from stepwire.srun.backends.slurm.queue import Listing, Queued
 
 _SIGNALLED = "ended by Slurm"
 _CLOCK_SLACK_SECONDS = 2.0
 _FIRST_PAUSE_SECONDS = 1.0
 _UNDECIDED_SECONDS = 600.0
+_CANCEL_LINE = re.compile(
+    rb"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?(?:,.*)? \*\*\*"
+)
+_CAUSES = {
+    b"TIME LIMIT": ("TIMEOUT", "TimeLimit"),
+    b"NODE FAILURE": ("NODE_FAIL", "NodeDown"),
+    b"PREEMPTION": ("FAILED", "Preempted"),
+    b"JOB REQUEUE": (UNKNOWN, "it was requeued, and nothing is known of the next attempt"),
+}
+FORGOTTEN = "Slurm has forgotten it, and nothing recorded its end"
 
 
 def changed_at(job: Job) -> float:
@@ -22,6 +41,25 @@ def changed_at(job: Job) -> float:
 def _was_signalled(job: Job) -> bool:
     """Slurm's SIGTERM or SIGKILL can end a script without its collector noticing whose signal it was."""
     return job.reason == _SIGNALLED or (job.kind == "sbatch" and job.exit.shell_code in (137, 143))
+
+
+def _knows_better(queued: Queued, job: Job) -> bool:
+    """Such as that a script which failed had run out of memory."""
+    return job.kind == "sbatch" and queued.state != "COMPLETED" and queued.reason != "NonZeroExitCode"
+
+
+def needs_last_word(job: Job) -> bool:
+    """Its collector saw Slurm's signal, which is the same for a time limit and for scancel."""
+    return job.kind == "sbatch" and job.reason == _SIGNALLED and not job.active
+
+
+def by_last_word(job: Job, output: bytes) -> Job:
+    """From the line that Slurm writes to the output of a job that it ends."""
+    causes = _CANCEL_LINE.findall(output)
+    if not causes:
+        return replace(job, state=UNKNOWN)
+    state, reason = _CAUSES.get(causes[-1], ("CANCELLED", job.reason))
+    return replace(job, state=state, reason=reason)
 
 
 def is_undecided(job: Job, now: float) -> bool:
@@ -65,9 +103,51 @@ def is_forgotten(job: Job, listing: Listing) -> bool:
 
 
 def unrecorded(queued: Queued) -> Job:
-    return _updated(
-        Job(id=queued.id, name=queued.name, user=os.environ.get("USER", ""), kind="salloc"), queued
+    kind = "sbatch" if queued.is_batch else "salloc"
+    job = Job(id=queued.id, name=queued.name, user=user_name(), kind=kind)
+    return with_facts(_updated(job, queued), queued)
+
+
+def as_member(job: Job, array: int, index: int, indexes: Collection[int]) -> Job:
+    known = job.array
+    if known and known.count >= len(indexes):
+        return replace(job, array=replace(known, index=index))
+    member = ArrayMember(
+        job=array, index=index, count=len(indexes), lowest=min(indexes), highest=max(indexes)
     )
+    return replace(job, array=member)
+
+
+def with_facts(job: Job, queued: Queued) -> Job:
+    """What the job's own record has seen stays, apart from what can be changed while it runs."""
+    if queued.indexes and not (job.array and job.started_ns):
+        job = as_member(job, queued.array, queued.indexes[0], queued.indexes)
+    shares = job.shares
+    with suppress(UsageError):
+        if queued.nodes and (nodes := hostlist.expand(queued.nodes)) != job.nodes:
+            shares = tuple(Share(node, 0, 0) for node in nodes)
+    stdout = job.stdout or _output_path(job, queued, queued.stdout)
+    return replace(
+        job,
+        shares=shares if job.kind != "srun" or not job.shares else job.shares,
+        submitted_ns=job.submitted_ns or queued.submitted_seconds * 10**9,
+        ended_ns=job.ended_ns or (0 if job.active else queued.ended_seconds * 10**9),
+        time_limit_seconds=queued.time_limit_seconds or job.time_limit_seconds,
+        partition=queued.partition or job.partition,
+        account=queued.account or job.account,
+        work_dir=job.work_dir or queued.work_dir,
+        stdout=stdout,
+        stderr=job.stderr or _output_path(job, queued, queued.stderr) or stdout,
+    )
+
+
+def _output_path(job: Job, queued: Queued, pattern: bytes) -> bytes:
+    if not pattern or (job.array and not job.started_ns):
+        return b""  # a member that has not started has no id of its own yet
+    if job.array and pattern == os.path.join(queued.work_dir, b"slurm-%d.out" % job.id):
+        pattern = b"slurm-%A_%a.out"  # squeue names the default of a single job
+    route = FileRoute(pattern=pattern, base=queued.work_dir or b"/")
+    return expand_path(route, JobFacts.of(job), BATCH, node=queued.batch_host)
 
 
 def standing(job: Job, listing: Listing, now: float) -> Job | None:
@@ -80,7 +160,7 @@ def standing(job: Job, listing: Listing, now: float) -> Job | None:
         if queued:
             return job if queued.state == "PENDING" != job.state else _updated(job, queued)
         return None if is_forgotten(job, listing) or listing.failed else job
-    if _was_signalled(job) and queued and not queued.active:
+    if queued and not queued.active and (_was_signalled(job) or _knows_better(queued, job)):
         return _updated(job, queued)
     if (
         job.kind == "sbatch"

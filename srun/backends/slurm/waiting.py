@@ -40,20 +40,17 @@ def wait_for_job(catalog: SlurmCatalog, job: int, on_wait: Callable[[str], None]
             if not (found := _job_or_listed(catalog, member)).active:
                 return found
 
-    queue, members = shared_queue(), set()
-    ended = {job: await_end(job)}
-    array = ended[job].array
-    if array and array.job == job:
-        # The array's own id goes to the task that starts last. By then all the others have theirs.
-        since = ended[job].started_ns / 1e9
-        while queue.listing(since).tried < since:
-            pause()
-        members.update(_recorded_members(catalog, job))
-    members.update(_listed_members(job))
-    for member in sorted(members - {job}):
+    queue, ended = shared_queue(), await_end(job)
+    if not (ended.array and ended.array.job == job):
+        return ended
+    # The array's own id goes to the task that starts last. By then all the others have theirs.
+    since = ended.started_ns / 1e9
+    while queue.listing(since).tried < since:
+        pause()
+    for member in catalog.array_jobs(job, known=[job]):
         with suppress(NotFound):  # it has left no record, and Slurm has forgotten it
-            ended[member] = await_end(member)
-    return max(ended.values(), key=lambda each: (each.state != "COMPLETED", each.exit.severity))
+            await_end(member.id)
+    return max(catalog.array_members(job) or [ended], key=lambda each: each.severity)
 
 
 def slurm_agrees_on_end(job: int) -> bool:
@@ -79,16 +76,3 @@ def _job_or_listed(catalog: SlurmCatalog, job: int) -> Job:
         if queued := shared_queue().last_listing().jobs.get(job):
             return unrecorded(queued)
         raise
-
-
-def _listed_members(array: int) -> set[int]:
-    return {each.id for each in shared_queue().last_listing().jobs.values() if each.array == array}
-
-
-def _recorded_members(catalog: SlurmCatalog, array: int) -> set[int]:
-    members = set()
-    for job in catalog.job_ids():
-        with suppress(NotFound):
-            if job > array and (member := catalog.stored_job(job).job.array) and member.job == array:
-                members.add(job)
-    return members

@@ -1,0 +1,136 @@
+"""stepwire jobs"""
+
+import fnmatch
+import json
+import os
+import time
+from collections import defaultdict
+from datetime import datetime, timezone
+from typing import get_args
+
+import click
+
+from stepwire.schemas.errors import UsageError
+from stepwire.schemas.hostlist import compress
+from stepwire.schemas.jobs import UNKNOWN, Job, JobState
+from stepwire.schemas.parsing import quoted
+from stepwire.schemas.text import printable
+from stepwire.schemas.times import format_duration, format_moment
+from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.reading.arrays import as_one, indexes_text
+from stepwire.srun.reading.overview import all_jobs
+from stepwire.srun.reading.selection import parse_since
+from stepwire.srun.reading.targets import Target
+
+_HEADER = ("ID", "NAME", "STATE", "EXIT", "SUBMITTED", "ELAPSED", "NODES", "NOTE")
+_WIDEST_CELL = 40
+
+
+def _states(texts: tuple[str, ...]) -> set[str]:
+    states = {word.upper() for text in texts for word in text.split(",")}
+    for state in states.difference(get_args(JobState)):
+        raise UsageError(f"there is no state {quoted(state)}: choose among {', '.join(get_args(JobState))}")
+    return states
+
+
+def _by_state(members: list[Job]) -> dict[str, list[Job]]:
+    alike = defaultdict(list)
+    for member in members:
+        alike[member.state].append(member)
+    return alike
+
+
+def _has_exit(job: Job) -> bool:
+    return bool(job.started_ns) and not job.active and job.state != UNKNOWN
+
+
+def _time(time_ns: int) -> str | None:
+    moment = datetime.fromtimestamp(time_ns // 10**9, timezone.utc)
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if time_ns else None
+
+
+def _as_data(target: Target, members: list[Job]) -> dict[str, object]:
+    job = as_one(members)
+    paths = {"work_dir": job.work_dir, "stdout": job.stdout, "stderr": job.stderr}
+    return {
+        "id": job.array.job if job.array else job.id,
+        "name": job.name,
+        "state": job.state,
+        "reason": job.reason or None,
+        "backend": target.backend.name,
+        "exit_code": job.exit.code if _has_exit(job) else None,
+        "signal": job.exit.signal if _has_exit(job) else None,
+        "submitted": _time(job.submitted_ns),
+        "started": _time(job.started_ns),
+        "ended": _time(job.ended_ns),
+        "time_limit_seconds": job.time_limit_seconds,
+        "requeues": max(each.attempt for each in members),
+        "nodes": job.nodes,
+        **{name: os.fsdecode(path) or None for name, path in paths.items()},
+        "array": job.array and {state: indexes_text(alike) for state, alike in _by_state(members).items()},
+    }
+
+
+def _row(members: list[Job]) -> list[str]:
+    job = as_one(members)
+    name, note = str(job.id), "" if job.reason == "NonZeroExitCode" else job.reason
+    if job.array:
+        name = f"{job.array.job}_[{indexes_text(members)}]"
+        note = ", ".join(f"{len(alike)} {state.lower()}" for state, alike in _by_state(members).items())
+    ended_ns = time.time_ns() if job.active else job.ended_ns
+    return [
+        name,
+        job.name,
+        job.state,
+        f"{job.exit.code}:{job.exit.signal}" if _has_exit(job) else "-",
+        format_moment(job.submitted_ns, "-"),
+        format_duration((ended_ns - job.started_ns) / 1e9) if job.started_ns and ended_ns else "-",
+        compress(job.nodes) or "-",
+        note,
+    ]
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    def cell(text: str) -> str:
+        text = printable(text)
+        return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
+
+    table = [[*map(cell, row[:-1]), printable(row[-1])] for row in (list(_HEADER), *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip())
+
+
+@click.command()
+@click.option("--state", multiple=True, metavar="STATES", help="Only these, such as failed,timeout.")
+@click.option("--name", metavar="PATTERN", help="Only jobs with this name. * stands for any text.")
+@click.option("--since", metavar="WHEN", help="Only jobs that had not ended 7d ago, or by 2030-01-31.")
+@click.option("--until", metavar="WHEN", help="Only jobs that had been submitted by then.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each job or array.")
+@backend_option
+def jobs(
+    state: tuple[str, ...],
+    name: str | None,
+    since: str | None,
+    until: str | None,
+    as_json: bool,
+    backend: str | None,
+) -> None:
+    """List the jobs that are kept, queued or running, oldest first.
+
+    An array has one row, which is shown if any of its tasks is in a state that you ask for.
+    """
+    states, now_ns = _states(state), time.time_ns()
+    until_ns = None if until is None else parse_since(until, now_ns)
+    listed = [
+        (target, members)
+        for target, members in all_jobs(backend, 0 if since is None else parse_since(since, now_ns))
+        if not states or any(each.state in states for each in members)
+        if name is None or target.job.name == name or fnmatch.fnmatchcase(target.job.name, name)
+        if until_ns is None or target.job.submitted_ns <= until_ns
+    ]
+    if as_json:
+        for target, members in listed:
+            click.echo(json.dumps(_as_data(target, members)))
+    else:
+        _print_table([_row(members) for _, members in listed])
