@@ -27,7 +27,9 @@ _NO_FAILURE = ("COMPLETED", "CANCELLED", "REQUEUED")
 
 
 class _Watched:
-    def __init__(self, step: HostedStep) -> None:
+    def __init__(self, step: HostedStep, script: HostedStep | None) -> None:
+        self.script = script
+        """Of the step's job. It may end first."""
         kinds = {notice.kind for notice in step.state.notices}
         self.silence = Silence(step.spec.guard.hang_seconds, "evidence" in kinds)
         self.look: tuple[Look, Probe] | None = None
@@ -78,10 +80,10 @@ class Watchdog:
         )
 
     def _of(self, step: HostedStep) -> _Watched:
-        return self._watched.get(step) or self._watched.setdefault(step, _Watched(step))
-
-    def _script_of(self, step: HostedStep) -> HostedStep | None:
-        return self._host.steps.get(StepKey(step.key.job, BATCH, step.key.attempt))
+        if step not in self._watched:
+            script = self._host.steps.get(StepKey(step.key.job, BATCH, step.key.attempt))
+            self._watched[step] = _Watched(step, script)
+        return self._watched[step]
 
     def _watch_silence(self, step: HostedStep, watched: _Watched, seconds: float) -> None:
         live, sources = step.live, step.state.sources
@@ -109,7 +111,7 @@ class Watchdog:
         notice = Notice("hang" if hung else "evidence", text, now_ns, [], pack_evidence(evidence))
         self._host.collector.note(step.live, notice, now_ns)
         if hung:
-            action, script = step.spec.guard.on_hang, self._script_of(step)
+            action, script = step.spec.guard.on_hang, self._of(step).script
             whole_job = script is not None and script.spec.guard.on_hang == action
             self._send(step, "hang", action=action, whole_job=whole_job)
 
@@ -129,7 +131,7 @@ class Watchdog:
         if not watched.failure_told:
             watched.failure_told = True
             self._send(step, "failure")
-            if (script := self._script_of(step)) and not script.outcome:
+            if (script := watched.script) and not script.outcome:
                 self._of(script).failure_told = True  # it mostly fails because its step did
 
     def _search(self, step: HostedStep, watched: _Watched) -> None:
@@ -141,15 +143,16 @@ class Watchdog:
 
     def _ended(self, step: HostedStep) -> None:
         assert step.outcome
-        watched = self._watched.pop(step, None) or _Watched(step)
+        watched = self._of(step)
         watched.written = sum(stream.size for stream in step.state.streams.values())
         self._search(step, watched)
         if step.outcome.state not in _NO_FAILURE:
             self._tell_of_failure(step, watched)
         self._send(step, "end")
+        del self._watched[step]
 
     def _send(self, step: HostedStep, event: Event, **details: Any) -> None:
-        script, facts = self._script_of(step), step.stored.facts
+        script, facts = self._of(step).script, step.stored.facts
         hooks = {
             each.spec.guard.notify: Hook(
                 each.spec.guard.notify, each.spec.process.environment, each.spec.process.cwd

@@ -32,7 +32,7 @@ def dashboard(target: tuple[str, ...], attempt: int | None, backend: str | None)
     from stepwire.srun.dashboard.app import Dashboard
 
     if found and found.whole_array and found.job.array and found.job.array.count > 1:
-        app = Dashboard(found.backend, selected=found.job.array.job)
+        app = Dashboard(found.backend, array=found.job.array.job)
     elif found:
         app = Dashboard(found.backend, found.job.id, found.step, attempt)
     else:

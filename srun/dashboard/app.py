@@ -97,13 +97,15 @@ class Dashboard(App[None]):
         step: int | None = None,
         attempt: int | None = None,
         *,
-        selected: int | None = None,
+        array: int | None = None,
     ) -> None:
-        """Without a job it starts with the list of jobs, at the `selected` one."""
+        """Without a job it starts with the list of jobs, or of the tasks of an `array`."""
         super().__init__()
         self._backend = backend
         first = (
-            ListPage(self, backend, selected) if job is None else JobPage(self, backend, job, step, attempt)
+            ListPage(self, backend, None, array)
+            if job is None
+            else JobPage(self, backend, job, step, attempt)
         )
         self.canvas = Canvas(first)
 

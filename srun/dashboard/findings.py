@@ -80,6 +80,8 @@ class LiveFindings:
         # A batch script mostly fails because a step did.
         for journal, group in sorted(groups, key=lambda each: each[0].key.step == BATCH):
             scope = steps.member(journal.key, task_stream(group.example, STDOUT))
+            if group.state == "failed" and steps.repeats_an_exit(journal):
+                continue
             group = replace(group, failed_first=group is first[1] and not alone)
             if group.failed_first:
                 self.first_failure = scope
@@ -108,7 +110,7 @@ class LiveFindings:
                     ]
                     if not tasks:
                         continue
-                elif notice.kind == "disconnect" and journal.state.outcome:
+                elif notice.kind == "evidence" or (notice.kind == "disconnect" and journal.state.outcome):
                     continue
                 if notice.time_ns >= newest.get(notice.kind, (0,))[0]:
                     scope = self._steps.member(key, task_stream(tasks[0], STDOUT)) if tasks else None

@@ -5,7 +5,9 @@ import time
 from rich.style import Style
 from textual.strip import Strip
 
-from stepwire.schemas.ids import StepKey
+from stepwire.schemas.hostlist import compress
+from stepwire.schemas.ids import StepKey, task_of
+from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import age_text, printable
 from stepwire.srun.dashboard import theme
 from stepwire.srun.dashboard.drawing import Words, fit, spread, strip
@@ -42,14 +44,32 @@ def header(picture: Picture, width: int) -> Strip:
             theme.FAINT,
         ),
         (f"  attempt {picture.attempt}" if picture.attempt else "", theme.FAINT),
-        (f"  {picture.step_count} steps" if picture.step_count > 1 else "", theme.FAINT),
+        (f"  {len(picture.steps)} steps" if len(picture.steps) > 1 else "", theme.FAINT),
     )
     counts = [(picture.healths[health], health, *look) for health, look in theme.HEALTH.items()]
     flow = (f" {picture.total.flow} ", theme.FAINT)
     right = strip(*((f" {mark} {n} {health} ", style) for n, health, mark, style in counts if n), flow)
     if left.cell_length + right.cell_length > width:
         right = strip(*((f" {mark} {n}", style) for n, _, mark, style in counts if n), (" ", None), flow)
-    return spread(left, right, width)
+    if left.cell_length + right.cell_length > width:
+        right = right.crop(0, right.cell_length - len(flow[0]))
+    return spread(fit(left, max(0, width - right.cell_length)), right, width)
+
+
+def progress_row(words: list[str], remarks: list[str]) -> Strip:
+    return strip((f" {' · '.join(words)}", theme.STRONG), *((f"  {text}", theme.WARNING) for text in remarks))
+
+
+def mute_row(tiles: list[Tile]) -> Strip:
+    words: list[Words] = [(" no output:", theme.FAINT)]
+    for health, (mark, style) in theme.HEALTH.items():
+        own = [tile for tile in tiles if tile.health == health]
+        nodes = compress([tile.name for tile in own if tile.scope.stream is None])
+        tasks = {task_of(tile.scope.stream) for tile in own if tile.scope.stream is not None}
+        ranks = format_ranks(sorted(task for task in tasks if task is not None))
+        if own:
+            words.append((f"  {mark} {nodes or (f'task {ranks}' if ranks else 'files')} {health}", style))
+    return strip(*words)
 
 
 def finding_row(finding: Finding, more: int, width: int) -> Strip:

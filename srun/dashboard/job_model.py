@@ -1,13 +1,16 @@
 """The reading side of a job's page. It lives in the worker's thread, and publishes pictures."""
 
+import re
 import time
 from collections import Counter
 
 from msgspec import Struct
 from textual.strip import Strip
 
+from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.steps import Outcome, StepInfo
+from stepwire.srun.dashboard.bar_search import first_state_with
 from stepwire.srun.dashboard.escapes import plain
 from stepwire.srun.dashboard.findings import Finding, LiveFindings
 from stepwire.srun.dashboard.journal import FIRST, LAST, Place
@@ -63,11 +66,13 @@ class Picture(Struct, frozen=True):
     attempt: int
     step: tuple[StepInfo, Outcome | None] | None
     """If one step was asked for."""
-    step_count: int
+    steps: tuple[StepKey, ...]
     view: View
     total: Tile
     healths: Counter[str]
     tiles: list[Tile]
+    mute: list[Tile]
+    """Those without output, which share one row."""
     panes: dict[PaneScope, PanePicture]
     findings: list[Finding]
     activity: str
@@ -89,6 +94,7 @@ class JobModel:
         self._request: ViewRequest | None = None
         self._nodes: list[Tile] = []
         self._tiles: list[Tile] = []
+        self._mute: list[Tile] = []
         self._panes: dict[PaneScope, Pane] = {}
         self._shown: list[Pane] = []
         self._paused = False
@@ -135,7 +141,7 @@ class JobModel:
 
     def request(self, request: ViewRequest) -> None:
         before, self._request = self._request, request
-        if before is None or before.view != request.view:
+        if before is None or (before.view, before.selected) != (request.view, request.selected):
             self._list_tiles()
         self._arrange()
 
@@ -149,6 +155,13 @@ class JobModel:
             self._tiles = sorted(self._nodes, key=lambda tile: tile.urgency)
         else:
             self._tiles = self._nodes
+        self._mute = []
+        if view.kind in ("nodes", "tasks") and any(tile.size for tile in self._tiles):
+            selected, tiles = self._request and self._request.selected, self._tiles
+            self._tiles = []
+            for tile in tiles:
+                has_pane = tile.size or tile.health in ("failed", "lost") or tile.scope == selected
+                (self._tiles if has_pane else self._mute).append(tile)
 
     def _arrange(self) -> None:
         self._shown = []
@@ -160,7 +173,7 @@ class JobModel:
             cells = Grid.of_cells([tile.name for tile in self._tiles], request.width, request.height)
             boxes = {selected: Box(0, cells.rows, request.width, request.height - cells.rows)}
         else:
-            grid = Grid.of_panes(count, request.width, request.height)
+            grid = Grid.of_panes(count, request.width, request.height - bool(self._mute))
             boxes = {index: grid.box(index) for index in grid.page(selected, count)}
         for index, box in boxes.items():
             pane = self._pane(self._tiles[index].scope)
@@ -200,11 +213,12 @@ class JobModel:
             steps.job,
             steps.attempt,
             (only.state.info, only.state.outcome) if only else None,
-            len(steps.journals),
+            tuple(steps.journals),
             self._request.view,
             self._tiler.tile(PaneScope()),
             Counter(tile.health for tile in self._nodes),
             self._tiles,
+            self._mute,
             {
                 pane.scope: PanePicture(
                     [(row.place, row.strip) for row in pane.rows], pane.following, pane.busy and pane.awaited
@@ -278,5 +292,9 @@ class JobModel:
                         self._hit = Hit(query, line, member)
                         return
             yield
+        if start in (FIRST, LAST) and query is not ERRORS and not line_filter.filter:
+            if state := (yield from first_state_with(self._steps, scope, query, line_filter.stderr_only)):
+                self.say(f"a bar has drawn over it: {re.sub(r'[|][^|]*[|]', '|', state, count=1)}")
+                return
         which = "" if start in (FIRST, LAST) else "earlier " if backwards else "later "
         self.say(f"no {which}line has {query.text if query is ERRORS else repr(query.text)}")

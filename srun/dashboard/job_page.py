@@ -12,8 +12,10 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.dashboard import job_drawing, job_keys, theme
+from stepwire.srun.dashboard import job_drawing, job_keys, overlays, theme
 from stepwire.srun.dashboard.drawing import Sheet, spread, strip
+from stepwire.srun.dashboard.findings import Finding
+from stepwire.srun.dashboard.insight import Insight, InsightModel, InsightRequest
 from stepwire.srun.dashboard.job_model import Hit, JobModel, Picture, View, ViewRequest, index_of
 from stepwire.srun.dashboard.layout import Box, Grid, name_width
 from stepwire.srun.dashboard.page import Host
@@ -25,6 +27,7 @@ from stepwire.srun.dashboard.worker import Worker
 _MESSAGE_SECONDS = 6
 _PROMPT_CHARACTERS = 500
 _PAGES_BEFORE_OVERVIEW = 4
+_OVERLAY_ROWS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10}
 
 
 class _Level(Struct):
@@ -44,6 +47,9 @@ class JobPage:
         self._backend = backend
         self._job = job
         self._worker = Worker(lambda: JobModel(Steps(backend.catalog(), job, step, attempt)), host.news)
+        self._insights = Worker(lambda: InsightModel(backend), host.news)
+        self._insight_request = InsightRequest()
+        self._overlay_top = 0
         self._levels = [_Level(View("nodes"))]
         self._settled = False
         """The first view has been chosen."""
@@ -71,8 +77,10 @@ class JobPage:
             "o": partial(self._toggle, View("overview")),
             "m": partial(self._toggle, View("single")),
             "t": self._split,
-            "d": partial(setattr, self, "_overlay", "findings"),
-            "? f1": partial(setattr, self, "_overlay", "help"),
+            "d": partial(self._open, "findings"),
+            "x": partial(self._open, "stacks"),
+            "v": partial(self._open, "plot"),
+            "? f1": partial(self._open, "help"),
             "left h shift+tab": partial(self._move, -1),
             "right l tab": partial(self._move, 1),
             "up": partial(self._vertical, -1),
@@ -99,9 +107,11 @@ class JobPage:
 
     def start(self) -> None:
         self._worker.start()
+        self._insights.start()
 
     def stop(self) -> None:
         self._worker.stop(JobModel.close)
+        self._insights.stop()
 
     @property
     def _level(self) -> _Level:
@@ -149,6 +159,8 @@ class JobPage:
             step, self._question = self._question[1], None
             if key in ("y", "J"):
                 threading.Thread(target=self._cancel, args=(step if key == "y" else None,)).start()
+        elif self._overlay and key in _OVERLAY_ROWS:
+            self._overlay_top += _OVERLAY_ROWS[key]
         elif self._overlay and key != "q":
             self._overlay = ""
         elif action := self._actions.get(key):
@@ -161,7 +173,9 @@ class JobPage:
             self._prompt.text = (self._prompt.text + printable(text.partition("\n")[0]))[:_PROMPT_CHARACTERS]
 
     def wheel(self, x: int, y: int, rows: int) -> None:
-        if scope := next((scope for scope, box in self._boxes.items() if box.holds(x, y)), None):
+        if self._overlay:
+            self._overlay_top += rows
+        elif scope := next((scope for scope, box in self._boxes.items() if box.holds(x, y)), None):
             self._order(lambda model: model.scroll(scope, rows))
         else:
             self._vertical(1 if rows > 0 else -1)
@@ -175,6 +189,9 @@ class JobPage:
             prompt.text = prompt.text[:-1] if key == "backspace" else ""
         elif len(key) == 1 or key == "space":
             self.paste(" " if key == "space" else key)
+
+    def _open(self, overlay: str) -> None:
+        self._overlay, self._overlay_top = overlay, 0
 
     def _back(self) -> None:
         if self._query:
@@ -287,30 +304,29 @@ class JobPage:
     # Output
 
     def draw(self, sheet: Sheet) -> None:
-        if self._worker.crash:
-            raise self._worker.crash
+        if crash := self._worker.crash or self._insights.crash:
+            raise crash
         picture = self._picture
         self._boxes = {}
         if picture:
             sheet.add(job_drawing.header(picture, sheet.width), theme.BAR)
-            self._draw_findings(sheet, picture, 3 if sheet.height >= 36 else 2 if sheet.height >= 16 else 0)
+            insight = self._insight(picture)
+            if (words := insight.standing.words(picture.job.active)) and sheet.height >= 8:
+                sheet.add(
+                    job_drawing.progress_row(words, insight.remarks), theme.BAR, partial(self._open, "plot")
+                )
+            if not self._overlay:
+                self._draw_findings(
+                    sheet, picture, 3 if sheet.height >= 36 else 2 if sheet.height >= 16 else 0
+                )
         else:
             sheet.add(strip((" stepwire ", theme.BRAND), (f" job {self._job}", theme.STRONG)), theme.BAR)
         self._room = Box(0, len(sheet.rows), sheet.width, max(1, sheet.height - len(sheet.rows) - 2))
         if picture:
             self._react(picture)
         self._request()
-        if self._overlay == "help":
-            sheet.fill(1)
-            for keys, meaning in job_keys.HELP:
-                sheet.add(
-                    strip((f"{keys:>21}  ", theme.ACCENT), (meaning, None)), None, partial(self.press, "")
-                )
-        elif self._overlay and picture:
-            sheet.fill(1)
-            self._draw_findings(sheet, picture, sheet.height - 3)
-            if not picture.findings:
-                sheet.add(strip((" No task has failed, and none stands out by its silence.", theme.FAINT)))
+        if self._overlay:
+            self._draw_overlay(sheet, picture)
         elif picture and picture.tiles:
             (self._draw_overview if picture.view.kind == "overview" else self._draw_panes)(sheet, picture)
         elif picture:
@@ -331,7 +347,42 @@ class JobPage:
             if picture.hit and picture.hit.query == self._query:
                 self._go_to(picture.hit)
 
+    def _insight(self, picture: Picture) -> Insight:
+        request = InsightRequest(picture.steps, self._overlay, bool(picture.findings))
+        if request != self._insight_request:
+            self._insight_request = request
+            self._insights.order(lambda model: setattr(model, "request", request))
+        insight = self._insights.model.insight if self._insights.model else Insight()
+        return insight if insight.request.steps == picture.steps else Insight()
+
+    def _draw_overlay(self, sheet: Sheet, picture: Picture | None) -> None:
+        insight, height = self._insight(picture) if picture else Insight(), self._room.height
+        if self._overlay == "help":
+            rows = overlays.help_rows(job_keys.HELP)
+        elif insight.request.overlay != self._overlay:
+            rows = overlays.wrapped(self._insights.trouble or "looking…", theme.FAINT, sheet.width)
+        elif self._overlay == "plot":
+            rows = overlays.plot_rows(insight, sheet.width, height)
+        elif insight.findings is None:
+            rows = overlays.wrapped("Nothing has run yet.", theme.FAINT, sheet.width)
+        else:
+            draw = overlays.stack_rows if self._overlay == "stacks" else overlays.verdict_rows
+            rows = draw(insight.findings, sheet.width)
+        listed = picture.findings if picture and self._overlay == "findings" else []
+        clicks = {
+            len(rows) + n: partial(self._show, each.scope) for n, each in enumerate(listed) if each.scope
+        }
+        rows += [job_drawing.finding_row(each, 0, sheet.width) for each in listed]
+        top = self._overlay_top = max(0, min(self._overlay_top, len(rows) - height))
+        for index, row in enumerate(rows[top : top + height], top):
+            sheet.add(row, None, clicks.get(index, partial(self.press, "")))
+
     def _draw_findings(self, sheet: Sheet, picture: Picture, room: int) -> None:
+        findings = self._insight(picture).findings
+        if room and findings and findings.verdict.kind in overlays.ALARMS:
+            row = job_drawing.finding_row(Finding("failed", findings.verdict.summary), 0, sheet.width)
+            sheet.add(row, None, partial(self._open, "findings"))
+            room -= 1
         shown = picture.findings[: max(0, room)]
         for finding in shown:
             more = len(picture.findings) - len(shown) if finding is shown[-1] else 0
@@ -340,7 +391,7 @@ class JobPage:
 
     def _draw_panes(self, sheet: Sheet, picture: Picture) -> None:
         count, selected = len(picture.tiles), index_of(picture.tiles, self._level.selected)
-        grid = self._grid = Grid.of_panes(count, self._room.width, self._room.height)
+        grid = self._grid = Grid.of_panes(count, self._room.width, self._room.height - bool(picture.mute))
         page = grid.page(selected, count)
         for first in page[:: grid.columns]:
             top = len(sheet.rows)
@@ -350,6 +401,9 @@ class JobPage:
             ]
             for parts in zip(*columns, strict=True):
                 sheet.add(Strip.join(parts))
+        if picture.mute:
+            sheet.fill(self._room.y + self._room.height - 1)
+            sheet.add(job_drawing.mute_row(picture.mute), None, partial(self.press, "o"))
 
     def _pane(
         self, sheet: Sheet, picture: Picture, index: int, box: Box, top: int, marked: bool
@@ -388,6 +442,8 @@ class JobPage:
             )
         if self._question:
             return strip((f" {self._question[0]} ", theme.MATCH))
+        if self._overlay:
+            return strip((f" {self._overlay}  ↑↓ scroll, any other key goes back", theme.FAINT))
         if self._worker.trouble:
             return strip((f" {self._worker.trouble}", theme.BAD))
         if picture is None:

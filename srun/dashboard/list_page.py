@@ -1,129 +1,78 @@
-"""The jobs, newest first, and the steps of the selected one."""
+"""The list of jobs, with the steps and the last lines of the selected one."""
 
-import time
 from functools import partial
 
-from msgspec import Struct
 from textual.strip import Strip
 
-from stepwire.daemons.store.catalog import Catalog
-from stepwire.schemas.errors import Malformed, NotFound
-from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.text import age_text, printable, size_text
+from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.dashboard import theme
 from stepwire.srun.dashboard.drawing import Sheet, fit, strip
-from stepwire.srun.dashboard.journal import StepJournal
+from stepwire.srun.dashboard.list_model import (
+    ORDERS,
+    Item,
+    ListModel,
+    ListPicture,
+    ListRequest,
+    ListRow,
+    WholeArray,
+)
+from stepwire.srun.dashboard.overlays import help_rows
 from stepwire.srun.dashboard.page import Host
-from stepwire.srun.dashboard.tiles import exit_text
 from stepwire.srun.dashboard.worker import Worker
 
-_WIDTHS = (12, 20, 11, 9, 8, 11)
+_FILTER_CHARACTERS = 100
+_NAME_WIDTHS = (8, 28)
 _KEYS = [
     ("enter", "enter", "open"),
     ("tab", "tab", "jobs or steps"),
-    ("down", "↑↓", "select"),
+    ("/", "/", "filter"),
+    ("s", "s", "sort"),
+    ("?", "?", "keys"),
     ("q", "q", "quit"),
+]
+_HELP = [
+    ("up down, k j, click", "select"),
+    ("enter, second click", "open the job or step, or list an array's tasks"),
+    ("tab", "move between jobs and steps"),
+    ("/", "filter by words of the id, name, state or nodes"),
+    ("s", f"sort by {', '.join(ORDERS)}"),
+    ("esc", "drop the filter, or leave the array"),
+    ("q, ctrl+c", "quit; the jobs run on"),
 ]
 
 
-class _Wish(Struct, frozen=True):
-    job: int | None = None
-    """None stays with the newest."""
-    step: StepKey | None = None
-    job_rows: int = 1
-    step_rows: int = 1
+def _cells(row: ListRow) -> tuple[str, ...]:
+    return row.id, row.name, row.state, row.time, row.exit, str(len(row.nodes) or ""), row.last, row.detail
 
 
-class _Picture(Struct, frozen=True):
-    jobs: list[int]
-    steps: list[StepKey]
-    rows: dict[int | StepKey, Strip]
-    """Of those that are on the screen."""
-
-
-def _row(cells: tuple[str, ...], state: str = "") -> Strip:
-    styles = (theme.STRONG, None, theme.state_style(state), None, None, None) if state else [theme.FAINT] * 6
-    columns = zip(cells, styles, _WIDTHS, strict=False)
-    return Strip.join(
-        [
-            *(fit(strip((f" {printable(text)}", style)), width) for text, style, width in columns),
-            strip((f" {printable(cells[-1])}", theme.FAINT)),
-        ]
-    )
-
-
-def _duration(started_ns: int, ended_ns: int) -> str:
-    return age_text(((ended_ns or time.time_ns()) - started_ns) / 1e9) if started_ns else ""
-
-
-def _page(index: int, rows: int) -> slice:
-    return slice(index - index % rows, index - index % rows + rows)
-
-
-class _Listing:
-    busy = awaited = False
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.picture: _Picture | None = None
-        self.request = _Wish()
-        self._catalog = catalog
-        self._jobs: list[int] = []
-        self._journals: dict[StepKey, StepJournal] = {}
-
-    def poll(self) -> None:
-        self._jobs = self._catalog.job_ids()[::-1]
-
-    def work(self, until: float) -> None:
-        """All that it reads fits on the screen, so `publish` does it."""
-
-    def publish(self) -> None:
-        request, jobs = self.request, self._jobs
-        index = jobs.index(request.job) if request.job in jobs else 0
-        steps = self._catalog.steps(jobs[index]) if jobs else []
-        shown = steps[_page(steps.index(request.step) if request.step in steps else 0, request.step_rows)]
-        self._journals = {key: self._journals[key] for key in shown if key in self._journals}
-        rows: dict[int | StepKey, Strip] = {}
-        items: list[int | StepKey] = [*jobs[_page(index, request.job_rows)], *shown]
-        for item in items:
-            try:
-                rows[item] = self._job_row(item) if isinstance(item, int) else self._step_row(item)
-            except (NotFound, Malformed) as error:
-                rows[item] = strip((f" {printable(str(error))}", theme.FAINT))
-        self.picture = _Picture(jobs, steps, rows)
-
-    def _job_row(self, number: int) -> Strip:
-        job = self._catalog.job(number)
-        ago = f"{_duration(job.submitted_ns, 0)} ago"
-        times = _duration(job.started_ns, job.ended_ns), "" if job.active else exit_text(job.exit), ago
-        return _row((job.display_id, job.name, job.state, *times, compress(job.nodes)), job.state)
-
-    def _step_row(self, key: StepKey) -> Strip:
-        journal = self._journals[key] = self._journals.get(key) or StepJournal(self._catalog.reader(key))
-        journal.refresh()
-        state, outcome = journal.state, journal.state.outcome
-        word = outcome.state if outcome else "RUNNING"
-        cells = (
-            f"{key} #{key.attempt}" if key.attempt else str(key),
-            state.info.name,
-            word,
-            _duration(state.info.started_ns, outcome.ended_ns if outcome else 0),
-            exit_text(outcome.exit) if outcome else "",
-            size_text(sum(stream.size for stream in state.streams.values())),
-            compress(dict.fromkeys(source.node for source in state.sources if source.node)),
-        )
-        return _row(cells, word)
+def _table(rows: list[tuple[str, ...]], width: int) -> list[Strip]:
+    """Only the name and the last column are ever cut."""
+    rows = [tuple(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) + 1 for column in zip(*rows, strict=True)]
+    room = width - 1 - sum(widths[:1] + widths[2:-1])
+    widths[1] = max(_NAME_WIDTHS[0], min(widths[1], _NAME_WIDTHS[1], room))
+    lines = []
+    for row in rows:
+        styles = [theme.STRONG, None, theme.state_style(row[2]), None, None, None, None, theme.FAINT]
+        columns = zip(row, [theme.FAINT] * len(row) if row[2] == "STATE" else styles, widths, strict=True)
+        lines.append(Strip.join(fit(strip((f" {text}", style)), size) for text, style, size in columns))
+    return lines
 
 
 class ListPage:
-    def __init__(self, host: Host, backend: Backend, job: int | None) -> None:
+    def __init__(self, host: Host, backend: Backend, job: int | None, array: int | None = None) -> None:
         self._host = host
-        self._worker = Worker(lambda: _Listing(backend.catalog()), host.news)
-        self._job = job
+        self._worker = Worker(lambda: ListModel(backend.catalog()), host.news)
+        self._job: int | WholeArray | None = job
+        self._array = array
         self._step: StepKey | None = None
         """Set while the keys move among the steps."""
-        self._requested = _Wish()
+        self._filter = ""
+        self._order = next(iter(ORDERS))
+        self._typing = self._helping = False
+        self._requested = ListRequest()
 
     def start(self) -> None:
         self._worker.start()
@@ -132,10 +81,10 @@ class ListPage:
         self._worker.stop()
 
     @property
-    def _picture(self) -> _Picture:
-        return (self._worker.model and self._worker.model.picture) or _Picture([], [], {})
+    def _picture(self) -> ListPicture:
+        return (self._worker.model and self._worker.model.picture) or ListPicture()
 
-    def _selected(self) -> int | StepKey | None:
+    def _selected(self) -> Item | None:
         jobs = self._picture.jobs
         return self._step or (self._job if self._job in jobs else jobs[0] if jobs else None)
 
@@ -143,34 +92,61 @@ class ListPage:
         rows = self._requested.step_rows if self._step else self._requested.job_rows
         moves = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -rows, "pagedown": rows}
         moves |= {"home": -(2**62), "end": 2**62}
-        if key == "q":
+        if self._typing:
+            self._type(key)
+        elif key == "q":
             self._host.leave()
+        elif self._helping or key in ("?", "f1"):
+            self._helping = not self._helping
         elif key in moves:
             self._move(moves[key])
+        elif key in ("/", "f"):
+            self._typing, self._step = True, None
+        elif key == "s":
+            self._order = [*ORDERS, *ORDERS][[*ORDERS].index(self._order) + 1]
         elif key == "enter" and (selected := self._selected()) is not None:
             self._choose(selected)
         elif key in ("tab", "left", "escape") and self._step:
             self._step = None
+        elif key == "escape" and self._filter:
+            self._filter = ""
+        elif key == "escape" and self._array:
+            self._job, self._array = WholeArray(self._array), None
         elif key in ("tab", "right") and (steps := self._picture.steps) and steps[0].job == self._selected():
             self._choose(steps[0])
 
+    def _type(self, key: str) -> None:
+        self._typing = key not in ("enter", "escape")
+        if key in ("backspace", "ctrl+u", "escape"):
+            self._filter = self._filter[:-1] if key == "backspace" else ""
+        elif len(key) == 1 or key == "space":
+            self.paste(" " if key == "space" else key)
+
     def paste(self, text: str) -> None:
-        """There is nowhere to type."""
+        if self._typing:
+            self._filter = (self._filter + printable(text.partition("\n")[0]))[:_FILTER_CHARACTERS]
 
     def wheel(self, x: int, y: int, rows: int) -> None:
         self._move(1 if rows > 0 else -1)
 
     def _move(self, count: int) -> None:
-        items: list[int | StepKey] = [*self._picture.steps] if self._step else [*self._picture.jobs]
+        items: list[Item] = [*self._picture.steps] if self._step else [*self._picture.jobs]
         if (selected := self._selected()) is not None and selected in items:
             self._select(items[max(0, min(items.index(selected) + count, len(items) - 1))])
 
-    def _select(self, item: int | StepKey) -> None:
-        self._job, self._step = (item, None) if isinstance(item, int) else (item.job, item)
+    def _select(self, item: Item) -> None:
+        if not isinstance(item, StepKey):
+            self._job, self._step = item, None
+        elif not isinstance(selected := self._selected(), StepKey):
+            self._job, self._step = selected, item
+        else:
+            self._step = item
 
-    def _choose(self, item: int | StepKey) -> None:
+    def _choose(self, item: Item) -> None:
         if item != self._selected():
             self._select(item)
+        elif isinstance(item, WholeArray):
+            self._job, self._array = None, item.job
         elif isinstance(item, int):
             self._host.open_job(item, None, None)
         else:
@@ -179,29 +155,49 @@ class ListPage:
     def draw(self, sheet: Sheet) -> None:
         if self._worker.crash:
             raise self._worker.crash
-        room = max(2, sheet.height - 6)
-        request = _Wish(self._job, self._step, room - max(1, room // 3), max(1, room // 3))
+        picture, room = self._picture, max(3, sheet.height - 6)
+        job_rows = max(1, min(len(picture.jobs), room // 2))
+        step_rows = max(1, min(len(picture.steps), room // 5))
+        sizes = job_rows, step_rows, room - job_rows - step_rows, sheet.width
+        request = ListRequest(self._job, self._step, self._filter, self._order, self._array, *sizes)
         if request != self._requested:
             self._requested = request
-            self._worker.order(lambda listing: setattr(listing, "request", request))
-        picture, selected = self._picture, self._selected()
-        count = f"  {len(picture.jobs)} kept" if picture.jobs else ""
-        sheet.add(
-            strip((" stepwire ", theme.BRAND), (" jobs", theme.STRONG), (count, theme.FAINT)), theme.BAR
-        )
-        for kind, titles, end in (
-            (int, ("JOB", "NAME", "STATE", "TIME", "EXIT", "SUBMITTED", "NODES"), request.job_rows + 3),
-            (StepKey, ("STEP", "NAME", "STATE", "TIME", "EXIT", "OUTPUT", "NODES"), sheet.height - 2),
-        ):
-            if picture.jobs:
-                sheet.add(_row(titles))
-            elif kind is int and self._worker.model and self._worker.model.picture:
-                sheet.add(strip((" There is no job yet: start one with `stepwire srun`.", theme.FAINT)))
-            for item, row in picture.rows.items():
-                if isinstance(item, kind):
-                    mark = strip(("›" if item == selected else " ", theme.ACCENT))
-                    style = theme.CHOSEN if item == selected else None
-                    sheet.add(Strip.join([mark, row.crop(1)]), style, partial(self._choose, item))
-            sheet.fill(end)
-        sheet.add(strip((f" {self._worker.trouble}", theme.BAD)))
+            self._worker.order(lambda model: setattr(model, "request", request))
+        title = f" tasks of array {self._array}" if self._array else " jobs"
+        count = f"  {len(picture.jobs)}, by {self._order}" if picture.jobs else ""
+        sheet.add(strip((" stepwire ", theme.BRAND), (title, theme.STRONG), (count, theme.FAINT)), theme.BAR)
+        if self._helping:
+            for row in help_rows(_HELP):
+                sheet.add(row)
+        elif picture.jobs:
+            self._draw_tables(sheet, picture, request)
+        elif self._worker.model and self._worker.model.picture:
+            advice = (
+                "No job matches." if self._filter else "There is no job yet: start one with `stepwire srun`."
+            )
+            sheet.add(strip((f" {advice}", theme.FAINT)))
+        sheet.fill(sheet.height - 2)
+        if self._typing or (self._filter and not self._worker.trouble):
+            sheet.add(strip((" filter: ", theme.ACCENT), (self._filter + "█" * self._typing, theme.STRONG)))
+        else:
+            sheet.add(strip((f" {self._worker.trouble}", theme.BAD)))
         sheet.add_keys(_KEYS, self.press)
+
+    def _draw_tables(self, sheet: Sheet, picture: ListPicture, request: ListRequest) -> None:
+        jobs = [item for item in picture.rows if not isinstance(item, StepKey)]
+        steps = [item for item in picture.rows if isinstance(item, StepKey)]
+        items: list[Item | None] = [None, *jobs, None, *steps]
+        cells = [_cells(picture.rows[item]) for item in items if item is not None]
+        cells.insert(0, ("JOB", "NAME", "STATE", "TIME", "EXIT", "NODES", "SUBMITTED", ""))
+        cells.insert(len(jobs) + 1, ("STEP", "NAME", "STATE", "TIME", "EXIT", "NODES", "OUTPUT", ""))
+        for index, (item, row) in enumerate(zip(items, _table(cells, sheet.width), strict=True)):
+            if item is None:
+                sheet.fill(request.job_rows + 2 if index else 1)
+                sheet.add(row)
+            else:
+                chosen = item == self._selected()
+                row = Strip.join([strip(("›" if chosen else " ", theme.ACCENT)), row.crop(1)])
+                sheet.add(row, theme.CHOSEN if chosen else None, partial(self._choose, item))
+        sheet.add(strip(("─ last lines ".ljust(sheet.width, "─"), theme.FRAME)))
+        for row in picture.preview:
+            sheet.add(Strip.join([strip((" ", None)), row]))

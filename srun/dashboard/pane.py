@@ -1,5 +1,6 @@
 """The rows that one pane shows, and the reading that it takes to move them."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 
@@ -18,6 +19,7 @@ from stepwire.srun.dashboard.steps import PaneScope, Steps
 Work = Iterator[None]
 """Yields often, so that long reading can take turns and be dropped."""
 
+_BAR = re.compile(r"%\|([█-▏#0-9 ]+)\|")
 _WAITING_MOVES = 64
 
 
@@ -211,8 +213,9 @@ class Pane:
         label = self._steps.label(self.scope, line_run.step, line_run.stream)
         if len(label) > self._width // 2:
             label = "…" + label[-(self._width // 2) :]
-        head = Strip([Segment(f"{label} " if label else "", theme.label_style(label))])
+        head = Strip([Segment(f"{label}: " if label else "", theme.label_style(label))])
         room = max(2, self._width - head.cell_length)
+        text = _with_shorter_bar(text, room)
         if text.cell_length <= room:
             pieces = [text]
         elif self._line_filter.wrap or line_run.remark == "gap":
@@ -227,6 +230,18 @@ class Pane:
             Row((*line_run.place, number, index), Strip.join([indent if index else head, piece]), unfinished)
             for index, piece in enumerate(pieces)
         ]
+
+
+def _with_shorter_bar(text: Strip, room: int) -> Strip:
+    """The numbers behind a bar matter more than its length."""
+    excess = text.cell_length - room
+    if excess <= 0 or not (bar := _BAR.search(text.text)):
+        return text
+    drawn = bar[1]
+    size = max(0, len(drawn) - excess)
+    before, _, after = _split(text, [bar.start(1), len(drawn), len(text.text) - bar.end(1)])
+    shorter = "".join(drawn[index * len(drawn) // size] for index in range(size))
+    return Strip.join([before, Strip([Segment(shorter)]), after])
 
 
 def _split(text: Strip, lengths: list[int]) -> list[Strip]:

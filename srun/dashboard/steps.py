@@ -10,7 +10,7 @@ from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import END
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.hostlist import natural_key
-from stepwire.schemas.ids import STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
+from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
 from stepwire.schemas.text import printable
 from stepwire.srun.dashboard.journal import LineRun, Place, StepJournal
 
@@ -142,13 +142,22 @@ class Steps:
             return ""
         state, shares = self.journals[step].state, self.shares(scope)
         words = [printable(state.node_of(stream))] if scope.node is None and len(self.nodes) > 1 else []
-        if len(shares) > 1:
-            words.append(f".{step.step_name}")
+        if step.step == BATCH:
+            words += ["script"] if len(shares) > 1 else []
+        elif sum(share.journal.key.step != BATCH for share in shares) > 1:
+            words.append(f"step {step.step}")
         if is_file(stream):
             words.append(self._file_label(step, stream))
-        elif any(len(share.tasks) > 1 for share in shares):
-            words.append(f"{task_of(stream):{len(str(state.info.task_count - 1))}}")
+        elif any(share.journal.key == step and len(share.tasks) > 1 for share in shares):
+            words.append(f"task {task_of(stream):{len(str(state.info.task_count - 1))}}")
         return " ".join(words)
+
+    def repeats_an_exit(self, journal: StepJournal) -> bool:
+        """Whether it is a batch script that has only passed on how its last step failed."""
+        steps = [each.state for key, each in self.journals.items() if key.step != BATCH]
+        if journal.key.step != BATCH or not steps:
+            return False
+        return steps[-1].worst_exit().shell_code == journal.state.worst_exit().shell_code
 
     def line_runs(
         self,
@@ -164,7 +173,7 @@ class Steps:
         remarks: list[LineRun] = []
         for share in self.shares(scope):
             journal = share.journal
-            remarks += _remarks(share, scope)
+            remarks += _remarks(share, scope, self.repeats_an_exit(journal))
             if streams := {each for each in share.streams() if is_stderr(each) or not stderr_only}:
                 floor = floors.get(journal.key, 0) if floors else 0
                 sources.append(
@@ -180,7 +189,7 @@ def _place(line_run: LineRun) -> Place:
     return line_run.place
 
 
-def _remarks(share: PaneStreams, scope: PaneScope) -> Iterator[LineRun]:
+def _remarks(share: PaneStreams, scope: PaneScope, without_exits: bool) -> Iterator[LineRun]:
     """Failures, notices and cut streams, each at its moment."""
     journal, state = share.journal, share.journal.state
 
@@ -190,13 +199,13 @@ def _remarks(share: PaneStreams, scope: PaneScope) -> Iterator[LineRun]:
 
     for task in share.tasks:
         known = state.tasks[task]
-        if known.exit and known.exit.failed:
+        if known.exit and known.exit.failed and not without_exits:
             yield remark(known.exited_ns, (0, task), task, "failure", f"task {task}: {known.exit}")
         elif not known.exit and (reason := state.sources[known.source].lost or journal.abandoned):
             text = f"task {task}: output is cut here: {printable(reason)}"
             yield remark(state.last_heard_ns(task) or state.info.started_ns, (1, task), task, "failure", text)
     for notice in journal.notices:
         concerned = sorted(set(notice.tasks).intersection(share.tasks))
-        if concerned or (scope.node is None and not notice.tasks):
+        if notice.kind != "evidence" and (concerned or (scope.node is None and not notice.tasks)):
             first = concerned[0] if concerned else None
             yield remark(notice.time_ns, (2, len(notice.text)), first, "notice", printable(notice.text))

@@ -88,7 +88,8 @@ class Tiler:
         live = bool(healths & {"running", "silent", "starting"})
         now_ns = time.time_ns()
         health = min(healths, key=_URGENCY.index, default="starting")
-        if health == "running":
+        # Where one rank prints for all, the others are not silent.
+        if health == "running" and (heard_ns or not any(each.journal.state.streams for each in shares)):
             started_ns = max(share.journal.state.info.started_ns for share in shares)
             if now_ns - max(heard_ns, started_ns) > _LONG_SILENCE_SECONDS * 1e9:
                 health = "silent"

@@ -3,6 +3,7 @@ import os
 import random
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -97,13 +98,15 @@ def test_following_pausing_searching_and_saving(tmp_path, monkeypatch):
             await seat.see("ValueError: early", "zoom", after="e", without=["t0 row"])
             await seat.see("stderr only", "ValueError", after="escape end 2", without=["t1 row"])
             await seat.see("t1 row 5.", after="2 f space 5 . enter", without=["ValueError", "row 6."])
-            await seat.see("n1 0 t0 row 5.", "n4 3 t3 row 5.", after="m")
+            await seat.see("n1 task 0: t0 row 5.", "n4 task 3: t3 row 5.", after="m")
             await seat.see("saved", after="s")
             (saved,) = tmp_path.glob("*.log")
-            assert saved.read_text() == "".join(f"n{task + 1} {task}: t{task} row 5.\n" for task in range(4))
+            assert saved.read_text() == "".join(
+                f"n{task + 1} task {task}: t{task} row 5.\n" for task in range(4)
+            )
             for size in ((1, 1), (10, 4), (80, 24)):
                 await seat.pilot.resize_terminal(*size)
-            await seat.see("n4 3 t3 row 5.", "q quit")
+            await seat.see("n4 task 3: t3 row 5.", "q quit")
 
     asyncio.run(use())
 
@@ -145,10 +148,10 @@ def test_a_job_of_many_steps_is_picked_survives_a_restart_and_is_cancelled(insid
     async def use():
         async with seated(LocalBackend()) as seat:
             await seat.see("pair", ".batch", "1.1 ")
-            await seat.see("step 0 here", "step 1 here", "side.log aside", after="enter")
+            await seat.see("step 0 here", "step 1 here", "side.log: aside", after="enter")
             os.kill(inside.pids("controller")[0], signal.SIGKILL)
             inside.touch("go")
-            await seat.see("went on", "side.log aside", after="right enter", without=["n1 "])
+            await seat.see("went on", "side.log: aside", after="right enter", without=["n1 "])
             await seat.see("side.log ● running", "task 0 of ", after="t")
             await seat.see("Cancel step", after="c")
             await seat.see("running", after="n", without=["Cancel step"])
@@ -199,5 +202,43 @@ def test_damage_and_a_missing_end_are_shown(tmp_path):
         async with seated(stage.backend, 1) as seat:
             await seat.see("before", "gap of 7 bytes after byte 7: the journal is damaged", "after")
             await seat.see("n1 ! lost", "cut here: the journal has no end record", without=["SPOILT"])
+
+    asyncio.run(use())
+
+
+def test_one_printing_rank_gets_the_room_a_header_and_a_plot(tmp_path):
+    stage = Stage(tmp_path, 4)
+    for step in range(1, 41):
+        bar = f"\rtrain: {step}%|{'█' * step:100}| {step}/100 [00:10<00:15, 4.00it/s, loss={1 / step:.3f}]"
+        stage.write(0, bar.encode(), 1)
+
+    async def use():
+        async with seated(stage.backend, 1, size=(80, 24)) as seat:
+            await seat.see("step 40/100 · loss 0.025 · 4 it/s · 15s left", "loss=0.025]", "● n[2-4] running")
+            await seat.see("drawn over", "8/100", after="/ = 0 . 1 2 5 enter")
+            await seat.see("0.025 ┤", " rate", after="v")
+
+    asyncio.run(use())
+
+
+def test_the_verdict_the_stacks_and_the_list(inside):
+    inside.run("sbatch", "--wait", "-a1-3", "-Jsweep", "--wrap", "exit $SLURM_ARRAY_TASK_ID", check=False)
+    inside.run("srun", "-N2", "-Jbroken-" + "x" * 60, "sh", "-c", "echo last words; exit 137", check=False)
+    stuck = "import time\ndef read_shard(): print('reading'); time.sleep(600)\nread_shard()"
+    inside.run("srun", "--detach", "-Jzombie", sys.executable, "-c", stuck)
+
+    async def use():
+        async with seated(LocalBackend(), size=(80, 24)) as seat:
+            await seat.see("1001_*", "exit 3 ", "exit 137 2 ", " reading", without=["1001_2"])
+            await seat.see("by state", after="s")
+            await seat.see("filter by words", after="?")
+            await seat.see("1001_*", after="? / s w e e enter", without=["zombie"])
+            await seat.see("1001_1 ", "1001_3 ", after="enter")
+            await seat.see("zombie", "1001_*", after="escape escape")
+            await seat.see("last words", after="/ b r o k enter", without=["zombie"])
+            await seat.see("zombie", " reading", after="escape / z o enter", without=["broken"])
+            await seat.see("n1 ● running", after="enter")
+            await seat.see("read_shard (<string>:2)", after="x")
+            await seat.see("task 0 on n1: sleeping", "│ reading", after="escape d")
 
     asyncio.run(use())
