@@ -37,3 +37,7 @@ def environment(env: Mapping[str, str] | None) -> dict[str, str]:
 
 def signal_number(signal: int | str) -> int:
     return parse_signal(str(int(signal)) if isinstance(signal, int) else str(signal))
+
+
+def backend_keyword(options: Mapping[str, object]) -> str | None:
+    return None if options.get("backend") is None else word("backend", options["backend"])

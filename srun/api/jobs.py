@@ -176,7 +176,8 @@ def submit(
         text, script = os.fsencode(script), "script"
     elif isinstance(script, str) and "\n" in script and not os.path.exists(script):
         raise UsageError("the text of a script must start with #!, such as #!/bin/sh, on its first line")
-    argv = keywords_to_argv("sbatch", {**options, "script": script})
+    foreign = choose_backend(arguments.backend_keyword(options)).passes_unknown_options
+    argv = keywords_to_argv("sbatch", {**options, "script": script}, foreign=foreign)
     job, parsed = submit_arguments(argv, arguments.environment(env), text=text, notify=arguments.notify)
     assert job  # no keyword asks for --help
     if parsed.wait:

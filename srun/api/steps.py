@@ -11,13 +11,13 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import Unreachable, UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import AwaitFiles, Done
-from stepwire.srun.api.arguments import Text, environment, notify, signal_number, word
+from stepwire.srun.api.arguments import Text, backend_keyword, environment, notify, signal_number, word
 from stepwire.srun.api.types import Outcome, RunOptions
 from stepwire.srun.api.waiting import deadline_check
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import choose_backend, placement_notice
 from stepwire.srun.console.wiring import plan_streams
-from stepwire.srun.options import backend_flag, keywords_to_argv, parse_command_line
+from stepwire.srun.options import keywords_to_argv, parse_command_line
 from stepwire.srun.options.invocation import current_directory
 from stepwire.srun.reading.events import Gap, Line
 from stepwire.srun.reading.output import LogOptions, Logs, logs
@@ -113,9 +113,10 @@ def run(
     """
     if isinstance(command, str | bytes) or not isinstance(command, Sequence) or not command:
         raise UsageError('the command must be a list of words, such as ["sh", "-c", "echo hello"]')
-    argv = [*keywords_to_argv("srun", options), "--", *(word("a command word", each) for each in command)]
+    backend = choose_backend(backend_keyword(options))
+    flags = keywords_to_argv("srun", options, foreign=backend.passes_unknown_options)
+    argv = [*flags, "--", *(word("a command word", each) for each in command)]
     environ, cwd = environment(env), current_directory()
-    backend = choose_backend(backend_flag("srun", argv))
     parsed = parse_command_line("srun", argv, environ, foreign=backend.name == "slurm")
     if parsed.pty:
         raise UsageError("pty needs a terminal to attach: use `stepwire srun --pty`")

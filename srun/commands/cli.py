@@ -12,6 +12,7 @@ _OWN = {
     "down": "lifecycle",
     "status": "status",
     "env": "env",
+    "jobs": "jobs",
     "logs": "logs",
     "forward": "forward",
     "dashboard": "dashboard",

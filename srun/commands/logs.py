@@ -3,17 +3,26 @@
 import os
 
 import click
+from msgspec.structs import replace
 
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
 from stepwire.srun.reading.following import Following
-from stepwire.srun.reading.selection import select
-from stepwire.srun.reading.targets import resolve
+from stepwire.srun.reading.selection import Selection, select
+from stepwire.srun.reading.targets import Attempt, Target, resolve
 from stepwire.srun.views.completion import complete_target
 from stepwire.srun.views.labelling import Style
 from stepwire.srun.views.printing import print_frames
+
+_LINES = click.IntRange(0, 10_000)
+
+
+def _attempt(context: click.Context, option: click.Parameter, text: str | None) -> Attempt:
+    if text is None:
+        return None
+    return "all" if text == "all" else int(click.IntRange(min=0).convert(text, option, context))
 
 
 @click.command()
@@ -27,8 +36,12 @@ from stepwire.srun.views.printing import print_frames
 )
 @click.option("--node", multiple=True, metavar="NODES", help="Only these nodes, such as n[1-4].")
 @click.option("--stream", multiple=True, metavar="STREAMS", help="Only these of stdout, stderr and file.")
-@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Of a requeued job; 0 is the first.")
+@click.option("--attempt", metavar="N|all", callback=_attempt, help="Of a requeued job; 0 is the first.")
+@click.option("--all", "every_job", is_flag=True, help="Of all jobs, oldest first. Try --since 7d --grep X.")
 @click.option("--grep", metavar="REGEX", help="Only lines that match. (?i) in front ignores case.")
+@click.option("-A", "--after-context", "after", type=_LINES, metavar="N", help="And N lines after a match.")
+@click.option("-B", "--before-context", "before", type=_LINES, metavar="N", help="And N lines before it.")
+@click.option("-C", "--context", "around", type=_LINES, metavar="N", help="Both. They count within a stream.")
 @click.option(
     "-l",
     "--label/--no-label",
@@ -60,8 +73,12 @@ def logs(
     rank: tuple[str, ...],
     node: tuple[str, ...],
     stream: tuple[str, ...],
-    attempt: int | None,
+    attempt: Attempt,
+    every_job: bool,
     grep: str | None,
+    after: int | None,
+    before: int | None,
+    around: int | None,
     label: bool | None,
     label_format: str | None,
     timestamps: bool,
@@ -88,6 +105,15 @@ def logs(
         raise UsageError("--fold and --json cannot be combined: choose one")
     if cursor is not None and not as_json:
         raise UsageError("--cursor goes on with the output of --json: add --json")
+    with_context = (after, before, around) != (None, None, None)
+    if with_context and (grep is None or fold or as_json or clean):
+        raise UsageError("-A, -B and -C need --grep, and do not go with --fold, --json or --clean")
+    if every_job and (
+        target or follow or fold or errors or cursor is not None or attempt not in (None, "all")
+    ):
+        raise UsageError(
+            "--all reads all jobs: give no job, --follow, --fold, --errors, --cursor or --attempt"
+        )
     selection = select(
         task=task or None,
         rank=rank or None,
@@ -101,36 +127,55 @@ def logs(
     if clean and (fold or as_json):
         raise UsageError("--clean cannot be combined with --fold or --json: choose one")
     if clean is None:
-        clean = os.isatty(1) and (tail is not None or grep is not None) and not (fold or as_json)
+        clean = (
+            os.isatty(1) and (tail is not None or grep is not None) and not (fold or as_json or with_context)
+        )
     style = Style(
-        label=label,
+        label=True if every_job and label is None and not label_format else label,
+        among_jobs=every_job,
         label_format=label_format and parse_label_format(label_format),
         timestamps=timestamps,
         colour=color,
         clean=clean,
         errors_on_stdout=by_line or bool(stream),
     )
+
+    def show(found: Target, selection: Selection) -> None:
+        if errors:
+            from stepwire.srun.views.errors import print_errors
+
+            print_errors(found, selection)
+            return
+        if clean or not by_line:
+            print_frames(Following(found, selection, follow=follow), style)
+            return
+        from stepwire.srun.reading.output import Reading
+        from stepwire.srun.views import listing
+
+        if with_context and selection.pattern:
+            from stepwire.srun.views.context import Context
+
+            lines = [(around or 0) if each is None else each for each in (before, after)]
+            reading = Reading(found, replace(selection, pattern=None), follow=follow, cursors=False)
+            listing.print_with_context(reading, style, Context(selection.pattern, *lines))
+            return
+        reading = Reading(found, selection, follow=follow, cursor=cursor, cursors=as_json)
+        if as_json:
+            listing.print_json(reading)
+        elif fold:
+            listing.print_folded(reading, style, fold_similar)
+        else:
+            listing.print_lines(reading, style)
+
+    if every_job:
+        from stepwire.srun.reading.overview import read_all_jobs
+
+        read_all_jobs(backend, selection, show)
+        return
     found = resolve(target, backend, attempt=attempt, to_come=follow)
     if found.job.state == "PENDING" and not (found.whole_array or as_json):
         reason = printable(found.current().reason)
         click.echo(
             f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
         )
-    if errors:
-        from stepwire.srun.views.errors import print_errors
-
-        print_errors(found, selection)
-        return
-    if clean or not by_line:
-        print_frames(Following(found, selection, follow=follow), style)
-        return
-    from stepwire.srun.reading.output import Reading
-    from stepwire.srun.views import listing
-
-    reading = Reading(found, selection, follow=follow, cursor=cursor, cursors=as_json)
-    if as_json:
-        listing.print_json(reading)
-    elif fold:
-        listing.print_folded(reading, style, fold_similar)
-    else:
-        listing.print_lines(reading, style)
+    show(found, selection)

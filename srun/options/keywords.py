@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from stepwire.schemas.errors import UnknownOption, UsageError
 from stepwire.schemas.parsing import quoted
@@ -10,7 +10,8 @@ from stepwire.schemas.times import format_elapsed, parse_time_limit
 from stepwire.srun.options import values
 from stepwire.srun.options.parse import parse_value
 from stepwire.srun.options.scanner import suggestion
-from stepwire.srun.options.table import Option, options_of
+from stepwire.srun.options.site_options import is_site_option
+from stepwire.srun.options.table import Option, options_of, site_option
 
 _SWITCHES = (values.parse_switch, values.parse_negated_switch)
 _FRACTIONS = (values.parse_seconds, values.parse_duration)
@@ -23,11 +24,19 @@ _NEVER_NUMBERS = (
     values.parse_name,
     os.fsencode,
 )
+_MOMENTS = ("--begin", "--deadline")
 _LISTS = ("nodelist", "exclude", "array", "dependency", "partition", "export", "gres", "container-mounts")
 
 
-def keywords_to_argv(command: str, keywords: Mapping[str, object]) -> list[str]:
-    """None means not given. sbatch's `script` and `script_args` come last, after --."""
+def keywords_to_argv(command: str, keywords: Mapping[str, object], *, foreign: bool = False) -> list[str]:
+    """None means not given. sbatch's `script` and `script_args` come last, after --.
+
+    With `foreign`, a real Slurm judges the options that are not ours.
+    """
+    keywords = dict(keywords)
+    if not isinstance(extra := keywords.pop("extra_options", None) or {}, Mapping):
+        raise _wrong_type("extra_options", extra, "a mapping of names to values")
+    keywords |= {str(name).lstrip("-").replace("-", "_"): value for name, value in extra.items()}
     known = {
         name.replace("-", "_"): option
         for option in options_of(command)
@@ -40,6 +49,10 @@ def keywords_to_argv(command: str, keywords: Mapping[str, object]) -> list[str]:
     for name, value in keywords.items():
         if name in operands:
             continue
+        flag = "--" + name.replace("_", "-")
+        if name not in known and foreign and is_site_option(command, flag):
+            argv += _words(site_option(flag), name, value, foreign) if value is not None else []
+            continue
         if name not in known:
             raise UnknownOption(
                 f"{command} has no option {quoted(name)}{suggestion(name, [*known, *operands])}"
@@ -49,15 +62,17 @@ def keywords_to_argv(command: str, keywords: Mapping[str, object]) -> list[str]:
         option = known[name]
         if seen.setdefault(option.flag, name) != name:
             raise UsageError(f"{seen[option.flag]} and {name} are the same option; give one of them")
-        argv += _words(option, name, value)
+        argv += _words(option, name, value, foreign)
     return argv + _script_words(keywords.get("script"), keywords.get("script_args"))
 
 
-def _words(option: Option, name: str, value: object) -> list[str]:
+def _words(option: Option, name: str, value: object, foreign: bool) -> list[str]:
+    checked = option.output or not foreign
     if isinstance(value, bool) and option.takes != "value":
         if not value:
             return ["--no-requeue"] if option.flag == "--requeue" else []
-        parse_value(option, "", name)
+        if checked:
+            parse_value(option, "", name)
         return [option.flag]
     if option.parse in _SWITCHES:
         raise _wrong_type(name, value, "True or False")
@@ -73,7 +88,7 @@ def _words(option: Option, name: str, value: object) -> list[str]:
         texts = [",".join(_condition(option, name, kind, jobs) for kind, jobs in value.items())]
     else:
         texts = [_text(option, name, value)]
-    for text in texts:
+    for text in texts if checked else ():
         parse_value(option, text, name)
     return [f"{option.flag}={text}" for text in texts]
 
@@ -103,6 +118,10 @@ def _assignments(name: str, value: object) -> list[str]:
 
 
 def _text(option: Option, name: str, value: object) -> str:
+    if option.flag in _MOMENTS and isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%dT%H:%M:%S")
+    if option.flag in _MOMENTS and isinstance(value, timedelta):
+        return f"now+{max(0, round(value.total_seconds()))}"
     if isinstance(value, timedelta) and (option.parse is parse_time_limit or option.parse in _SECONDS):
         if value <= timedelta(0):
             raise UsageError(f"{name} must be a time above zero; pass None for no limit")

@@ -46,3 +46,10 @@ def takes_next_word(command: str, word: str) -> bool:
     options = _site_options(path)
     completions = [takes for name, takes in options.items() if name.startswith(word)]
     return options.get(word, completions == [True])
+
+
+def is_site_option(command: str, flag: str) -> bool:
+    from stepwire.srun.site import may_be_configured, real_command
+
+    path = real_command(command) if may_be_configured() else None
+    return path is not None and flag in _site_options(path)

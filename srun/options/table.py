@@ -158,7 +158,7 @@ TABLE = (
     _option("job-name|J=NAME", "name of the job or step", values.parse_name,
             variables="SLURM_JOB_NAME SBATCH_JOB_NAME", keywords="name"),
     _option("chdir|D|workdir=DIR", "working directory", values.parse_path, variables="SLURM_WORKING_DIR",
-            keywords="working_directory"),
+            keywords="working_directory work_dir"),
     _option("export=LIST", "variables to pass on: ALL, NONE, or NAME[=VALUE],...", os.fsencode, of=RUNNERS,
             variables="SLURM_EXPORT_ENV SRUN_EXPORT_ENV SBATCH_EXPORT"),
     _option("set-env=NAME=VALUE", "set one variable to any text; may be repeated", values.parse_assignment,
@@ -253,6 +253,11 @@ TABLE = (
     *_all("refuse", "kill-command|K[=V] no-shell", SALLOC),
 )
 # fmt: on
+
+
+def site_option(flag: str) -> Option:
+    """One that only the real Slurm knows."""
+    return _option(f"{flag.removeprefix('--')}[=V]", treatment="refuse")
 
 
 def options_of(command: str) -> list[Option]:
