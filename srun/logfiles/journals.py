@@ -6,7 +6,7 @@ times, so each run of lines gets the file's last change plus a nanosecond, which
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -27,6 +27,7 @@ _END_BYTES = 16 * limits.MIB
 _LEAST_END_BYTES = 256 * limits.KIB
 _TAIL_BYTES = (_LEAST_END_BYTES, 2 * limits.MIB, _END_BYTES, 64 * limits.MIB)
 _ROUND_BYTES = 512 * limits.KIB
+_KEPT_TROUBLES = 8
 _FRAMES_PER_RECORD = 256
 
 _Run = tuple[MemoryJournal, int, bytes]
@@ -63,6 +64,7 @@ class FileJournals:
         """
         self.inputs = [each for log in logs for each in log]
         self.finished = False
+        self.troubles: list[str] = []
         self._job, self._attempt = job, attempt
         self._files = logs
         self._end_bytes = max(_LEAST_END_BYTES, _END_BYTES // (siblings * len(self.inputs)))
@@ -120,6 +122,16 @@ class FileJournals:
         if key not in self.steps():
             raise NotFound(f"{self.inputs[0].name} has no lines of step {key.step_name}")
         return _Reader(self._journals[key], key, self._reach)
+
+    def add_tasks(self, nodes: Mapping[int, str]) -> StepKey:
+        """Tasks that were seen running. Returns their step."""
+        with self._lock:
+            self.steps()
+            journal = self._logs[0].labelled
+            for task, node in nodes.items():
+                journal.place(task, node)
+            self._append(journal, [])
+            return journal.state.info.key
 
     def is_unlabelled(self, key: StepKey) -> bool:
         return key == self._unlabelled.state.info.key
@@ -183,7 +195,8 @@ class FileJournals:
             if ended and not each.found:
                 each.troubles.append(f"{each.name} cannot be read on this host, or has been removed")
             while each.troubles:
-                self._append(self._noticed(), [Notice("files", each.troubles.pop(0), self._time_ns)])
+                self.troubles = [*self.troubles[-_KEPT_TROUBLES:], each.troubles.pop(0)]
+                self._append(self._noticed(), [Notice("files", self.troubles[-1], self._time_ns)])
         for journal in self._journals.values():
             if texts or not journal.end:
                 self._append(journal, [])

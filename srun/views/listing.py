@@ -77,7 +77,8 @@ def print_with_context(reading: Reading, style: Style, context: Context) -> None
         for event in output.events(reading):
             if isinstance(event, Line):
                 state, stream = reading.current_stream(event)
-                line = labeller(state, stream, event.time_ns) + event.data.removesuffix(b"\n") + b"\n"
+                worker = LAUNCHER if event.rank is None else event.rank
+                line = labeller(state, stream, event.time_ns, worker) + event.data.removesuffix(b"\n") + b"\n"
                 for shown in context.feed((event.step, stream), event.text, line):
                     output.write(shown)
             elif isinstance(event, Gap | Notice):

@@ -1,0 +1,48 @@
+"""Looking at the processes of a running job that Stepwire did not start."""
+
+import os
+import subprocess
+from collections import defaultdict
+from contextlib import suppress
+
+import msgspec
+
+from stepwire.daemons.slurm.link import bootstrap, node_python
+from stepwire.daemons.slurm.visitor import Visit
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.status import TaskProbe
+from stepwire.schemas.text import printable
+from stepwire.srun.backends.slurm.helper_step import TAKES_NOTHING, without_step_settings
+from stepwire.srun.site import require_real, without_own_job
+
+_START_SECONDS = 10
+_ANSWER_SECONDS = 45
+
+
+def visit(job: Job) -> list[tuple[str, TaskProbe]]:
+    """The tasks of the job's largest step, each with its node. It takes a step number from the job."""
+    count = len(job.nodes)
+    place = [f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+    manner = ["--job-name=stepwire", "--chdir=/", "--time=1", f"--immediate={_START_SECONDS}"]
+    program = [node_python(), "-E", "-c", bootstrap("stepwire.daemons.slurm.visitor")]
+    try:
+        done = subprocess.run(
+            [require_real("srun"), *place, *TAKES_NOTHING, *manner, "--kill-on-bad-exit=0", *program],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=without_step_settings(without_own_job(os.environ)),
+            timeout=_ANSWER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise StepwireError(f"the job's nodes have not answered within {_ANSWER_SECONDS} s") from None
+    steps: dict[int, list[tuple[str, TaskProbe]]] = defaultdict(list)
+    for line in done.stdout.splitlines():
+        with suppress(msgspec.MsgspecError):  # a task prolog may print too
+            found = msgspec.json.decode(line, type=Visit)
+            for step, probes in found.steps.items():
+                steps[step] += [(found.node, probe) for probe in probes]
+    if not steps:
+        said = printable(done.stderr.strip().rpartition(b"\n")[2]) if done.returncode else ""
+        raise StepwireError(said or "the job runs no step now")
+    return steps[max(steps, key=lambda step: (len(steps[step]), step))]

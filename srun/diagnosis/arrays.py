@@ -1,0 +1,80 @@
+"""An array's members, grouped by what became of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from msgspec import Struct
+
+from stepwire.schemas.jobs import UNKNOWN, Job
+from stepwire.schemas.text import printable
+from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.wording import clip
+from stepwire.srun.reading.arrays import indexes_text
+
+_READ_MEMBERS = 512
+_SHOWN_GROUPS = 6
+_LIST_CHARACTERS = 40
+
+
+class MemberGroup(Struct, frozen=True, kw_only=True):
+    indexes: str
+    count: int
+    state: str
+    cause: str
+    """That of the first member. The others' differ at most in numbers."""
+
+
+class ArrayFindings(Struct, frozen=True, kw_only=True):
+    id: int
+    failed: str
+    """All that have ended and not completed, as --array takes them."""
+    groups: list[MemberGroup]
+
+    def lines(self, columns: int) -> list[str]:
+        lines = []
+        for group in self.groups[:_SHOWN_GROUPS]:
+            names = f"{self.id}_[{clip(group.indexes, _LIST_CHARACTERS)}]"
+            text = f"  {group.count} {group.state}: {names}" + (f": {group.cause}" if group.cause else "")
+            lines.append(clip(text, columns))
+        if hidden := self.groups[_SHOWN_GROUPS:]:
+            lines.append(f"  and {sum(group.count for group in hidden)} more: see --json")
+        return lines + ([f"  to run the failed ones again: --array={self.failed}"] if self.failed else [])
+
+
+def _has_failed(member: Job) -> bool:
+    return not member.active and member.state not in ("COMPLETED", UNKNOWN)
+
+
+def _by_slurm(member: Job) -> str:
+    if member.active or member.state == UNKNOWN:
+        return member.reason
+    if not member.started_ns:
+        return "it never started"
+    if member.state != "FAILED":
+        return ""
+    return member.reason if member.reason not in ("", "NonZeroExitCode") else str(member.exit)
+
+
+def group_members(members: Sequence[Job], cause_of: Callable[[Job], str]) -> ArrayFindings | None:
+    """`cause_of` reads a member's output. Failures come first, the most common at the top."""
+    if not (array := members[0].array if members else None):
+        return None
+    alike: dict[Hashable, list[tuple[Job, str]]] = defaultdict(list)
+    unread = _READ_MEMBERS
+    for member in members:
+        read = member.state == "FAILED" and bool(member.started_ns) and unread > 0
+        unread -= read
+        cause = printable((cause_of(member) if read else "") or _by_slurm(member))
+        exit = member.exit if member.state == "FAILED" else None
+        alike[member.state, exit, form_of(cause)].append((member, cause))
+    ordered = sorted(alike.values(), key=lambda own: (not _has_failed(own[0][0]), -len(own)))
+    groups = [
+        MemberGroup(
+            indexes=indexes_text(job for job, _ in own),
+            count=len(own),
+            state=own[0][0].state,
+            cause=own[0][1],
+        )
+        for own in ordered
+    ]
+    return ArrayFindings(id=array.job, failed=indexes_text(filter(_has_failed, members)), groups=groups)
