@@ -1,4 +1,4 @@
-"""The task of a short step in a job that runs without Stepwire: it prints what this node's tasks are doing."""
+"""The task of a short step in a job that runs without Stepwire. It probes its node's tasks."""
 
 import os
 import sys

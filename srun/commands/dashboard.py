@@ -29,6 +29,9 @@ def dashboard(target: tuple[str, ...], attempt: int | None, backend: str | None)
         raise UsageError("--attempt needs a job: `stepwire dashboard JOB --attempt N`")
     found = resolve(target, backend, attempt=attempt) if target else None
 
+    if found and not found.whole_array and found.lacks_id(found.job):
+        raise UsageError(f"job {found.job.display_id} has not started: name its array, {found.job.id}")
+
     from stepwire.srun.dashboard.app import Dashboard
 
     if found and found.whole_array and found.job.array and found.job.array.count > 1:

@@ -6,6 +6,7 @@ import click
 from msgspec.structs import replace
 
 from stepwire.schemas.errors import UsageError
+from stepwire.schemas.parsing import is_number
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
@@ -20,9 +21,11 @@ _LINES = click.IntRange(0, 10_000)
 
 
 def _attempt(context: click.Context, option: click.Parameter, text: str | None) -> Attempt:
-    if text is None:
-        return None
-    return "all" if text == "all" else int(click.IntRange(min=0).convert(text, option, context))
+    if text is None or text == "all":
+        return "all" if text else None
+    if not is_number(text):
+        raise click.BadParameter("give a number, counting from 0, or all.")
+    return int(text)
 
 
 @click.command()

@@ -126,7 +126,7 @@ class Steps:
 
     def name(self, scope: PaneScope) -> str:
         if scope.step is None or scope.stream is None:
-            return "all nodes" if scope.node is None else printable(scope.node) or "(not joined)"
+            return "all nodes" if scope.node is None else printable(scope.node) or "(node unknown)"
         if is_file(scope.stream):
             return f"{printable(scope.node or '')} {self._file_label(scope.step, scope.stream)}"
         step = f" of {scope.step}" if len(self.journals) > 1 else ""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.text import age_text, size_text
 from stepwire.srun.dashboard.findings import LiveFindings
 from stepwire.srun.dashboard.steps import PaneScope, PaneStreams, Steps
@@ -117,6 +118,8 @@ class Tiler:
             source = state.sources[known.source]
             if known.exit:
                 healths.add("failed" if known.exit.failed else "done")
+            elif state.outcome and state.outcome.state == UNKNOWN:
+                healths.add("starting")  # the neutral mark: a log file does not say how a task ended
             elif source.lost or over:
                 healths.add("lost")
             else:

@@ -21,6 +21,7 @@ from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
+from stepwire.srun.diagnosis.arrays import ArrayFindings, group_members
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.groups import Group, group_tasks
 from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence
@@ -29,7 +30,9 @@ from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of
 from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.diagnosis.without_journal import look_without_journal
 from stepwire.srun.diagnosis.wording import clip, job_list
+from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.targets import Target
 
 _PROBES_AT_ONCE = 16
@@ -57,6 +60,7 @@ class Findings(Struct, kw_only=True):
     """What could not be found out."""
     job_names: dict[int, str] = {}
     """As squeue shows them: an array's tasks go by 7_3."""
+    array: ArrayFindings | None = None
 
 
 class _Examined(Struct):
@@ -72,14 +76,25 @@ Probes = Mapping[StepKey, Sequence[TaskProbe]]
 
 def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findings]:
     """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows."""
+    saved, notes = look_without_journal(target, visit=bool(stacks))
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
         keys += replace(
             target, job=other, attempt=target.attempt if target.one_attempt else other.attempt
         ).steps()
     # Why a job waits is not stored: only its scheduler knows.
-    job = target.backend.job(target.job.id) if target.job.state == "PENDING" else target.job
-    return job, examine(target.catalog, keys, backend=target.backend, stacks=stacks)
+    job = target.current() if target.job.state == "PENDING" else target.job
+    backend = None if notes or saved else target.backend
+    findings = examine(target.catalog, keys, backend=backend, stacks=stacks if backend else None, saved=saved)
+    findings.notes[:0] = notes
+    if target.whole_array and len(members := target.members()) > 1:
+        job, findings.array = overall(members), group_members(members, partial(_cause, target.catalog, keys))
+    return job, findings
+
+
+def _cause(catalog: Catalog, keys: Sequence[StepKey], member: Job) -> str:
+    verdict = examine(catalog, [key for key in keys if key.job == member.id]).verdict
+    return verdict.cause if verdict.kind != "unknown" else ""
 
 
 def examine(
@@ -234,6 +249,8 @@ def _group(steps: list[_Examined], members: list[Member], decisive: list[_Examin
             for channel in (STDOUT, STDERR):
                 if stream := state.streams.get(task_stream(task, channel)):
                     joint.streams[task_stream(index, channel)] = stream
-        joint.sources += [replace(each, lost="ended") if state.outcome else each for each in state.sources]
+        joint.sources += [
+            replace(each, lost=state.outcome.state) if state.outcome else each for each in state.sources
+        ]
     groups = group_tasks(joint, lines, probes, blamed=blamed)
     return [replace(group, victim=group.victim and involved.issuperset(group.tasks)) for group in groups]

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.hostlist import natural_key
+from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.srun.diagnosis.likeness import likenesses
 
-_URGENCY = ("lost", "failed", "starting", "running", "completed")
+_URGENCY = ("lost", "failed", "starting", "running", "ended", "completed")
 _SHORTEST_PAUSE_SECONDS = 0.5
 _PAUSE_RATIO = 4
 _SETTLED_SECONDS = 2.0
@@ -24,7 +25,7 @@ class Group(Struct, frozen=True, kw_only=True):
     tasks: list[int]
     nodes: list[str]
     state: str
-    """lost, failed, starting, running or completed."""
+    """lost, failed, starting, running, completed, or ended in a way that is not known."""
     exit: Exit | None
     activity: str
     """As in TaskProbe; empty without a probe."""
@@ -160,6 +161,8 @@ def task_state(state: StepState, task: int) -> str:
     if known.exit:
         return "failed" if known.exit.failed else "completed"
     source = state.sources[known.source]
+    if source.lost == UNKNOWN or (state.outcome and state.outcome.state == UNKNOWN):
+        return "ended"  # a log file does not say how
     if source.lost or state.outcome:
         return "lost"
     return "running" if source.joined_ns else "starting"

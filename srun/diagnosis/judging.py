@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import BATCH
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import age_text, printable
@@ -48,6 +48,8 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
     if not state.outcome and not (blame and (blame.guilty or ending)):
         live = _judge_running(state, ranks, errors, progress, now_ns)
         blame = live if live.guilty else blame or live
+    if not blame and state.outcome and state.outcome.state == UNKNOWN:
+        blame = Blame("unknown", [], "the log shows no failure, and does not say how the job ended")
     blame = blame or Blame("unknown", [], "the step failed, and no rank shows why", evidence=["see its logs"])
     if diverged and blame.kind in ("healthy", "straggler", "unknown"):
         return diverged

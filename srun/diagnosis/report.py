@@ -13,6 +13,7 @@ from stepwire.srun.diagnosis.findings import Findings
 from stepwire.srun.diagnosis.groups import Group, with_victims_as_one
 from stepwire.srun.diagnosis.stacks import in_library, is_bystander, short_frame
 from stepwire.srun.diagnosis.wording import clip, condition, counted, foremost, job_list, node_list, task_list
+from stepwire.srun.logfiles.catalog import FILES_JOB
 
 _NOTES = 3
 _STACKS = 2
@@ -23,6 +24,7 @@ def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
     """At most `rows` lines. What tasks said is cut to `columns`."""
     head = [clip(line, columns * 2) for line in findings.verdict.lines] if findings.steps else []
     head.append(_title(job, findings))
+    head += findings.array.lines(columns) if findings.array else []
     groups = with_victims_as_one(findings.groups)
     everywhere = Counter(
         tuple(stack) for group in findings.groups for stack in group.stacks * len(group.tasks)
@@ -52,7 +54,8 @@ def as_data(job: Job, findings: Findings) -> dict[str, Any]:
         return {"step": str(found.step), "task": found.task, "node": found.node, "pid": found.pid}
 
     return {
-        "job": job.id,
+        "job": findings.array.id if findings.array else job.id,
+        "array": msgspec.to_builtins(findings.array),
         "state": job.state,
         "verdict": msgspec.to_builtins(findings.verdict),
         "steps": [
@@ -99,10 +102,12 @@ def as_data(job: Job, findings: Findings) -> dict[str, Any]:
 
 
 def _title(job: Job, findings: Findings) -> str:
-    jobs = {state.info.key.job for state in findings.steps}
-    if job.array and len(jobs) > 1:
-        what, name, state = f"array {job.array.job}", job.name, f"{len(jobs)} jobs"
-    elif len(findings.steps) == 1:
+    if findings.array:
+        count = sum(group.count for group in findings.array.groups)
+        return f"array {findings.array.id} ({clip(printable(job.name), 30)}): {count} jobs, {job.state}"
+    if job.kind == "file":
+        return f"{printable(job.name)}: {counted(len(findings.members), 'writer')}"
+    if len(findings.steps) == 1:
         info, outcome = findings.steps[0].info, findings.steps[0].outcome
         what, name, state = f"step {info.key}", info.name, outcome.state if outcome else "RUNNING"
     else:
@@ -116,11 +121,11 @@ def _title(job: Job, findings: Findings) -> str:
 
 
 def _reasons(job: Job, findings: Findings) -> list[str]:
-    reasons = [job.reason] if job.reason != "NonZeroExitCode" else []
+    reasons = [job.reason] if not findings.array else []
     for state in findings.steps:
         reasons += [f"lost node {each.node}: {each.lost}" for each in state.sources if each.lost]
         reasons += [state.outcome.reason] if state.outcome else []
-    return [printable(reason) for reason in dict.fromkeys(reasons) if reason]
+    return [printable(reason) for reason in dict.fromkeys(reasons) if reason not in ("", "NonZeroExitCode")]
 
 
 def _job_list(jobs: set[int], findings: Findings) -> str:
@@ -143,7 +148,7 @@ def headline_of(group: Group, findings: Findings) -> str:
         who = f"{len(members)} tasks of steps {clip(format_ranks(key.step for key in steps), 24)}"
     else:
         who = task_list([member.task for member in members])
-        who += f" of step {example.step}" if several_steps else ""
+        who += f" of step {example.step}" if several_steps and example.step.job != FILES_JOB else ""
     text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes)}: {condition(group)}"
     if not group.failed_first or example.step.step == BATCH:
         return text

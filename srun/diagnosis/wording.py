@@ -53,6 +53,8 @@ def condition(group: Group) -> str:
     silence = age_text(group.silent_seconds)
     if group.state == "running":
         return f"{_ACTIVITIES.get(group.activity) or printable(group.activity)}, silent for {silence}"
+    if group.state == "ended":
+        return "exit status unknown"
     if group.exit is None:
         return "not started yet" if group.state == "starting" else "lost, with no exit status"
     if not group.exit.failed:

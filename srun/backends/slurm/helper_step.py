@@ -12,9 +12,17 @@ from stepwire.schemas.ids import StepKey
 from stepwire.srun.site import require_real
 
 _END_SECONDS = 5.0
-_TAKES_NOTHING = ("--overlap", "--cpus-per-task=1", "--mem=0", "--gres=none", "--cpu-bind=none", "--mpi=none")
+TAKES_NOTHING = ("--overlap", "--cpus-per-task=1", "--mem=0", "--gres=none", "--cpu-bind=none", "--mpi=none")
 _STEP_SETTINGS = ("SLURM_", "SRUN_", "PYXIS_", "_SLURM_SPANK_")
 _CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+def without_step_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: text
+        for name, text in environ.items()
+        if name.startswith(_CLUSTER_SETTINGS) or not name.startswith(_STEP_SETTINGS)
+    }
 
 
 class HelperStep:
@@ -25,15 +33,11 @@ class HelperStep:
         place = [f"--jobid={key.job}", f"--nodelist={names}", f"--nodes={count}", f"--ntasks={count}"]
         manner = ["--job-name=stepwire", "--quiet", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
         program = [node_python(), "-E", "-c", bootstrap("stepwire.daemons.slurm.onlooker")]
-        environment = {
-            name: text
-            for name, text in environ.items()
-            if name.startswith(_CLUSTER_SETTINGS) or not name.startswith(_STEP_SETTINGS)
-        }
+        environment = without_step_settings(environ)
         self._process: subprocess.Popen[bytes] | None = None
         with suppress(OSError):
             self._process = subprocess.Popen(
-                [require_real("srun"), *place, *_TAKES_NOTHING, *manner, *program]
+                [require_real("srun"), *place, *TAKES_NOTHING, *manner, *program]
                 + [str(key.job), str(key.step), str(key.attempt), names],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
