@@ -20,7 +20,8 @@ _VERBOSE = re.compile(
     _START + rb"(?:launching |Node \S+ [0-9]+ tasks started|Received task exit |\S+: tasks? [0-9,-]+: "
     rb"|jobid [0-9]+: nodes|CpuBindType=|Implicitly setting |Waiting for resource configuration"
     rb"|Nodes \S+ are ready for job|(?:modes|[ug]id|[amc]time|size|jobid|node_list) += |File compressed from "
-    rb"|(?:.* )?(?:plugin )?loaded(?: with argument [0-9]+)?$|\S+ plugin loaded)"
+    rb"|Complete (?:StepId=|job step )\S+ received|Signal [0-9]+ received"
+    rb"|(?:.* )?loaded(?: with argument [0-9]+)?$)"
 )
 
 _Part = tuple[int, int, int]
