@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.home import make_runtime_folder, runtime_root
+from stepwire.daemons.host.home import make_runtime_folder, runtime_root, user_name
 from stepwire.fabric.journal.disk import open_private, read_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
@@ -44,6 +45,8 @@ _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 _ALSO_FAILED = {"OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
 _FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name"
 _DETAILS = "EndTime TimeLimit BatchFlag BatchHost Partition Account WorkDir STDOUT STDERR"
+_SPUR_COLUMNS = "%i|||%T||%V|%S||%N|%r|%j"
+"""Those of `_FIELDS` that Spur can print."""
 _SEPARATOR = "\x1f"
 """Names and paths may have any printable character."""
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
@@ -104,6 +107,10 @@ class _Turns(Struct, frozen=True):
         return min(_SAVED_TURNS, self.left + abs(now - self.taken) / _TURN_SECONDS)
 
 
+class UsageRefused(StepwireError):
+    """By Spur, whose commands have only some of Slurm's flags."""
+
+
 def run_real(name: str, *arguments: str) -> str:
     import subprocess
 
@@ -124,6 +131,8 @@ def run_real(name: str, *arguments: str) -> str:
         )
     except subprocess.TimeoutExpired:
         raise StepwireError(f"{name} has not answered for {_ANSWER_SECONDS} s: try again later") from None
+    if done.returncode == 2 and b"unexpected argument" in done.stderr:
+        raise UsageRefused(printable(done.stderr.partition(b"\n")[0]))
     if done.returncode:
         raise StepwireError(printable(done.stderr.strip().rpartition(b"\n")[2]) or f"{name} failed")
     return os.fsdecode(done.stdout)
@@ -141,6 +150,13 @@ def state_in(word: str, reason: str) -> tuple[str, str]:
 
 def number_in(text: str) -> int:
     return int(text) if text.isdecimal() else 0
+
+
+def _seconds_in(text: str) -> int:
+    """Spur ignores SLURM_TIME_FORMAT, and prints UTC."""
+    with suppress(ValueError):
+        return int(datetime.fromisoformat(f"{text}+00:00").timestamp()) if "T" in text else int(text)
+    return 0
 
 
 def limit_in(text: str) -> float | None:
@@ -169,8 +185,8 @@ def _entry(row: list[str], details: list[str]) -> Queued:
         indexes=indexes_in(indexes),
         state=state,
         attempt=number_in(restarts),
-        submitted_seconds=number_in(submitted),
-        started_seconds=number_in(started) if nodes else 0,
+        submitted_seconds=_seconds_in(submitted),
+        started_seconds=_seconds_in(started) if nodes else 0,
         exit=Exit(code=number_in(status) >> 8 & 0xFF, signal=number_in(status) & 0x7F),
         reason=os.fsencode(reason).decode(errors="replace"),
         name=os.fsencode(name).decode(errors="replace"),
@@ -201,7 +217,11 @@ def _ask_for_jobs() -> dict[int, Queued]:
     columns = "|,".join(f"{field}:" for field in fields)
     columns += "".join(f"{_SEPARATOR},{field}:" for field in _DETAILS.split())
     jobs = {}
-    for line in run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns).split("\n"):
+    try:
+        listing = run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns)
+    except UsageRefused:
+        listing = run_real("squeue", "-h", "-u", user_name(), "-t", "all", "-o", _SPUR_COLUMNS)
+    for line in listing.split("\n"):
         head, *details = line.split(_SEPARATOR)
         if len(row := head.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
             jobs[int(row[0])] = _entry(row, details)
