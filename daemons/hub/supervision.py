@@ -9,6 +9,7 @@ from stepwire.daemons.hub.steps import StepHost
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Frame, SourceLost, TaskExited
 from stepwire.schemas.hostlist import compress, natural_key
+from stepwire.schemas.ids import BATCH
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.stored import Verdict
 from stepwire.schemas.text import age_text
@@ -151,8 +152,12 @@ class Supervisor:
         if not limit:
             return
         now_ns = time.time_ns()
-        if step.live.stalled:
-            step.unstalled_ns = now_ns  # we are the reason for this silence
+        waits_for_steps = step.key.step == BATCH and any(
+            other.key.job == step.key.job and other is not step and not other.outcome
+            for other in self._host.steps.values()
+        )
+        if step.live.stalled or waits_for_steps:
+            step.unstalled_ns = now_ns  # the reason for this silence is not the task
             return
         quiet = []
         newest_ns = max(map(state.last_heard_ns, state.tasks), default=0)

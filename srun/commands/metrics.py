@@ -63,7 +63,7 @@ def metrics(
                 job = feed.jobs[sample.key.job]
                 name = job.display_id if target.step is None else feed.step_name(sample.key)
                 name = job.name if job.kind == "file" else name
-                running.update([name] * job.active)
+                running.update([name] * (job.active and sample.key.attempt >= job.attempt))
                 yield name, sample
 
     if as_csv or as_json:

@@ -6,7 +6,7 @@ from rich.style import Style
 from textual.strip import Strip
 
 from stepwire.schemas.hostlist import compress
-from stepwire.schemas.ids import StepKey, task_of
+from stepwire.schemas.ids import StepKey, rank_of
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import age_text, printable
 from stepwire.srun.dashboard import theme
@@ -65,10 +65,12 @@ def mute_row(tiles: list[Tile]) -> Strip:
     for health, (mark, style) in theme.HEALTH.items():
         own = [tile for tile in tiles if tile.health == health]
         nodes = compress([tile.name for tile in own if tile.scope.stream is None])
-        tasks = {task_of(tile.scope.stream) for tile in own if tile.scope.stream is not None}
+        tasks = {
+            rank_of(each.scope.stream, each.scope.worker) for each in own if each.scope.stream is not None
+        }
         ranks = format_ranks(sorted(task for task in tasks if task is not None))
         if own:
-            words.append((f"  {mark} {nodes or (f'task {ranks}' if ranks else 'files')} {health}", style))
+            words.append((f"  {mark} {nodes or (f'rank {ranks}' if ranks else 'files')} {health}", style))
     return strip(*words)
 
 

@@ -26,7 +26,7 @@ HELP = [
     ("esc", "stop a search, drop a filter, or go back"),
     ("o", "overview: a cell per node, trouble first"),
     ("m", "all nodes merged in one pane"),
-    ("t", "split the selected node by task and file"),
+    ("t", "split the selected node by task, worker and file"),
     ("d", "the verdict with its evidence, and all findings"),
     ("x", "the stacks of the tasks: now, or as the watchdog saved them"),
     ("v", "plots of the loss and the rate"),

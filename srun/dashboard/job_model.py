@@ -7,7 +7,7 @@ from collections import Counter
 from msgspec import Struct
 from textual.strip import Strip
 
-from stepwire.schemas.ids import StepKey
+from stepwire.schemas.ids import LAUNCHER, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.steps import Outcome, StepInfo
 from stepwire.srun.dashboard.bar_search import first_state_with
@@ -160,8 +160,15 @@ class JobModel:
             selected, tiles = self._request and self._request.selected, self._tiles
             self._tiles = []
             for tile in tiles:
-                has_pane = tile.size or tile.health in ("failed", "lost") or tile.scope == selected
+                has_pane = (
+                    self._has_output(tile) or tile.health in ("failed", "lost") or tile.scope == selected
+                )
                 (self._tiles if has_pane else self._mute).append(tile)
+
+    def _has_output(self, tile: Tile) -> bool:
+        """Workers share their task's streams, so only reading tells whether one has written."""
+        pane = self._panes.get(tile.scope) if tile.scope.worker not in (None, LAUNCHER) else None
+        return bool(tile.size) and not (pane and pane.loaded and not pane.rows)
 
     def _arrange(self) -> None:
         self._shown = []
@@ -182,6 +189,11 @@ class JobModel:
             if self._paused:
                 pane.pause()
             self._shown.append(pane)
+        for tile in self._mute:
+            if tile.scope.worker is not None and (hidden := self._panes.get(tile.scope)):
+                hidden.shape(max(1, request.width), 1, request.line_filter)
+                hidden.poll()
+                self._shown.append(hidden)
 
     def _pane(self, scope: PaneScope) -> Pane:
         pane = self._panes.pop(scope) if scope in self._panes else Pane(self._steps, scope)
@@ -288,7 +300,11 @@ class JobModel:
                     line = (*line_run.place, number)
                     if number in shown and (line < start if backwards else line > start):
                         known = line_run.stream is not None and line_run.step in self._steps.journals
-                        member = self._steps.member(line_run.step, line_run.stream or 0) if known else None
+                        member = (
+                            self._steps.member(line_run.step, line_run.stream or 0, line_run.worker)
+                            if known
+                            else None
+                        )
                         self._hit = Hit(query, line, member)
                         return
             yield

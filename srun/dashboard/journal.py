@@ -49,6 +49,8 @@ class LineRun(Struct, gc=False):
     """The kind of remark: gap, failure or notice."""
     unfinished_at: int = 0
     """The size of the stream, if this is its last line and has no end yet."""
+    worker: int | None = None
+    """The rank that ended these lines, if the task is a launcher."""
 
 
 class _Stop(Struct, gc=False):
@@ -203,10 +205,12 @@ class StepJournal:
             runs, rest = _runs(self._line_start(frame, stop.position) + data)
             for number, run in enumerate(runs):
                 place = self.place(stop.time_ns, stop.position, index, number)
-                line_runs.append(LineRun(place, self.key, frame.stream, run))
+                line_runs.append(LineRun(place, self.key, frame.stream, run, worker=frame.rank))
             if rest and shows_rest:
                 place = self.place(stop.time_ns, stop.position, index, len(runs))
-                line_runs.append(LineRun(place, self.key, frame.stream, rest, "", size if is_end else 0))
+                line_runs.append(
+                    LineRun(place, self.key, frame.stream, rest, "", size if is_end else 0, frame.rank)
+                )
         for number, gap in enumerate(gaps):
             place = self.place(
                 stop.time_ns, stop.position, _AFTER_FRAMES if gap.offset else _BEFORE_FRAMES, number

@@ -210,7 +210,7 @@ class Pane:
                 text = text.apply_style(theme.STDERR)
         if query := self._line_filter.highlight or self._line_filter.filter:
             text = _highlighted(text, query)
-        label = self._steps.label(self.scope, line_run.step, line_run.stream)
+        label = self._steps.label(self.scope, line_run.step, line_run.stream, line_run.worker)
         if len(label) > self._width // 2:
             label = "…" + label[-(self._width // 2) :]
         head = Strip([Segment(f"{label}: " if label else "", theme.label_style(label))])

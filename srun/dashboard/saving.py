@@ -26,7 +26,7 @@ def save(
                     if line_filter.filter:
                         lines = text.split("\n")
                         text = "\n".join(lines[number] for number in numbers)
-                    label = steps.label(scope, line_run.step, line_run.stream)
+                    label = steps.label(scope, line_run.step, line_run.stream, line_run.worker)
                     label = (f"{label}: " if label else "") + ("stepwire: " if line_run.remark else "")
                     text = label + (text.replace("\n", "\n" + label) if label else text) + "\n"
                     file.write(text.encode(errors="surrogateescape"))

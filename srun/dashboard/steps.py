@@ -10,7 +10,17 @@ from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import END
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.hostlist import natural_key
-from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
+from stepwire.schemas.ids import (
+    BATCH,
+    LAUNCHER,
+    STDERR,
+    STDOUT,
+    StepKey,
+    is_file,
+    is_stderr,
+    task_of,
+    task_stream,
+)
 from stepwire.schemas.text import printable
 from stepwire.srun.dashboard.journal import LineRun, Place, StepJournal
 
@@ -22,6 +32,8 @@ class PaneScope(Struct, frozen=True, cache_hash=True):
     step: StepKey | None = None
     stream: int | None = None
     """A file's stream, or the stdout of a task, which then stands for its stderr too."""
+    worker: int | None = None
+    """Of a task that launches workers: one's rank, or LAUNCHER."""
 
     @property
     def whole(self) -> "PaneScope":
@@ -114,15 +126,21 @@ class Steps:
         ]
 
     def members(self, scope: PaneScope) -> list[PaneScope]:
-        """A scope for each task and file."""
+        """A scope for each task, worker and file."""
         return [
-            self.member(share.journal.key, stream)
+            self.member(share.journal.key, stream, worker)
             for share in self.shares(scope)
             for stream in (*(task_stream(task, STDOUT) for task in share.tasks), *share.files)
+            for worker in (*self._workers(share.journal.key, stream), None)
         ]
 
-    def member(self, step: StepKey, stream: int) -> PaneScope:
-        return PaneScope(self.journals[step].state.node_of(stream), step, stream - is_stderr(stream))
+    def member(self, step: StepKey, stream: int, worker: int | None = None) -> PaneScope:
+        worker = LAUNCHER if worker is None and self._workers(step, stream) else worker
+        return PaneScope(self.journals[step].state.node_of(stream), step, stream - is_stderr(stream), worker)
+
+    def _workers(self, step: StepKey, stream: int) -> list[int]:
+        workers = self.journals[step].state.workers
+        return sorted(rank for rank, known in workers.items() if known.task == task_of(stream))
 
     def name(self, scope: PaneScope) -> str:
         if scope.step is None or scope.stream is None:
@@ -130,13 +148,14 @@ class Steps:
         if is_file(scope.stream):
             return f"{printable(scope.node or '')} {self._file_label(scope.step, scope.stream)}"
         step = f" of {scope.step}" if len(self.journals) > 1 else ""
-        return f"task {task_of(scope.stream)}{step} on {printable(scope.node or '')}"
+        who = f"task {task_of(scope.stream)}" if scope.worker in (None, LAUNCHER) else f"rank {scope.worker}"
+        return f"{who}{step} on {printable(scope.node or '')}"
 
     def _file_label(self, step: StepKey, stream: int) -> str:
         known = self.journals[step].state.streams.get(stream) if step in self.journals else None
         return printable(known.label) if known and known.label else "file"
 
-    def label(self, scope: PaneScope, step: StepKey, stream: int | None) -> str:
+    def label(self, scope: PaneScope, step: StepKey, stream: int | None, worker: int | None = None) -> str:
         """As much of a line's origin as the pane's title leaves open."""
         if stream is None or scope.step or step not in self.journals:
             return ""
@@ -148,6 +167,8 @@ class Steps:
             words.append(f"step {step.step}")
         if is_file(stream):
             words.append(self._file_label(step, stream))
+        elif worker not in (None, LAUNCHER):
+            words.append(f"rank {worker}")
         elif any(share.journal.key == step and len(share.tasks) > 1 for share in shares):
             words.append(f"task {task_of(stream):{len(str(state.info.task_count - 1))}}")
         return " ".join(words)
@@ -182,7 +203,14 @@ class Steps:
                     else journal.forwards(streams, start)
                 )
         sources.append(iter(sorted(remarks, key=_place, reverse=backwards)))
-        return heapq.merge(*sources, key=_place, reverse=backwards)
+        runs = heapq.merge(*sources, key=_place, reverse=backwards)
+        return runs if scope.worker is None else (_if_of(scope.worker, run) for run in runs)
+
+
+def _if_of(worker: int, run: LineRun) -> LineRun:
+    """Another worker's lines only tell how far the reading has come."""
+    own = run.remark == "gap" or (LAUNCHER if run.worker is None else run.worker) == worker
+    return run if own else LineRun(run.place, run.step)
 
 
 def _place(line_run: LineRun) -> Place:

@@ -95,6 +95,11 @@ class Tiler:
             if now_ns - max(heard_ns, started_ns) > _LONG_SILENCE_SECONDS * 1e9:
                 health = "silent"
         worst = max(exits, key=lambda exit: exit.severity, default=None)
+        worker = (
+            shares[0].journal.state.workers.get(scope.worker) if shares and scope.worker is not None else None
+        )
+        if worker and worker.exit:
+            worst, health = worker.exit, "failed" if worker.exit.failed else "done"
         first = self._findings.first_failure
         return Tile(
             scope,

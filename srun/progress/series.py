@@ -130,11 +130,15 @@ class RunProgress:
             return rates
         if not (track and track.names[name]):
             track = max(self._tracks.values(), key=lambda each: each.names[name], default=None)
-        return [
-            Point(sample.time_ns, sample.numbers.step, sample.numbers.values[name])
-            for sample in (track.samples if track else ())
-            if name in sample.numbers.values
-        ]
+        points: list[Point] = []
+        for sample in track.samples if track else ():
+            numbers = sample.numbers
+            if name in numbers.values:
+                # A bar that has just moved on still shows the numbers of the step before.
+                if numbers.bar is not None and points and points[-1].step == numbers.step:
+                    points.pop()
+                points.append(Point(sample.time_ns, numbers.step, numbers.values[name]))
+        return points
 
     def standing(self) -> Standing:
         last = next(reversed(self._counted()), None)

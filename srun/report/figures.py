@@ -25,6 +25,8 @@ def ending(log: Log) -> tuple[str, str]:
     if log.exit:
         exit = log.exit[0]
         return str(exit) if exit.signal else f"exit {exit.code}", "bad" if exit.failed else "good"
+    if log.worker is not None and log.state.outcome:
+        return "ended", ""
     return ("" if log.task is None else "no exit" if log.state.outcome else "running"), ""
 
 
@@ -73,7 +75,13 @@ def lanes_of(survey: Survey) -> list[list[Log]]:
         alike: dict[object, list[Log]] = defaultdict(list)
         for log in logs:
             wrote = tuple(bool(log.slots >> at & (1 << grain) - 1) for at in range(0, SLOTS, grain))
-            alike[log.state.info.key.step, ending(log), _span(survey, log)[1] // grain, wrote].append(log)
+            alike[
+                log.state.info.key.step,
+                log.worker is None,
+                ending(log),
+                _span(survey, log)[1] // grain,
+                wrote,
+            ].append(log)
         if len(alike) <= _SEPARATE_LANES:
             break
     return sorted(alike.values(), key=lambda lane: (ending(lane[0])[1] != "bad", len(lane)))

@@ -10,6 +10,7 @@ from stepwire.fabric.render.labels import stream_name
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import age_text, printable, size_text
 from stepwire.srun.diagnosis.findings import Findings
 from stepwire.srun.diagnosis.groups import Group
@@ -77,11 +78,12 @@ class ReportPage:
                 "Started": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(survey.started_ns / 1e9)),
                 "Duration": age_text((survey.ended_ns - survey.started_ns) / 1e9),
                 "Nodes": str(len({source.node for state in states for source in state.sources})),
-                "Tasks": str(sum(state.info.task_count for state in steps)),
+                "Ranks": str(sum(len(state.workers) or state.info.task_count for state in steps)),
                 **({"Attempt": str(attempt)} if attempt and len(survey.jobs) == 1 else {}),
                 **facts,
             }
-        if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].standing().words(job.active)):
+        running = not all(state.outcome for state in states)
+        if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].standing().words(running)):
             facts["Progress"] = ", ".join(words)
         badges = sorted({each.state for each in survey.jobs.values() if each.kind != "file"})
         return tag(
@@ -108,6 +110,10 @@ class ReportPage:
             keys[log.state.info.key] += [] if log.task is None else [log.task]
         key = first.state.info.key
         who = "batch script" if key.step == BATCH else task_list(sorted({*sum(keys.values(), [])}))
+        if workers := sorted({log.worker for log in logs if log.worker is not None}):
+            who = f"rank {clip(format_ranks(workers), 32)}"
+        elif first.state.workers and key.step != BATCH:
+            who = "launcher" + "s" * (len(logs) > 1)
         if key.step != BATCH and len({each.step for each in self._survey.states} - {BATCH}) > 1:
             who += f" of step {key.step}"
         if len(jobs) > 1:
@@ -130,6 +136,11 @@ class ReportPage:
         names = [*dict.fromkeys(name for run in runs.values() for name in run.names())]
         # An array of jobs with one number each still has something to compare.
         names = [name for name in names if sum(len(run.series(name)) for run in runs.values()) > 1]
+        values = {
+            name: {point.value for run in runs.values() for point in run.series(name)} for name in names
+        }
+        constants = [name for name in names[2:] if len(values[name]) == 1]
+        names = [name for name in names if name not in constants]
         if names[figures.PLOTS :]:
             self._left_out.append(f"Plots of {clip(', '.join(names[figures.PLOTS :]), 200)}.")
         if len(survey.runs) > len(runs):
@@ -148,6 +159,7 @@ class ReportPage:
             for job, run in runs.items()
             for remark in filter(None, (run.divergence_text(), run.slowdown()))
         ]
+        remarks += [f"{name} stayed at {min(values[name]):g}" for name in constants[:_NOTICES]]
         plots = (figures.plot(name, [*runs.values()]) for name in names[: figures.PLOTS])
         return tag(
             "section",
@@ -202,7 +214,10 @@ class ReportPage:
             self._left_out.append(f"The logs of {counted(len(logs) - len(shown), 'task')}.")
         if skipped := [log.skipped_bytes for log in shown if log.skipped_bytes]:
             self._left_out.append(f"The middle of {counted(len(skipped), 'log')}: {size_text(sum(skipped))}.")
-        mute = len(self._survey.logs) - len(logs)
+        silent = [
+            log for log in self._survey.logs.values() if not log.size and log.state.info.key.step != BATCH
+        ]
+        mute = sum(log.worker is not None or not log.state.workers for log in silent)
         search = Html('<input id="search" type="search" placeholder="Search the logs" aria-label="Search">')
         return tag(
             "section",
@@ -210,7 +225,7 @@ class ReportPage:
             search,
             tag("p.faint", id="tally", aria_live="polite"),
             *entries,
-            tag("p.faint", f"{counted(mute, 'task')} wrote nothing." if mute else ""),
+            tag("p.faint", f"{counted(mute, 'rank')} wrote nothing." if mute else ""),
         )
 
     def _log(self, log: Log, room_bytes: int) -> Html:

@@ -8,7 +8,7 @@ from stepwire.fabric.render.states import StateCutter, last_state, last_states
 from stepwire.fabric.subscriber import Delivery
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit, Notice, Output
-from stepwire.schemas.ids import StepKey, is_file, task_of, task_stream
+from stepwire.schemas.ids import LAUNCHER, StepKey, is_file, task_of, task_stream
 from stepwire.schemas.steps import StepState
 from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
@@ -25,11 +25,12 @@ _RUNS = 64
 
 
 class Log:
-    """Of one task or forwarded file. Bars keep their last state only."""
+    """Of one task, worker or forwarded file. Bars keep their last state only."""
 
-    def __init__(self, state: StepState, stream: int, room_bytes: int) -> None:
+    def __init__(self, state: StepState, stream: int, worker: int, room_bytes: int) -> None:
         self.state = state
         self.stream = stream
+        self.worker = None if worker == LAUNCHER else worker
         self.size = self.skipped_bytes = self.slots = 0
         self.start = self.end = b""
         self._room_bytes = room_bytes
@@ -41,6 +42,9 @@ class Log:
 
     @property
     def exit(self) -> tuple[Exit, int] | None:
+        if self.worker is not None:
+            worker = self.state.workers.get(self.worker)
+            return (worker.exit, worker.ended_ns) if worker and worker.exit else None
         known = None if self.task is None else self.state.tasks.get(self.task)
         return (known.exit, known.exited_ns) if known and known.exit else None
 
@@ -84,7 +88,7 @@ class Survey:
         """`finals` are the steps as they were a moment ago. They give the scale of time and of room."""
         self.jobs = feed.jobs
         self.states = {key: each.state for key, each in feed.unfinished.items()}
-        self.logs: dict[tuple[StepKey, int], Log] = {}
+        self.logs: dict[tuple[StepKey, int, int], Log] = {}
         self.runs: dict[int, RunProgress] = {}
         self.remarks: list[str] = []
         self.marks: list[tuple[int, str]] = []
@@ -102,6 +106,7 @@ class Survey:
                     if own.size
                 }
             )
+            + len(each.workers)
             for each in finals
         )
         self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
@@ -116,15 +121,21 @@ class Survey:
         """Of the whole run's time."""
         return min(1, max(0, (time_ns - self.started_ns) / (self.ended_ns - self.started_ns)))
 
-    def _log(self, state: StepState, stream: int) -> Log:
-        writer = state.info.key, stream if is_file(stream) else stream & ~1
-        return self.logs.get(writer) or self.logs.setdefault(writer, Log(state, writer[1], self._room_bytes))
+    def _log(self, state: StepState, stream: int, worker: int | None = None) -> Log:
+        writer = (
+            state.info.key,
+            stream if is_file(stream) else stream & ~1,
+            LAUNCHER if worker is None else worker,
+        )
+        return self.logs.get(writer) or self.logs.setdefault(
+            writer, Log(state, writer[1], writer[2], self._room_bytes)
+        )
 
     def _take(self, news: Delivery) -> None:
         state = self.states[news.state.info.key] = news.state
         for item in news.items:
             if isinstance(item, Output):
-                log = self._log(state, item.stream)
+                log = self._log(state, item.stream, item.rank)
                 log.add(item)
                 log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
                 self._scan(state.info.key, item)
@@ -141,7 +152,11 @@ class Survey:
             self.sampled = True
             data = bytes(frame.data[-_SAMPLED_BYTES:]).replace(b"\r", b"\n").partition(b"\n")[2]
             frame = Output(
-                frame.stream, frame.offset + len(frame.data) - len(data), frame.time_ns, memoryview(data)
+                frame.stream,
+                frame.offset + len(frame.data) - len(data),
+                frame.time_ns,
+                memoryview(data),
+                frame.rank,
             )
         self._scanned_bytes += len(frame.data)
         for sample in self._scanner.feed(key, frame):
@@ -153,7 +168,9 @@ class Survey:
         for state in self.states.values():
             for task in state.tasks:
                 self._log(state, task_stream(task, 0))
+            for rank, worker in state.workers.items():
+                self._log(state, task_stream(worker.task, 0), rank)
         self.logs = dict(sorted(self.logs.items()))
-        for (key, _), log in self.logs.items():
+        for (key, _, _), log in self.logs.items():
             log.state = self.states[key]
             log.finish()

@@ -46,8 +46,8 @@ class Stage:
         for message in self._publishers[task].outgoing(0):
             self.collector.receive(message, time.time_ns())
 
-    def write(self, task, data, channel=0):
-        self._publishers[task].write(task * 2 + channel, data, time.time_ns())
+    def write(self, task, data, channel=0, rank=None):
+        self._publishers[task].write(task * 2 + channel, data, time.time_ns(), rank=rank)
         self.add(task)
 
 

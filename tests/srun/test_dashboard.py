@@ -9,7 +9,7 @@ import time
 import pytest
 
 from stepwire.daemons.store.catalog import Catalog
-from stepwire.schemas.frames import Exit, Notice, SourceLost, TaskExited
+from stepwire.schemas.frames import Exit, Notice, SourceLost, TaskExited, WorkerChanged
 from stepwire.srun.backends.local.backend import LocalBackend
 from stepwire.srun.dashboard.escapes import coloured, plain
 from stepwire.srun.dashboard.pane import LineFilter, Pane
@@ -240,5 +240,23 @@ def test_the_verdict_the_stacks_and_the_list(inside):
             await seat.see("n1 ● running", after="enter")
             await seat.see("read_shard (<string>:2)", after="x")
             await seat.see("task 0 on n1: sleeping", "│ reading", after="escape d")
+
+    asyncio.run(use())
+
+
+def test_each_worker_that_writes_has_a_pane(tmp_path):
+    stage = Stage(tmp_path, 1)
+    stage.add(0, *(WorkerChanged(0, rank, time.time_ns()) for rank in range(3)))
+    stage.write(0, b"launching\n")
+    stage.write(0, b"from zero\n", rank=0)
+
+    async def use():
+        async with seated(stage.backend, 1) as seat:
+            await seat.see("rank 0: from zero")
+            await seat.see("rank 0 on n1", "task 0 on n1", "no output:  ● rank 1-2", after="t")
+            stage.write(0, b"from two\n", rank=2)
+            stage.add(0, WorkerChanged(0, 2, time.time_ns(), True, Exit(code=3)))
+            await seat.see("rank 2 on n1 ✗ exit 3", "from two", "● rank 1 running")
+            await seat.see("from zero", after="enter", without=["from two", "launching"])
 
     asyncio.run(use())
