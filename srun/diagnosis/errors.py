@@ -4,11 +4,12 @@ import re
 
 from msgspec import Struct
 
-from stepwire.srun.diagnosis.messages import HINTS, ZEROED, Meaning, Message, recognize
+from stepwire.srun.diagnosis.messages import HINTS, ZEROED, KnownMessage, Meaning, recognize
 from stepwire.srun.diagnosis.transcript import Transcript, shown
 
 _TRACEBACK = "Traceback (most recent call last):"
-_UNLISTED_EXCEPTION = Message(Meaning.ERROR, "Python", "")
+_UNLISTED_EXCEPTION = KnownMessage(Meaning.ERROR, "Python", "")
+_LAUNCHERS_ERROR = KnownMessage(Meaning.ERROR, "torchrun", "", certain=False)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
 _LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate/commands/")
 _RULE = re.compile(r"[-=*\s]*")
@@ -49,7 +50,9 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
             ignored = text.startswith("Exception ignored", transcript.line_around(max(0, start - 1))[0])
             if len(record) > 1 and not (message and message.certain) and not record[-1].startswith(" "):
                 message = message if message and message.meaning in CONSEQUENCES else _UNLISTED_EXCEPTION
-            if ignored or any(map(_LAUNCHERS_OWN.search, record[:12])):
+            if any(map(_LAUNCHERS_OWN.search, record[:12])):
+                message = _LAUNCHERS_ERROR if message and message.meaning == Meaning.ERROR else None
+            if ignored:
                 message = None
         else:
             message = recognize(record[0])

@@ -12,7 +12,7 @@ from stepwire.srun.diagnosis.blame import Blame, others, verb
 from stepwire.srun.diagnosis.errors import Error
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.messages import Meaning
-from stepwire.srun.diagnosis.progress import SECOND_NS, Progress
+from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.stalls import whereabouts
 from stepwire.srun.diagnosis.verdict import Kind
@@ -28,6 +28,9 @@ _FATES = {
 }
 
 
+_OTHER_FATES = {"running": "ran on", "lost": "left no exit status"}
+
+
 class _Fault(Struct):
     rank: Rank
     kind: Kind
@@ -36,7 +39,7 @@ class _Fault(Struct):
     error: Error | None = None
 
 
-def last_errors(ranks: Sequence[Rank], progress: Progress) -> dict[Rank, Error]:
+def last_errors(ranks: Sequence[Rank], progress: Timeline) -> dict[Rank, Error]:
     """For each rank, the error that it ended or stopped with, if any."""
     survived = {rank: [each for each in rank.errors[-20:] if progress.survived(rank, each)] for rank in ranks}
     harmless = {
@@ -97,7 +100,8 @@ def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _
         aborts = any(each.meaning == Meaning.ABORT for each in rank.errors)
         if rank.state == "completed" or (rank.state == "running" and not aborts):
             return None
-        if error.certain or aborts or _gave_up(rank):
+        last_words = rank.state in ("lost", "ended") and error.record[-1] == rank.last_line
+        if error.certain or aborts or last_words or _gave_up(rank):
             cause = ": ".join(reversed(error.record)) if error.meaning == Meaning.ABORT else error.text
             return _Fault(rank, "error", cause, error.time_ns, error)
     if error or rank.number is None or not _gave_up(rank):
@@ -148,7 +152,7 @@ def _fates(ranks: Sequence[Rank], errors: dict[Rank, Error], guilty: Collection[
         elif rank.signal in _SENT_BY_OTHERS:
             fates[_FATES[Meaning.TERMINATED]] += 1
         else:
-            fates["ran on" if rank.state == "running" else rank.state] += 1
+            fates[_OTHER_FATES.get(rank.state, rank.state)] += 1
     if len(fates) == 1:
         return [f"{others(rest)} {next(iter(fates))}"]
     told = ", ".join(f"{count} {fate}" for fate, count in fates.most_common())
@@ -167,6 +171,15 @@ def find_failure(
             if error.time_ns < limit_ns or error.meaning == Meaning.TIMED_OUT
         }
     faults = [fault for rank in ranks if (fault := _fault(rank, errors.get(rank), out_of_memory))]
+    # A launcher's complaint counts only if its workers have none, and a worker's words may be among its own.
+    explained = any(error.certain for error in errors.values())
+    mixed = {rank.task for rank, error in errors.items() if rank.number is None and error.certain}
+    faults = [
+        fault
+        for fault in faults
+        if not (fault.rank.number is None and explained and fault.error and not fault.error.certain)
+        if not (fault.rank.task in mixed and fault.kind == "error" and not fault.error)
+    ]
     accused = {fault.rank for fault in faults}
     killed = [fault for fault in _killed_first(ranks, errors, out_of_memory) if fault.rank not in accused]
     faults += [fault for fault in killed if len(killed) * 2 <= len(ranks) or not faults]
@@ -232,6 +245,9 @@ def _of_complaints(
             return _of_faults([_Fault(gone[0], "error", error.text, error.time_ns, error)], ranks)
         cause = "left early, with exit code 0"
         return Blame("hang", gone, cause, cause, [quote], first.time_ns)
+    killed = [rank for rank in silent if rank.signal == signal.SIGKILL]
+    if first.meaning == Meaning.LOST_PEER and first.certain and len(killed) == 1:
+        return _of_faults([_Fault(killed[0], "killed", _signal_text(killed[0], ()), first.time_ns)], ranks)
     if not first.certain:
         alike = [rank for rank, error in complaints.items() if form_of(error.text) == form_of(first.text)]
         if len(alike) * 2 < len(ranks) or not silent:
@@ -249,8 +265,7 @@ def _of_complaints(
         where = whereabouts(guilty[0], ranks)
         cause = where or "did not reach the collective in which the others timed out"
         words = f"{verb(guilty, 'hangs', 'hang')} in {where}" if where else cause
-        said = [f"its last line: {guilty[0].last_line}"] if guilty[0].last_line else []
-        return Blame("hang", guilty, words, cause, [*said, quote], first.time_ns)
+        return Blame("hang", guilty, words, cause, [quote], first.time_ns)
     numbers = format_ranks(rank.number for rank in silent if rank.number is not None)
     advice = (
         f"look at rank {numbers[:60]}, which did not complain"

@@ -10,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
-from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.net.client import new_token
 from stepwire.schemas.errors import NotFound, StepwireError, Unreachable
 from stepwire.schemas.hostlist import compress, natural_key
@@ -23,15 +22,17 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.diagnosis.arrays import ArrayFindings, group_members
 from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.divergence import traced_back
 from stepwire.srun.diagnosis.groups import Group, group_tasks
 from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence
 from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.likeness import form_of
-from stepwire.srun.diagnosis.ranks import Rank, ranks_of
+from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.without_journal import look_without_journal
 from stepwire.srun.diagnosis.wording import clip, job_list
+from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.targets import Target
 
@@ -122,7 +123,7 @@ def examine(
     for key in (state.info.key for state in states):
         answer = answers.get(key, "")
         probes = list((saved or {}).get(key, ()) if isinstance(answer, str) else answer)
-        steps.append(step := _examine_step(jobs[key.job], catalog.reader(key), probes))
+        steps.append(step := _examine_step(jobs[key.job], catalog, key, probes))
         if key in answers and not step.state.outcome:
             notes += [answer] if isinstance(answer, str) else _probe_notes(step.state, answer)
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
@@ -146,11 +147,16 @@ def examine(
     )
 
 
-def _examine_step(job: Job, reader: JournalReader, probes: list[TaskProbe]) -> _Examined:
+def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskProbe]) -> _Examined:
+    reader = catalog.reader(key)
     lines = read_last_words(reader)[1]
     state, end = reader.state_at()
     ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
+    if files_of(catalog, key.job):
+        ranks = _in_log_file(catalog, key, ranks)
     blame = judge_step(job, state, ranks, time.time_ns())
+    if blame.kind == "diverged":
+        blame = traced_back(reader, end, ranks) or blame
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     # An error says more than the last lines, which may be a launcher's table or a tracker's farewell.
     for rank in sorted(ranks, key=lambda rank: rank.number is not None):
@@ -159,6 +165,17 @@ def _examine_step(job: Job, reader: JournalReader, probes: list[TaskProbe]) -> _
     if blame.guilty and blame.record:
         lines[blame.guilty[0].task] = blame.record[-_LINES:]
     return _Examined(state, lines, probes, blame, ranks)
+
+
+def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank]) -> list[Rank]:
+    """There, what launchers say of the ranks is in the batch step, and the ranks' own lines are not."""
+    keys, script = catalog.steps(key.job), StepKey(key.job, BATCH, key.attempt)
+    if script not in keys or len(keys) == 1:
+        return ranks
+    if key == script:
+        return [rank for rank in ranks if rank.transcripts]
+    reader = catalog.reader(script)
+    return with_remarks(ranks, list(read_transcripts(reader, *reader.state_at()).values()))
 
 
 def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:

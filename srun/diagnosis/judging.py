@@ -11,10 +11,11 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import age_text, printable
 from stepwire.srun.diagnosis import stalls
 from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.divergence import divergence
 from stepwire.srun.diagnosis.errors import Error
 from stepwire.srun.diagnosis.failures import find_failure, last_errors
 from stepwire.srun.diagnosis.messages import Meaning
-from stepwire.srun.diagnosis.progress import SECOND_NS, Progress, bad_value, first_bad_loss, step_in
+from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, node_list
@@ -33,14 +34,16 @@ _URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknow
 
 
 def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -> Blame:
-    progress = Progress(ranks)
+    progress = Timeline(ranks)
     errors = last_errors(ranks, progress)
-    diverged = _divergence(ranks)
+    diverged = divergence(ranks)
     if state.outcome and state.outcome.state == "COMPLETED" and not any(r.state == "failed" for r in ranks):
         return diverged or Blame("healthy", [], "all ranks completed")
     ending, ending_ns = _ending(job, state, ranks)
     if ending == "CANCELLED" and job.state != "CANCELLED" and _ended_itself(ranks, errors, ending_ns or 0):
         ending_ns = None
+    if ending_ns is not None and not progress.timed:
+        ending_ns += SECOND_NS  # order is all there is to go by
     starved = {task for notice in state.notices if "Out Of Memory" in notice.text for task in notice.tasks}
     blame = _lost_node(state, ranks, errors) or find_failure(ranks, errors, starved, ending_ns)
     if not blame and ending:
@@ -50,7 +53,9 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
         blame = live if live.guilty else blame or live
     if not blame and state.outcome and state.outcome.state == UNKNOWN:
         blame = Blame("unknown", [], "the log shows no failure, and does not say how the job ended")
-    blame = blame or Blame("unknown", [], "the step failed, and no rank shows why", evidence=["see its logs"])
+    failed = any(rank.state == "failed" for rank in ranks)
+    words = "the step failed, and no rank shows why" if failed else "no rank shows an error"
+    blame = blame or Blame("unknown", [], words, evidence=["compare the last lines of the groups"])
     if diverged and blame.kind in ("healthy", "straggler", "unknown"):
         return diverged
     if diverged:
@@ -97,18 +102,8 @@ def _lost_node(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error
     return Blame("killed", lost, f"went down with the node: {cause}", cause)
 
 
-def _divergence(ranks: Sequence[Rank]) -> Blame | None:
-    found = [bad for rank in ranks for each in rank.transcripts if (bad := first_bad_loss(each))]
-    if not found:
-        return None
-    line, _, exact = min(found, key=lambda bad: (not step_in(bad[0]), bad[1]))
-    since = f" {'from' if exact else 'since at least'} {step_in(line)}" if step_in(line) else ""
-    cause = f"the loss is {bad_value(line)}{since}"
-    return Blame("diverged", [], cause, cause, [f"first seen in: {line.strip()}"])
-
-
 def _judge_running(
-    state: StepState, everybody: Sequence[Rank], errors: dict[Rank, Error], progress: Progress, now_ns: int
+    state: StepState, everybody: Sequence[Rank], errors: dict[Rank, Error], progress: Timeline, now_ns: int
 ) -> Blame:
     ranks = [rank for rank in everybody if rank.number is not None]
     running = [rank for rank in ranks if rank.state == "running"]
@@ -168,7 +163,8 @@ def choose(job: Job, judged: Sequence[tuple[StepState, Blame]]) -> int:
         # A script that waits for its steps is silent, and a step that the script outlives is cancelled.
         return (
             not trouble,
-            script and (trouble or blame.kind != "ended"),
+            job.active or trouble or blame.kind != "ended",
+            script,
             state.outcome is not None and not trouble and job.active,
             -state.info.task_count,
             0 if trouble else urgency(blame),

@@ -23,7 +23,7 @@ class Meaning(Enum):
     ERROR = auto()
 
 
-class Message(NamedTuple):
+class KnownMessage(NamedTuple):
     meaning: Meaning
     source: str
     pattern: str
@@ -106,18 +106,21 @@ COLLECTIVE = re.compile(
 )
 """A frame in which a rank waits for others. DDP does so at both ends of a step."""
 
+POINT_TO_POINT = re.compile(r"(?i)(mpi_)?[a-z]?(send|recv|wait|probe)")
+"""Of those calls, the ones in which a rank may only be waiting for a neighbour."""
+
 ZEROED = str.maketrans("123456789", "0" * 9)
 
 
 @lru_cache(maxsize=1)
-def _compiled() -> list[tuple[re.Pattern[str], Message]]:
-    return [(re.compile(row[2]), Message(*row)) for row in MESSAGES]
+def _compiled() -> list[tuple[re.Pattern[str], KnownMessage]]:
+    return [(re.compile(row[2]), KnownMessage(*row)) for row in MESSAGES]
 
 
 @lru_cache(maxsize=4096)
-def _look_up(line: str) -> Message | None:
+def _look_up(line: str) -> KnownMessage | None:
     return next((message for pattern, message in _compiled() if pattern.search(line)), None)
 
 
-def recognize(line: str) -> Message | None:
+def recognize(line: str) -> KnownMessage | None:
     return _look_up(line.translate(ZEROED))

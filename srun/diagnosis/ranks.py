@@ -8,6 +8,7 @@ from msgspec import Struct
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
+from stepwire.srun.backends.slurm.endings import Endings
 from stepwire.srun.diagnosis.errors import Error, find_errors
 from stepwire.srun.diagnosis.groups import task_state
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
@@ -64,6 +65,22 @@ def ranks_of(
         errors = (error for each in rank.transcripts for error in find_errors(each, _SUSPICIOUS_LINES))
         rank.errors = sorted(errors, key=lambda error: error.time_ns)
     return ranks
+
+
+def with_remarks(ranks: list[Rank], remarks: Sequence[Transcript]) -> list[Rank]:
+    """Adds what torchrun and srun have said in a log file's lines without a label. It may name new ranks."""
+    by_number = {rank.number: rank for rank in ranks}
+    text = "".join(each.text for each in remarks)
+    exits = [(int(row[1]), Exit.from_returncode(int(row[3]))) for row in _TABLE_ROW.finditer(text)]
+    if not _LAUNCHER.search(text):
+        exits += [*Endings().read(text.encode(errors="replace")).items()]
+    end_ns = max((each.times_ns[-1] for each in remarks), default=0)
+    for number, exit in exits:
+        rank = by_number.setdefault(number, Rank(number=number, task=number, node="", state="failed"))
+        if rank.exit is None:
+            _note_exit(rank, exit, end_ns)
+    added = [rank for rank in by_number.values() if rank not in ranks]
+    return [*ranks, *added, Rank(number=None, task=-1, node="", state="ended", transcripts=list(remarks))]
 
 
 def by_prefix(transcript: Transcript) -> dict[int | None, Transcript]:

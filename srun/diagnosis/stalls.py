@@ -7,7 +7,7 @@ from stepwire.schemas.text import age_text
 from stepwire.srun.diagnosis import stacks
 from stepwire.srun.diagnosis.blame import Blame, others, verb
 from stepwire.srun.diagnosis.likeness import likenesses
-from stepwire.srun.diagnosis.messages import LOADER_WAIT
+from stepwire.srun.diagnosis.messages import LOADER_WAIT, POINT_TO_POINT
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.stacks import Stack
 
@@ -51,6 +51,10 @@ def whereabouts(rank: Rank, peers: Sequence[Rank]) -> str:
 
 def _waits(rank: Rank) -> bool:
     return bool(samples(rank)) and all(map(stacks.collective, samples(rank)))
+
+
+def _last_place(rank: Rank) -> Hashable:
+    return stacks.place(samples(rank)[-1])
 
 
 def _minority(ranks: Sequence[Rank], trait: Callable[[Rank], Hashable]) -> list[Rank]:
@@ -103,7 +107,8 @@ def find_hang(ranks: Sequence[Rank], seconds: float) -> Blame | None:
         # A rank that keeps moving between places is at work, as on a checkpoint or an evaluation.
         stuck = len(elsewhere) <= len(waiting) and not any(map(moves, elsewhere))
         return hanging(elsewhere) if stuck else None
-    odd = _minority(running, lambda rank: stacks.place(samples(rank)[-1])) if still else []
+    together = [rank for rank in running if not POINT_TO_POINT.match(stacks.collective(samples(rank)[-1]))]
+    odd = _minority(running, _last_place) or _minority(together, _last_place) if still else []
     idle = all(activity(rank) == "sleeping" for rank in running if rank not in odd)
     return hanging(odd) if odd and (waiting or idle) else None
 
@@ -140,7 +145,7 @@ def find_straggler(ranks: Sequence[Rank]) -> Blame | None:
     call = Counter(filter(None, (stacks.collective(each) for rank in rest for each in samples(rank))))
     evidence = [
         f"{others(rest)} waited in {call.most_common(1)[0][0]} in {waited:.0%} of the samples",
-        f"{verb(slow, 'it was', 'they were')} there in {share(slow, there):.0%} of {len(samples(slow[0]))}",
+        f"{verb(slow, 'it was', 'they were')} there in {share(slow, there):.0%} of them",
     ]
     return Blame(
         "straggler", slow, f"{verb(slow, 'holds', 'hold')} the others up in {cause}", cause, evidence

@@ -214,3 +214,9 @@ def test_each_silence_is_reported_once_to_srun_and_to_viewers(cluster):
         cluster.run("srun", "--warn-silent=1", "bash", "-c", script, stderr=err)
     assert cluster.read("err").count(b"task 0 on n1 has been silent for 1s") == 2
     assert cluster.run("logs").stderr.count(b"has been silent") == 2
+
+
+def test_a_divergence_is_traced_back_beyond_the_end_of_the_output(cluster):
+    loop = "for n in range(40000): print(f'step {n} loss={1.5 if n < 9000 else 1e999}', flush=n % 500 == 0)"
+    cluster.run("srun", sys.executable, "-c", loop)
+    assert why(cluster)["verdict"]["cause"] == "the loss is infinite from step 9000"

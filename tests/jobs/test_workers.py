@@ -15,7 +15,8 @@ print("launcher starts", file=sys.stderr, flush=True)
 for attempt in range(int(os.environ.get("ATTEMPTS", 1))):
     first = int(os.environ["SLURM_PROCID"]) * 2
     own = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": str(attempt)}
-    command = [sys.executable, "-u", "-c", "import os, sys, time; rank = int(os.environ['RANK'])\\n" + sys.argv[1]]
+    code = "import os, sys, time; rank = int(os.environ['RANK'])\\n" + sys.argv[1]
+    command = [sys.executable, "-u", "-c", code]
     environments = [os.environ | own | {"RANK": str(rank)} for rank in (first, first + 1)]
     codes = [each.wait() for each in [subprocess.Popen(command, env=env) for env in environments]]
 sys.exit(any(codes))
@@ -79,7 +80,8 @@ def test_the_worker_that_failed_is_named_and_only_the_last_start_counts(cluster,
 
 
 def test_a_hung_worker_is_found_by_its_stack(cluster, torchrun):
-    code = "def barrier(): time.sleep(600)\ndef load(): time.sleep(600)\nprint('up')\n(load if rank == 2 else barrier)()"
+    code = "def barrier(): time.sleep(600)\ndef load(): time.sleep(600)\n"
+    code += "print('up')\n(load if rank == 2 else barrier)()"
     step = cluster.out(torchrun[0], "--detach", *torchrun[1:], code).strip()
     wait_until(lambda: cluster.out("logs", step).count("up") == 4)
 

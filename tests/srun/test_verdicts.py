@@ -1,0 +1,183 @@
+"""The reasoning behind verdicts, on ranks that are written down here, and on log files."""
+
+import pytest
+
+import stepwire
+from stepwire.fabric.journal.ledger import first_state
+from stepwire.schemas.frames import Exit, Notice
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.jobs import Job
+from stepwire.schemas.status import TaskProbe
+from stepwire.schemas.steps import Outcome, Placement, StepInfo, TaskState
+from stepwire.srun.diagnosis.judging import judge_step, verdict_on
+from stepwire.srun.diagnosis.ranks import ranks_of
+from stepwire.srun.diagnosis.transcript import Transcript
+from stepwire.srun.reading.events import Line
+from stepwire.srun.views.fold import without_writer
+
+FAILED, KILLED, STOPPED = Exit(code=1), Exit(signal=9), Exit(signal=15)
+
+
+def traceback(error):
+    return f'Traceback (most recent call last):\n  File "train.py", line 7, in main\n    work()\n{error}\n'
+
+
+LOST = traceback("RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.1]:4711")
+TIMEOUT = traceback("RuntimeError: [gloo/unbound_buffer.cc:78] Timed out waiting 25000ms for recv operation")
+STEPS = [(second, 0, f"step {second} loss=0.5\n") for second in range(1, 10)]
+
+
+def ns(seconds):
+    return int((1000 + seconds) * 1e9)
+
+
+def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=()):
+    """Of four ranks. `said` has (second, rank, text), and `exits` (second, exit) by rank."""
+    info = StepInfo(key=StepKey(1, 0), name="train", task_count=4, started_ns=ns(0))
+    step = first_state(info, [Placement("n1", (0, 1)), Placement("n2", (2, 3))])
+    step.notices = list(notices)
+    for source in step.sources:
+        source.joined_ns = ns(0)
+    for rank, (second, exit) in (exits or {}).items():
+        step.tasks[rank] = TaskState(rank // 2, exit, ns(second))
+    if len(exits or {}) == 4:
+        step.outcome = Outcome(state=state, exit=FAILED, ended_ns=max(ns(at) for at, _ in exits.values()))
+    transcripts = {}
+    for second, rank, text in sorted(said):
+        transcripts.setdefault((rank, None, 1), Transcript()).add(text, ns(second))
+    probes = [
+        TaskProbe(task=rank, pid=1, activity="sleeping", stacks=looks[:1], samples=looks)
+        for rank, looks in (samples or {}).items()
+    ]
+    job = Job(id=1, name="train", user="", kind="srun", state=state)
+    found = verdict_on(step, judge_step(job, step, ranks_of(step, transcripts, probes), ns(now)), "", True)
+    return found.kind, found.ranks, found.cause
+
+
+def everybody(second, exit, **others):
+    return dict.fromkeys(range(4), (second, exit)) | {int(name[1:]): end for name, end in others.items()}
+
+
+def victims(second, text, but):
+    return [(second, rank, text) for rank in range(4) if rank != but]
+
+
+def test_an_error_that_the_job_survived_is_no_cause():
+    said = [*STEPS, (2, 1, traceback("OSError: bad image")), *victims(10, LOST, but=2)]
+    assert verdict(said, everybody(11, FAILED, r2=(10, KILLED)))[:2] == ("killed", [2])
+    said = [*STEPS, (2, 2, traceback("OSError: bad image")), *victims(10, LOST, but=2)]
+    assert verdict(said, everybody(11, FAILED, r2=(10, KILLED)))[:2] == ("killed", [2])
+
+
+def test_a_rank_that_is_killed_before_it_can_report_the_common_error_is_innocent():
+    said = victims(1, traceback("KeyError: 'lr'"), but=3)
+    assert verdict(said, everybody(1.1, FAILED, r3=(1.15, KILLED))) == ("error", [0, 1, 2], "KeyError: 'lr'")
+
+
+def test_errors_that_no_table_lists_are_still_consequences_of_a_kill():
+    said = victims(10, traceback("HaloError: exchange broke"), but=1)
+    assert verdict(said, everybody(10.2, FAILED, r1=(10.01, KILLED)))[:2] == ("killed", [1])
+
+
+def test_a_timeout_of_its_own_is_the_fault_of_the_rank_that_has_it():
+    said = [(10, 1, traceback("TimeoutError: the bucket timed out")), *victims(11, LOST, but=1)]
+    assert verdict(said, everybody(12, FAILED)) == ("error", [1], "TimeoutError: the bucket timed out")
+
+
+def test_after_a_collective_timeout_only_a_lone_silent_rank_is_named():
+    assert verdict(victims(30, TIMEOUT, but=3), everybody(31, FAILED, r3=(31, STOPPED)))[:2] == ("hang", [3])
+    exits = everybody(31, FAILED, r1=(31.1, STOPPED), r3=(31.1, STOPPED))
+    assert verdict([(30, 0, TIMEOUT), (30, 2, TIMEOUT)], exits)[:2] == ("hang", [])
+
+
+def test_a_rank_that_left_with_exit_code_0():
+    assert verdict(victims(10, LOST, but=2), everybody(11, FAILED, r2=(10, Exit())))[:2] == ("hang", [2])
+
+
+@pytest.mark.parametrize("why, cause", [("TIME LIMIT", "time limit"), ("PREEMPTION", "preempted")])
+def test_nobody_failed_when_slurm_ends_the_job(why, cause):
+    notice = Notice("cancel", f"*** STEP 1.0 ON n1 CANCELLED AT 03:00:00 DUE TO {why} ***", ns(10))
+    said = [*STEPS, (10, 1, traceback("RuntimeError: told to stop")), *victims(10.1, LOST, but=1)]
+    kind, ranks, found = verdict(said, everybody(10.5, FAILED), state="CANCELLED", notices=[notice])
+    assert (kind, ranks, cause in found) == ("ended", [], True)
+
+
+def test_the_out_of_memory_killer_has_slurms_word():
+    notice = Notice("slurm", "srun: error: n2: task 2: Out Of Memory", ns(10), [2])
+    found = verdict(victims(9, LOST, but=2), everybody(10, FAILED, r2=(10, KILLED)), notices=[notice])
+    assert (found[:2], found[2][:13]) == (("killed", [2]), "Out Of Memory")
+
+
+def test_a_loss_that_recovers_has_not_diverged():
+    said = [*STEPS, (10, 0, "step 10 loss=nan\n"), (11, 0, "step 11 loss=nan\n")]
+    assert verdict(said, now=11) == ("diverged", [], "the loss is NaN from step 10")
+    assert verdict([*said, (12, 0, "step 12 loss=0.4 best_loss=inf\n")], now=12)[0] == "healthy"
+
+
+REDUCE = ["all_reduce (/site-packages/torch/distributed/distributed_c10d.py:9)", "main (train.py:30)"]
+LOAD, WORK = ["load (train.py:5)", "main (train.py:20)"], ["forward (train.py:9)", "main (train.py:25)"]
+
+
+@pytest.mark.parametrize(
+    "odd, rest, now, expected",
+    [
+        ([LOAD] * 8, [REDUCE] * 8, 60, ("hang", [2])),
+        ([LOAD] * 7 + [WORK], [REDUCE] * 7 + [WORK], 9.5, ("straggler", [2])),
+        ([WORK] * 7 + [LOAD], [WORK] * 6 + [REDUCE] * 2, 9.5, ("healthy", [])),
+        ([REDUCE] * 8, [REDUCE] * 8, 60, ("hang", [])),
+        ([REDUCE] * 8, [LOAD] * 8, 60, ("unknown", [])),
+        ([], [], 60, ("unknown", [])),
+    ],
+)
+def test_running_ranks_are_compared_by_their_stacks(odd, rest, now, expected):
+    assert verdict(STEPS, samples={0: rest, 1: rest, 2: odd, 3: rest}, now=now)[:2] == expected
+
+
+def labelled(label, text):
+    return "".join(f"{label} {line}\n" for line in text.splitlines())
+
+
+def table(**exits):
+    rows = (
+        f"  rank      : {name[1]} (local_rank: 0)\n  exitcode  : {code} (pid: 7)\n"
+        for name, code in exits.items()
+    )
+    return "train.py FAILED\n" + "".join(rows)
+
+
+PROGRESS = "".join(f"step {n} loss=0.1\n" for n in range(9))
+LOG_FILES = {
+    "error": (
+        labelled("[rank2]:", traceback("ValueError: bad")) + labelled("[rank0]:", LOST) + table(r0=1, r2=1),
+        [2],
+    ),
+    "killed": (labelled("[rank0]:", LOST) + table(r0=1, r1=-15) + table(r2=-15, r3=-9), [3]),
+    "hang": ("".join(labelled(f"[rank{n}]:", TIMEOUT) for n in (0, 2, 3)) + table(r0=1, r1=-15), [1]),
+    "ended": (
+        labelled("0:", PROGRESS)
+        + "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 3:00 DUE TO TIME LIMIT ***\n",
+        [],
+    ),
+    "unknown": (labelled("1:", traceback("OSError: retried")) + labelled("0:", PROGRESS), []),
+    "diverged": (PROGRESS + "step 9 loss=inf\n", []),
+}
+
+
+@pytest.mark.parametrize("kind", LOG_FILES)
+def test_log_files(kind, tmp_path):
+    text, ranks = LOG_FILES[kind]
+    (tmp_path / "job.out").write_text(text)
+    found = stepwire.why(tmp_path / "job.out")
+    assert (found.kind, found.ranks) == (kind, ranks)
+
+
+def test_only_what_tells_of_the_writer_is_left_out_of_similar_lines():
+    def forms(text):
+        lines = (text.format(r=rank).encode() for rank in (1, 2))
+        return {
+            without_writer(Line(StepKey(1, 0), f"n{r}", r, "stdout", None, 0, 0, data, "", r))
+            for r, data in enumerate(lines, 1)
+        }
+
+    assert len(forms("[rank{r}] 2030-01-01 10:00:0{r},12{r} on n{r} (pid 4{r}) is at step 1")) == 1
+    assert len(forms("rank {r} has loss {r}")) == len(forms("rank {r} waits for rank 1{r}")) == 2
