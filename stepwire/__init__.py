@@ -29,9 +29,11 @@ __all__ = [
     "UnknownOption",
     "Unreachable",
     "UsageError",
+    "Verdict",
     "logs",
     "run",
     "submit",
+    "why",
 ]
 
 # Every srun loads this file, so it imports nothing until a name is used: not even `typing`.
@@ -58,9 +60,11 @@ if TYPE_CHECKING:
         UnknownOption,
         Unreachable,
         UsageError,
+        Verdict,
         logs,
         run,
         submit,
+        why,
     )
 else:
 

@@ -10,10 +10,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar, overload
 
 from stepwire.schemas import limits
-from stepwire.srun.api import jobs, steps
+from stepwire.srun.api import diagnosis, jobs, steps
 from stepwire.srun.api.arguments import Text
 from stepwire.srun.api.threads import in_thread
 from stepwire.srun.api.types import JobInfo, Outcome, RunOptions, SubmitOptions
+from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.reading import output
 from stepwire.srun.reading.events import Event, Frame, Gap, Line
 from stepwire.srun.reading.output import LogOptions
@@ -22,7 +23,7 @@ from stepwire.srun.reading.targets import Name
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Job", "Logs", "Step", "logs", "run", "submit"]
+__all__ = ["Job", "Logs", "Step", "logs", "run", "submit", "why"]
 
 E = TypeVar("E", covariant=True)
 _BATCH_BYTES = limits.MIB
@@ -160,6 +161,11 @@ class Job:
 
     def logs(self, **options: "Unpack[LogOptions]") -> Logs[Line | Gap]:
         return Logs(lambda: self.blocking.logs(**options))
+
+
+async def why(job: Any = None, **options: Any) -> Verdict:
+    """As `stepwire.why`."""
+    return await in_thread(lambda: diagnosis.why(job, **options))
 
 
 async def run(
