@@ -163,9 +163,18 @@ class Job:
         return Logs(lambda: self.blocking.logs(**options))
 
 
-async def why(job: Any = None, **options: Any) -> Verdict:
+async def why(
+    job: Name = None,
+    *,
+    step: int | str | None = None,
+    attempt: int | None = None,
+    stacks: bool | None = None,
+    backend: str | None = None,
+) -> Verdict:
     """As `stepwire.why`."""
-    return await in_thread(lambda: diagnosis.why(job, **options))
+    return await in_thread(
+        lambda: diagnosis.why(job, step=step, attempt=attempt, stacks=stacks, backend=backend)
+    )
 
 
 async def run(
