@@ -83,6 +83,8 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     guard: Guard = Guard()
     context: Process = Process()
     """For the watchdog's errands."""
+    holds_tasks: bool = False
+    """As in NodeLink. The collector lets them go."""
     may_have_helper: bool = False
     """Its tasks have no publishers, but it can start a helper step that answers probes."""
 

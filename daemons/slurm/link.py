@@ -32,6 +32,8 @@ class NodeLink(Struct, frozen=True, omit_defaults=True):
     listens_everywhere: bool = False
     mirrored: bool = False
     """Slurm writes the tasks' output, so the publisher passes all of it on to Slurm as well."""
+    holds_tasks: bool = False
+    """Slurm's input hangs once a task has left, so the parents of those that succeed stay for the others."""
 
 
 def to_text(value: object) -> str:

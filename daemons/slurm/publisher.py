@@ -16,8 +16,8 @@ from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.marks import hello_packet
 from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
-from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN
-from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN, STAY
+from stepwire.fabric.diverting import PATIENCE_SECONDS, DivertingPublisher
 from stepwire.fabric.journal.disk import remove_file, write_all
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
@@ -115,6 +115,9 @@ class NodePublisher:
         self._tasks: dict[int, _ServedTask] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
+        self._held: set[int] = set()
+        """Tasks that have succeeded, and whose parent stays to discard their input."""
+        self._holds_tasks = link.holds_tasks and join.task_count > 1
         self._stepd = stepd
         self._killer = KillTimer(self._task_processes)
         source.readers[listener.fileno()] = self._accept
@@ -138,8 +141,26 @@ class NodePublisher:
                 self._diversion.pump()
             else:
                 publisher.diverted.clear()
-        for number in self._ended:
+        if self._held:
+            self._hold_node()
+        for number in self._held | self._ended.keys():
             self._tasks[number].tell(EXIT_LAST)
+
+    def _hold_node(self) -> None:
+        """Until the collector lets go, or falls silent. Slurm hears of failures at once, for -K."""
+        source = self._source
+        while self._ended:
+            self._tasks[self._ended.popitem()[0]].tell(EXIT)
+        while not (source.abandoned or self._publisher.diverting):
+            if source.silent_seconds() > PATIENCE_SECONDS:
+                return
+            self._reassure_held()
+            source.turn(time.monotonic() + _CHECK_SECONDS)
+
+    def _reassure_held(self) -> None:
+        for number in self._held:
+            with suppress(OSError):
+                self._tasks[number].link.send(STAY, socket.MSG_DONTWAIT)
 
     def _accept(self) -> None:
         link = self._listener.accept()[0]
@@ -150,7 +171,7 @@ class NodePublisher:
         try:
             hello, fds, _, _ = socket.recv_fds(link, 64, 4)
             number, parent = map(int, hello.split())
-            link.send(b"%b %d" % (RUN, os.getpid()))
+            link.send(b"%b %d" % (STAY if self._holds_tasks else RUN, os.getpid()))
         except (OSError, ValueError):  # its parent has been killed, or has waited in vain
             return
         self._tasks[number] = _ServedTask(link, fds[2:])
@@ -176,7 +197,10 @@ class NodePublisher:
         with suppress(OSError, ValueError):
             event = TaskExited(number, Exit(*map(int, link.recv(64).split(b" "))), time.time_ns())
         self._source.pipes.task_exited(number, event)
-        self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+        if self._holds_tasks and event and not event.exit.failed:
+            self._held.add(number)
+        else:
+            self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
         self._finish_if_last()
 
     def _finish_if_last(self) -> None:
@@ -198,6 +222,7 @@ class NodePublisher:
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
+        self._reassure_held()
         if self._expected and not self._source.pids:
             # Slurm forks all of a node's tasks before any starts, so those that are gone will not come.
             children = processes.process_tree().get(self._stepd, ())

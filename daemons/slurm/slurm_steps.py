@@ -16,12 +16,13 @@ from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream
 from stepwire.schemas.jobs import JobFacts
-from stepwire.schemas.messages import JoinStep, SrunReport, StepNews, StepStarted
+from stepwire.schemas.messages import Abandon, JoinStep, SrunReport, StepNews, StepStarted
 from stepwire.schemas.specs import StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import StoredStep, Verdict
 
 _STRAGGLER_SECONDS = 0.3
+_REPEAT_SECONDS = 0.5
 _HELPER_SECONDS = 10.0
 _KILLED = "Slurm killed the step on {}, its publisher too: output of the last milliseconds may be missing"
 _SILENT_RANK_SECONDS = 10.0
@@ -45,6 +46,7 @@ class _Launch:
         """When the real srun was known to have ended."""
         self.cut_text = _KILLED
         self.released = False
+        self.let_go_at = 0.0
         self.probed_at: float | None = None
 
 
@@ -78,6 +80,8 @@ class SlurmSteps:
         """To be called after each turn of the hub."""
         now = time.monotonic()
         for launch in list(self._launches.values()):
+            if launch.step and launch.record.holds_tasks and now >= launch.let_go_at:
+                self._let_nodes_go(launch, launch.step, now)
             if launch.step and launch.over_since is not None and not launch.step.outcome:
                 self._close(launch, launch.step, now - launch.over_since)
             if launch.released and not (launch.step and not launch.step.outcome):
@@ -97,6 +101,15 @@ class SlurmSteps:
                 step.stored.verdict, step.exit = step.stored.verdict or verdict, exit
                 launch.over_since, launch.cut_text = time.monotonic(), cut_text
                 launch.unpublished.clear()
+
+    def _let_nodes_go(self, launch: _Launch, step: HostedStep, now: float) -> None:
+        """Once all tasks have ended, or if the end of some would not be heard of."""
+        state = step.state
+        ended = len(state.tasks) == state.info.task_count and all(each.exit for each in state.tasks.values())
+        if ended or launch.unpublished or any(source.lost for source in state.sources):
+            launch.let_go_at = now + _REPEAT_SECONDS
+            for route in step.routes.values():
+                self._hub.server.reply(route, 0, Abandon())
 
     def _find(self, token: int) -> _Launch | None:
         if token not in self._launches and (record := self._folder.launch(token)):

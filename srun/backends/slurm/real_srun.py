@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import stat
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -33,6 +34,8 @@ from stepwire.srun.options import Options, forwarding
 from stepwire.srun.options.guard import guard_of
 from stepwire.srun.site import in_own_job
 
+_SLURMS_INPUT_BYTES = 512 * 1024
+
 
 def plan_output(options: Options, cwd: bytes, *, attached: bool) -> Plan:
     """Raises if a file whose name is known already cannot be opened. Input is the real srun's."""
@@ -60,6 +63,19 @@ def _job_facts(options: Options, environ: Mapping[str, str], job: int | None, na
         array_job=int(array) if in_array else None,
         array_index=int(index) if in_array else None,
     )
+
+
+def _may_get_much_input(options: Options) -> bool:
+    """More than Slurm buffers, for all tasks. With --wait, Slurm must hear of each end at once."""
+    name = options.input or b"all"
+    if options.wait_seconds or name == b"none" or name.isdigit() or b"%" in name:
+        return False
+    try:
+        status = os.fstat(0) if name == b"all" else os.stat(name)
+    except OSError:
+        return False
+    is_stream = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+    return is_stream or status.st_size > _SLURMS_INPUT_BYTES
 
 
 class Launched:
@@ -109,6 +125,7 @@ class Launched:
             forwarding=replace(forwarding(options, cwd), never=plan.wiring.never_forward),
             listens_everywhere=listening.everywhere,
             mirrored=self.route.mirrored,
+            holds_tasks=self.route.published and not self.route.held and _may_get_much_input(options),
         )
         self._argv, self._environment = real_srun(options, self.route, link, environ)
         self._process: Owner | None = None
@@ -153,6 +170,7 @@ class Launched:
             attendants=tuple(map(processes.identify, attendants)),
             prints=not self.route.mirrored,
             detached=detached,
+            holds_tasks=self.link.holds_tasks,
             may_have_helper=self.may_have_helper,
             warn_silent_seconds=self._options.warn_silent,
             guard=self._guard,
