@@ -90,7 +90,9 @@ class EnvelopeCodec(Generic[T]):
 
     def __init__(self, envelope: Callable[[int, Any], T], bodies: Any) -> None:
         self._envelope = envelope
-        self._bodies: dict[str, Codec[Any]] = {kind.__name__: Codec(kind) for kind in get_args(bodies)}
+        self._bodies: dict[str, Codec[Any]] = {
+            kind.__struct_config__.tag: Codec(kind) for kind in get_args(bodies)
+        }
 
     def decode(self, message: Buffer) -> T:
         sealed = _SEALED.decode(message)
