@@ -17,12 +17,13 @@ from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.marks import hello_packet
 from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
 from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN, STAY
+from stepwire.daemons.slurm.typed_input import TypedInput
 from stepwire.fabric.diverting import PATIENCE_SECONDS, DivertingPublisher
 from stepwire.fabric.journal.disk import remove_file, write_all
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Fed, Feed, JoinStep
+from stepwire.schemas.messages import Feed, JoinStep
 from stepwire.schemas.wire import Codec
 
 _CHECK_SECONDS = 0.5
@@ -118,11 +119,12 @@ class NodePublisher:
         self._held: set[int] = set()
         """Tasks that have succeeded, and whose parent stays to discard their input."""
         self._holds_tasks = link.holds_tasks and join.task_count > 1
+        self._typed = TypedInput(join.step, join.source, join.tasks)
         self._stepd = stepd
         self._killer = KillTimer(self._task_processes)
         source.readers[listener.fileno()] = self._accept
         source.on_order = lambda order: self._killer.obey(order, time.monotonic())
-        source.on_feed = self._refuse_input
+        source.on_feed = self._type
         source.pipes.on_close = lambda stream: self._tasks[stream >> 1].tell(b"%d" % (stream & 1))
         if link.mirrored:
             source.pipes.mirror = lambda stream, data: self._tasks[stream >> 1].mirror(stream & 1, data)
@@ -169,12 +171,13 @@ class NodePublisher:
     def _start(self, link: socket.socket) -> None:
         del self._source.readers[link.fileno()]
         try:
-            hello, fds, _, _ = socket.recv_fds(link, 64, 4)
+            hello, fds, _, _ = socket.recv_fds(link, 64, 5)
             number, parent = map(int, hello.split())
             link.send(b"%b %d" % (STAY if self._holds_tasks else RUN, os.getpid()))
         except (OSError, ValueError):  # its parent has been killed, or has waited in vain
             return
-        self._tasks[number] = _ServedTask(link, fds[2:])
+        self._tasks[number] = _ServedTask(link, fds[2:4])
+        self._typed.add(number, fds[4])
         if self._diversion is None and not self._link.mirrored:
             self._diversion = _Diversion(self._source, self._publisher, self._identity, fds[2])
         for channel in (STDOUT, STDERR):
@@ -196,6 +199,7 @@ class NodePublisher:
         del self._source.readers[link.fileno()], self._source.pids[number]
         with suppress(OSError, ValueError):
             event = TaskExited(number, Exit(*map(int, link.recv(64).split(b" "))), time.time_ns())
+        self._typed.close(number)
         self._source.pipes.task_exited(number, event)
         if self._holds_tasks and event and not event.exit.failed:
             self._held.add(number)
@@ -235,9 +239,9 @@ class NodePublisher:
         parents = set(self._source.pids.values())
         return processes.family(parents) - parents - {os.getpid()}
 
-    def _refuse_input(self, feed: Feed) -> None:
-        """Input is Slurm's to carry."""
-        self._source.uplink.send(Fed(feed.step, self._publisher.source, feed.feeder, 0, closed=True))
+    def _type(self, feed: Feed) -> None:
+        for fed in self._typed.feed(feed):
+            self._source.uplink.send(fed)
 
 
 def contact_from(link: NodeLink, node: str) -> Contact:

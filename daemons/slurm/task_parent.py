@@ -142,7 +142,8 @@ class _Parent:
     def join(self) -> None:
         """Raises OSError unless the publisher has taken the pipes."""
         assert self._link
-        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2))
+        stdin = os.open("/proc/self/fd/0", os.O_PATH)
+        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2, stdin))
         hello = b"%d %d" % (int(os.environ["SLURM_PROCID"]), os.getpid())
         self._link.settimeout(_START_SECONDS)
         self._link.sendmsg([hello], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 
@@ -381,3 +382,17 @@ def test_dask_worker_logs(cluster):
     env = {"TMPDIR": str(cluster.cwd)}
     out = cluster.out("worker_logs.py", program=sys.executable, env=env, timeout=170)
     assert "result: 49" in out and "squaring 7" in out and "/no/such/python" in out
+
+
+def test_sattach_types_beside_the_input_of_srun(cluster):
+    task = f'{ID}; while read -r line; do echo "got $line"; done; echo end'
+    srun = cluster.start("srun", "-N2", "sh", "-c", task, stdin=subprocess.PIPE)
+    step = step_of(cluster)
+    wait_until(lambda: cluster.run("logs", step, check=False).returncode == 0)
+    attached = cluster.start("sattach", step, stdin=subprocess.PIPE)
+    attached.stdin.write(b"typed\n")
+    attached.stdin.close()
+    assert [srun.stdout.readline() for _ in range(2)] == [b"got typed\n"] * 2
+    rest = srun.communicate(b"own\n", timeout=60)[0]
+    assert sorted(rest.splitlines()) == [b"end", b"end", b"got own", b"got own"]
+    assert srun.returncode == attached.wait(60) == 0
