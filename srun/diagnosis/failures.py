@@ -11,10 +11,10 @@ from stepwire.schemas.ranks import format_ranks
 from stepwire.srun.diagnosis.blame import Blame, others, verb
 from stepwire.srun.diagnosis.errors import Error
 from stepwire.srun.diagnosis.likeness import form_of
-from stepwire.srun.diagnosis.messages import Meaning
+from stepwire.srun.diagnosis.messages import OPERATION, Meaning
 from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
-from stepwire.srun.diagnosis.stalls import whereabouts
+from stepwire.srun.diagnosis.stalls import minority, whereabouts
 from stepwire.srun.diagnosis.verdict import Kind
 
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
@@ -266,6 +266,10 @@ def _of_complaints(
         cause = where or "did not reach the collective in which the others timed out"
         words = f"{verb(guilty, 'hangs', 'hang')} in {where}" if where else cause
         return Blame("hang", guilty, words, cause, [quote], first.time_ns)
+    calls = {rank: match[1] for rank, error in complaints.items() if (match := OPERATION.search(error.text))}
+    if not silent and len(calls) == len(complaints) and (odd := minority(list(calls), calls.get)):
+        cause = f"timed out in {calls[odd[0]]}, unlike the others"
+        return Blame("hang", odd, cause, cause, [quote], first.time_ns)
     numbers = format_ranks(rank.number for rank in silent if rank.number is not None)
     advice = (
         f"look at rank {numbers[:60]}, which did not complain"

@@ -51,10 +51,12 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (NOISE, "Open MPI", r"^with errorcode|invoking MPI_ABORT|(End of|see all help /) error mes"),
     (NOISE, "Open MPI", r"MPI_ERRORS_ARE_FATAL|An error occurred in MPI|\] (Signal code|\[ ?0+\])"),
     (NOISE, "gfortran", r"^Backtrace for this error|^Error termination"),
+    # The rank that hangs prints the first of these too, and any failure of NCCL the second.
+    (NOISE, "PyTorch, NCCL", r"(?i)dump signal|signal dumping|dump (the )?debug info|flight ?recorder"),
+    (NOISE, "PyTorch, NCCL", r"Some NCCL operations have|taking the entire process|detected by watchdog"),
     (TERMINATED, "signal handlers", r"SIG(TERM|INT)\b|KeyboardInterrupt|SignalException"),
     (TIMED_OUT, "PyTorch, NCCL", r"collective (operation )?timeout|WorkNCCL.* (ran for|timed out)"),
-    (TIMED_OUT, "PyTorch, NCCL", r"(?i)(timeout|dump) signal|Timeout at (NCCL work|collective)"),
-    (TIMED_OUT, "PyTorch, NCCL", r"Some NCCL operations have failed|taking the entire process"),
+    (TIMED_OUT, "PyTorch, NCCL", r"Timeout at (NCCL work|collective)"),
     (TIMED_OUT, "Gloo", r"Timed out waiting 0+ms for|Application timeout caused pair closure"),
     (TIMED_OUT, "PyTorch", r"failed to pass monitoredBarrier|wait timeout after|Socket Timeout"),
     (TIMED_OUT, "PyTorch", r"Timed out after 0+ seconds waiting for clients|client socket has timed"),
@@ -108,6 +110,9 @@ COLLECTIVE = re.compile(
 
 POINT_TO_POINT = re.compile(r"(?i)(mpi_)?[a-z]?(send|recv|wait|probe)")
 """Of those calls, the ones in which a rank may only be waiting for a neighbour."""
+
+OPERATION = re.compile(r"OpType=(\w+)")
+"""The collective that a timeout names."""
 
 ZEROED = str.maketrans("123456789", "0" * 9)
 

@@ -57,7 +57,7 @@ def _last_place(rank: Rank) -> Hashable:
     return stacks.place(samples(rank)[-1])
 
 
-def _minority(ranks: Sequence[Rank], trait: Callable[[Rank], Hashable]) -> list[Rank]:
+def minority(ranks: Sequence[Rank], trait: Callable[[Rank], Hashable]) -> list[Rank]:
     """Those that differ, if most of the ranks agree and the rest does too."""
     traits = [trait(rank) for rank in ranks]
     counts = Counter(traits).most_common()
@@ -108,7 +108,7 @@ def find_hang(ranks: Sequence[Rank], seconds: float) -> Blame | None:
         stuck = len(elsewhere) <= len(waiting) and not any(map(moves, elsewhere))
         return hanging(elsewhere) if stuck else None
     together = [rank for rank in running if not POINT_TO_POINT.match(stacks.collective(samples(rank)[-1]))]
-    odd = _minority(running, _last_place) or _minority(together, _last_place) if still else []
+    odd = minority(running, _last_place) or minority(together, _last_place) if still else []
     idle = all(activity(rank) == "sleeping" for rank in running if rank not in odd)
     return hanging(odd) if odd and (waiting or idle) else None
 

@@ -90,6 +90,17 @@ def test_after_a_collective_timeout_only_a_lone_silent_rank_is_named():
     assert verdict([(30, 0, TIMEOUT), (30, 2, TIMEOUT)], exits)[:2] == ("hang", [])
 
 
+def test_nccl_timeouts():
+    def timeout(call):
+        return f"[E301 1:00:00] Watchdog caught collective operation timeout: WorkNCCL(OpType={call})\n"
+
+    said, exits = victims(30, timeout("ALLREDUCE"), but=1), everybody(32, Exit(signal=6))
+    dump = "[E301 1:00:01] Received a dump signal due to a collective timeout from rank 0\n"
+    assert verdict([*said, (31, 1, dump)], exits)[:2] == ("hang", [1])
+    assert verdict([*said, (30, 1, timeout("BROADCAST"))], exits)[:2] == ("hang", [1])
+    assert verdict([*said, (30, 1, timeout("ALLREDUCE"))], exits)[:2] == ("hang", [])
+
+
 def test_a_rank_that_left_with_exit_code_0():
     assert verdict(victims(10, LOST, but=2), everybody(11, FAILED, r2=(10, Exit())))[:2] == ("hang", [2])
 
