@@ -1,6 +1,7 @@
 """Finding out what tasks are doing, without any help from them."""
 
 import os
+import random
 import re
 import time
 from collections.abc import Collection, Mapping
@@ -20,8 +21,9 @@ _STACKS_SECONDS = 6.0
 _LOOKS = 8
 _SECONDS_BETWEEN_LOOKS = 0.37
 """No round number, so that the looks do not fall in step with a loop."""
-_NATIVE_SECONDS = 3.5
-"""A debugger pauses the program, so it gets fewer looks."""
+_NATIVE_LOOKS = 5
+_NATIVE_SPREAD_SECONDS = 0.15
+"""A debugger pauses a rank, and the others then wait for it. So no rank may always be the first."""
 _SPIED_PROCESSES = 64
 _TOOLS_AT_ONCE = 4
 _OUR_FRAME = re.compile(r"/srun/(front|entry)\.py:|/daemons/(slurm|local|node)/\w+\.py:")
@@ -158,7 +160,9 @@ def _add_stacks(subjects: list[_Subject]) -> None:
         subject.probe = replace(subject.probe, stacks=stacks, samples=stacks[:1], stack_error=error)
 
     def look_again(subject: _Subject) -> None:
-        if languages[subject.main] == "python" or time.monotonic() < began + _NATIVE_SECONDS:
+        native = languages[subject.main] == "native"
+        if not native or len(subject.probe.samples) < _NATIVE_LOOKS:
+            time.sleep(random.uniform(0, _NATIVE_SPREAD_SECONDS) if native else 0)
             try:
                 subject.probe.samples.extend(filter(None, [look(subject.main)]))
             except stack_tools.NoStack:

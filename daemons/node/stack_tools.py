@@ -85,7 +85,13 @@ def native_stack(pid: int, deadline: float) -> list[str]:
     if tool := shutil.which("eu-stack"):
         command, pattern = [tool, "-1", "-m", "-s", "-n", str(_FRAMES), "-p", str(pid)], _ELFUTILS_FRAME
     elif tool := shutil.which("gdb"):
-        settings = ("auto-load off", "print frame-arguments none", "width 0")
+        # The system's own debugging symbols would double the pause.
+        settings = (
+            "auto-load off",
+            "debug-file-directory /dev/null",
+            "print frame-arguments none",
+            "width 0",
+        )
         command = [tool, "-nx", "-batch", *(f"-iex=set {each}" for each in settings), "-p", str(pid)]
         command, pattern = [*command, f"-ex=backtrace {_FRAMES}"], _GDB_FRAME
     else:

@@ -97,14 +97,15 @@ HINTS = (
 
 LAUNCHER_FRAME = re.compile(
     r"/torch/distributed/(run|launch)\.py|/accelerate/commands/|/deepspeed/launcher/"
-    r"|^join \(.*/torch/multiprocessing/spawn\.py"
+    r"|\bjoin \(.*/torch/multiprocessing/spawn\.py"
 )
 IDLE_FRAME = re.compile(r"/multiprocessing/(resource_tracker|forkserver)\.py|/_inductor/compile_worker/")
-LOADER_WAIT = re.compile(r"^_try_get_data \(")
+LOADER_WAIT = re.compile(r"\b_try_get_data \(")
 COLLECTIVE = re.compile(
-    r"(?i)^(p?mpi_(?!wtime|file)\w+|\w*(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)\w*) \("
-    r"|^\w+ \(.*/torch/distributed/distributed_c10d\.py"
-    r"|^(_engine_run_backward|synchronize|_sync_\w+|_distributed_broadcast\w+|_pre_forward) \(.*/torch/"
+    r"(?i)^([\w<>]+(\.|::))*"
+    r"(p?mpi_(?!wtime|file)\w+|\w*(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)\w*) \("
+    r"| \(.*/torch/distributed/distributed_c10d\.py"
+    r"|\b(_engine_run_backward|synchronize|_sync_\w+|_distributed_broadcast\w+|_pre_forward) \(.*/torch/"
 )
 """A frame in which a rank waits for others. DDP does so at both ends of a step."""
 

@@ -161,7 +161,9 @@ def headline_of(group: Group, findings: Findings) -> str:
 def _stack_lines(stacks: list[list[str]], everywhere: Counter[tuple[str, ...]]) -> list[str]:
     """The rarest first."""
     distinct = Counter(tuple(stack) for stack in stacks if stack and not is_bystander(stack))
-    order = sorted(distinct, key=lambda stack: (all(map(in_library, stack)), everywhere[stack]))
+    order = sorted(
+        distinct, key=lambda stack: (all(map(in_library, stack)), everywhere[stack], in_library(stack[0]))
+    )
     lines = []
     for stack in order[:_STACKS]:
         own = [frame for frame in stack[1:] if not in_library(frame)] or list(stack[1:])

@@ -36,7 +36,7 @@ def is_bystander(stack: Stack) -> bool:
 def collective(stack: Stack) -> str:
     """The call in which the rank waits for others, or empty."""
     names = [function(frame) for frame in stack if COLLECTIVE.search(frame)]
-    name = names[-1] if names else ""
+    name = names[-1].rpartition(".")[2] if names else ""
     return {"_engine_run_backward": "backward", "_pre_forward": "forward"}.get(
         name, re.sub("^PMPI_", "MPI_", name)
     )

@@ -11,7 +11,7 @@ from stepwire.srun.diagnosis.messages import LOADER_WAIT, POINT_TO_POINT
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.stacks import Stack
 
-_LEAST_SAMPLES = 4
+_LEAST_SAMPLES = 3
 _MOSTLY = 0.6
 _SELDOM = 0.25
 

@@ -151,9 +151,10 @@ def test_the_jobs_of_an_array_are_compared(cluster):
     job = int(done.stdout)
     verdict, *lines = cluster.out("why", job).splitlines()
     assert verdict.startswith(f"the batch script of job {job}_2 on ")
-    assert lines[0] == f"array {job} (wrap): 5 jobs; tasks: 1 failed, 4 completed"
-    assert lines[1].startswith(f"* batch script of job {job}_2 on ")
-    assert lines[3].startswith(f"  4 batch scripts of jobs {job}_[0-1,3-4]")
+    assert lines[0] == f"array {job} (wrap): 5 jobs, FAILED"
+    odd, rest = [line for line in lines if "batch script" in line]
+    assert odd.startswith(f"* batch script of job {job}_2 on ")
+    assert rest.startswith(f"  4 batch scripts of jobs {job}_[0-1,3-4]")
     assert f"\nstep {job + 3}.batch (batch): COMPLETED" in cluster.out("why", f"{job}_3")
 
 

@@ -29,7 +29,9 @@ def test_stacks_name_the_task_that_is_deadlocked(fabric):
     need((BIN / "py-spy").exists(), "py-spy is not installed")
     shown = example(fabric, "deadlock")
     need("not permitted" not in shown, "py-spy may not read other processes here")
-    _, odd, rest = re.split(r"\n(?=[* ] \S)", shown)
+    verdict, groups = shown.split("\nstep ")
+    assert re.match(r"rank 5 on \S+ hangs in refill_cache \(train.py:", verdict)
+    _, odd, rest = re.split(r"\n(?=[* ] \S)", groups)
     assert odd.startswith("* task 5 on ")
     assert "in refill_cache (train.py:" in odd
     assert rest.startswith("  7 tasks (0-4,6-7)")

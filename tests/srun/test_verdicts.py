@@ -31,7 +31,7 @@ def ns(seconds):
     return int((1000 + seconds) * 1e9)
 
 
-def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=()):
+def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(), helpers=None):
     """Of four ranks. `said` has (second, rank, text), and `exits` (second, exit) by rank."""
     info = StepInfo(key=StepKey(1, 0), name="train", task_count=4, started_ns=ns(0))
     step = first_state(info, [Placement("n1", (0, 1)), Placement("n2", (2, 3))])
@@ -46,7 +46,13 @@ def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(
     for second, rank, text in sorted(said):
         transcripts.setdefault((rank, None, 1), Transcript()).add(text, ns(second))
     probes = [
-        TaskProbe(task=rank, pid=1, activity="sleeping", stacks=looks[:1], samples=looks)
+        TaskProbe(
+            task=rank,
+            pid=1,
+            activity="sleeping",
+            stacks=looks[:1] + (helpers or {}).get(rank, []),
+            samples=looks,
+        )
         for rank, looks in (samples or {}).items()
     ]
     job = Job(id=1, name="train", user="", kind="srun", state=state)
@@ -142,6 +148,17 @@ LOAD, WORK = ["load (train.py:5)", "main (train.py:20)"], ["forward (train.py:9)
 )
 def test_running_ranks_are_compared_by_their_stacks(odd, rest, now, expected):
     assert verdict(STEPS, samples={0: rest, 1: rest, 2: odd, 3: rest}, now=now)[:2] == expected
+
+
+def test_a_rank_that_waits_for_its_data_loader_hangs_where_that_does():
+    waits = [
+        "_LoaderIter._try_get_data (/site-packages/torch/utils/data/dataloader.py:1)",
+        "main (train.py:20)",
+    ]
+    idle = ["Queue.get (/lib/python3.11/queue.py:1)", "main (train.py:20)"]
+    samples = {0: [REDUCE], 1: [waits], 2: [REDUCE], 3: [REDUCE]}
+    found = verdict(STEPS, samples=samples, helpers={0: [idle], 1: [idle, LOAD]})
+    assert found == ("hang", [1], "load (train.py:5), called from main")
 
 
 def labelled(label, text):
