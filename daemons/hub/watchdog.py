@@ -57,6 +57,16 @@ class Watchdog:
         return self._errands.busy
 
     def tick(self, seconds: float) -> None:
+        try:
+            self._watch_steps(seconds)
+        except Exception as error:  # watching must never cost a step its collector
+            processes.log_failure("the watchdog", error)
+        self._errands.tick(seconds, self._is_wanted)
+
+    def _is_wanted(self, errand: Errand) -> bool:
+        return errand.event != "divergence" or errand.step not in self._diverged
+
+    def _watch_steps(self, seconds: float) -> None:
         running = [step for step in self._host.steps.values() if step.stored.launched and not step.outcome]
         with_steps = {step.key.job for step in running if step.key.step != BATCH}
         for step in running:
@@ -75,9 +85,6 @@ class Watchdog:
                 watched.next_search_seconds = watched.search_seconds
                 watched.search_seconds = min(_MOST_SEARCH_SECONDS, watched.search_seconds * 1.25)
                 self._search(step, watched)
-        self._errands.tick(
-            seconds, lambda each: each.event != "divergence" or each.step not in self._diverged
-        )
 
     def _of(self, step: HostedStep) -> _Watched:
         if step not in self._watched:
