@@ -9,6 +9,9 @@ from stepwire.schemas.ids import StepKey
 HOOK_SECONDS = 30
 ERRAND_SECONDS = 150
 
+NOTICE_KINDS = ("hang", "watchdog", "notify", "divergence")
+"""The user has asked for these, so the job's own output has them too."""
+
 Event = Literal["hang", "failure", "divergence", "end"]
 
 

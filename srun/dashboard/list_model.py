@@ -17,6 +17,7 @@ from stepwire.srun.dashboard.journal import StepJournal
 from stepwire.srun.dashboard.pane import LineFilter, Pane
 from stepwire.srun.dashboard.steps import PaneScope, Steps
 from stepwire.srun.dashboard.tiles import exit_text
+from stepwire.srun.reading.targets import known_ids
 
 _RELIST_SECONDS = 1.0
 _STATES = ("RUNNING", "COMPLETING", "PENDING", "FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT", "CANCELLED")
@@ -120,7 +121,7 @@ class ListModel:
     def poll(self) -> None:
         if not self._unread and time.monotonic() >= self._relist_at:
             self._relist_at = time.monotonic() + _RELIST_SECONDS
-            ids = self._catalog.job_ids()
+            ids = known_ids(self._catalog)
             # An ended job may be requeued, so the rows on show are read again too.
             shown = self.picture.rows if self.picture else {}
             self._jobs = {job: self._jobs[job] for job in ids if job in self._jobs}

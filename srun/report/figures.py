@@ -131,7 +131,7 @@ def plot(name: str, runs: list[RunProgress]) -> Html:
         tag("h3", name, tag("span.faint", " steps per second" if name == "rate" else "")),
         tag(
             "div.plot",
-            tag("div.scale.heights", *(tag("span", f"{y:.3g}") for y in (top, (top + bottom) / 2, bottom))),
+            tag("div.scale.heights", *(tag("span", f"{y:.4g}") for y in (top, (top + bottom) / 2, bottom))),
             tag("svg", *shapes, viewBox=box, preserveAspectRatio="none", role="img", aria_label=name),
             tag("div"),
             tag("div.scale", *(tag("span", text) for text in ends)),

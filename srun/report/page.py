@@ -179,7 +179,9 @@ class ReportPage:
     def _group(self, group: Group) -> Html:
         parts = [tag("h3", headline_of(group, self._findings).lstrip("* "))]
         parts += [tag("pre", "\n".join(group.lines))] if group.lines else []
-        stacks = [*dict.fromkeys(tuple(each) for each in group.stacks if each and not is_bystander(each))]
+        stacks = [
+            *{describe(each): each for each in group.stacks if each and not is_bystander(each)}.values()
+        ]
         for stack in stacks[:_STACKS]:
             frames = [clip(short_frame(frame), 200) for frame in stack[:_FRAMES]]
             frames += [f"and {counted(len(stack) - _FRAMES, 'outer frame')}"] if stack[_FRAMES:] else []

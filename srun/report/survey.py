@@ -18,7 +18,7 @@ SLOTS = 120
 _LOGS_BYTES = 5 * limits.MIB
 _LOG_BYTES = 96 * limits.KIB
 _LEAST_LOG_BYTES = 512
-_SCANNED_BYTES = 32 * limits.MIB
+_SCANNED_BYTES = 8 * limits.MIB
 _SAMPLED_BYTES = 2 * limits.KIB
 _REMARKS = 200
 _RUNS = 64
@@ -150,7 +150,11 @@ class Survey:
             return
         if self._scanned_bytes > _SCANNED_BYTES and len(frame.data) > _SAMPLED_BYTES:
             self.sampled = True
-            data = bytes(frame.data[-_SAMPLED_BYTES:]).replace(b"\r", b"\n").partition(b"\n")[2]
+            data = (
+                bytes(frame.data[-max(_SAMPLED_BYTES, len(frame.data) // 64) :])
+                .replace(b"\r", b"\n")
+                .partition(b"\n")[2]
+            )
             frame = Output(
                 frame.stream,
                 frame.offset + len(frame.data) - len(data),

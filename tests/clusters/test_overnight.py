@@ -1,0 +1,56 @@
+"""The watchdog on a real Slurm."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import wait_until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+RANK = """import os, threading, time
+def read_shard(): time.sleep(600)
+def all_reduce(): threading.Event().wait()
+print("step 1 loss=0.5")
+read_shard() if os.environ["SLURM_PROCID"] == "2" else all_reduce()
+"""
+
+
+def as_operator(cluster, *words):
+    subprocess.run(["/usr/bin/scontrol", *words], env=cluster.env, check=True, timeout=60)
+
+
+def events(cluster):
+    cluster.await_text("events", b'"event": "end"')
+    return [json.loads(line) for line in cluster.read("events").splitlines()]
+
+
+def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
+    (cluster.cwd / "rank.py").write_text(RANK)
+    (cluster.cwd / "job.sh").write_text(
+        "#!/bin/bash\n#SBATCH -N2 -n4 --hang-after 4 --on-hang requeue --notify 'cat >>events'\n"
+        f"srun {sys.executable} rank.py\n"
+    )
+    job = cluster.out("sbatch", "--parsable", "job.sh").strip()
+    wait_until(lambda: "PENDING" in cluster.real("squeue", "-h", "-o%T", "-j", job), what="the requeue")
+    cluster.real("scancel", job)
+    told = events(cluster)
+    assert [(each["event"], each["verdict"]["ranks"]) for each in told] == [("hang", [2]), ("end", [2])]
+    assert "rank 2 on n2 hangs in read_shard" in cluster.out("why", job)
+    assert b"is hung" in cluster.read(f"slurm-{job}.out")
+
+
+def test_a_suspended_job_with_one_printing_rank_raises_no_alarm(cluster):
+    task = "echo $SLURM_JOB_ID >id; until [ -e go ]; do [ $SLURM_PROCID = 0 ] && echo on; sleep 0.2; done"
+    guard = "--hang-after=4", "--on-hang=cancel", "--notify=cat >>events"
+    srun = cluster.start("srun", "-N2", *guard, "sh", "-c", task)
+    job = cluster.await_text("id").decode().strip()
+    as_operator(cluster, "suspend", job)
+    # A hung step beside it is the clock: by its alarm, the suspension has lasted twice the limit.
+    cluster.run("srun", "--hang-after=8", "--on-hang=cancel", "sleep", "600", check=False)
+    as_operator(cluster, "resume", job)
+    cluster.touch("go")
+    assert srun.wait(60) == 0
+    assert [each["event"] for each in events(cluster)] == ["end"]
