@@ -9,8 +9,8 @@ from stepwire.schemas.ids import StepKey
 HOOK_SECONDS = 30
 ERRAND_SECONDS = 150
 
-NOTICE_KINDS = ("hang", "watchdog", "notify", "divergence")
-"""The user has asked for these, so the job's own output has them too."""
+ALARM_KINDS = ("silent", "hang", "watchdog", "notify", "divergence")
+"""Notices that the user has asked for, so the job's own output has them too."""
 
 Event = Literal["hang", "failure", "divergence", "end"]
 

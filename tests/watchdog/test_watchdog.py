@@ -116,3 +116,17 @@ def test_bad_options(fabric):
     for option, complaint in [("--hang-after=5x", b"not a duration"), ("--on-hang=cancel", b"--hang-after")]:
         done = fabric.run("srun", option, "true", check=False)
         assert done.returncode and complaint in done.stderr and done.stderr.count(b"\n") == 1
+
+
+def test_a_notice_is_not_glued_to_a_bar(fabric):
+    bar = r"printf '\rbar %s' {0} >&2; until [ $(grep -c 'is hung' out) = {0} ]; do sleep 0.1; done"
+    (fabric.cwd / "step.sh").write_text(bar.format(1))
+    script = f"stepwire srun sh step.sh; {bar.format(2)}"
+    fabric.run("sbatch", "--wait", "-o", "out", "--hang-after=3", "--wrap", script)
+    assert [line[:8] for line in fabric.read("out").split(b"\n")] == [
+        b"\rbar 1",
+        b"srun: st",
+        b"\rbar 2",
+        b"stepwire",
+        b"",
+    ]
