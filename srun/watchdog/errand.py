@@ -118,7 +118,7 @@ def _announce(text: str) -> None:
     time.sleep(_NOTICE_SECONDS)  # for the hub to record it before the step ends
 
 
-def _act(backend: Backend, errand: Errand) -> None:
+def act(backend: Backend, errand: Errand) -> None:
     key, reason = errand.step, f"--on-hang={errand.action}"
     if not _is_still_hung(backend, errand):
         _remark("watchdog", f"step {key} is left alone: it has written again, or its evidence is not saved")
@@ -147,7 +147,7 @@ def run(errand: Errand) -> None:
     if errand.hooks:
         _notify(errand, state)
     if errand.action != "report":
-        _act(backend, errand)
+        act(backend, errand)
 
 
 def main() -> None:

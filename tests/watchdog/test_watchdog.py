@@ -3,16 +3,20 @@
 import json
 import os
 import sys
+from unittest.mock import MagicMock
+
+import pytest
 
 from stepwire.daemons.hub.silence import Silence, is_held
 from stepwire.fabric.journal import ledger
 from stepwire.schemas import wire
-from stepwire.schemas.errands import Hook
+from stepwire.schemas.errands import Errand, Hook
 from stepwire.schemas.evidence import Evidence, pack_evidence, saved_evidence
 from stepwire.schemas.frames import Frame, Notice
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepInfo
+from stepwire.srun.watchdog.errand import act
 from stepwire.srun.watchdog.hooks import run_hook
 from tests.support import wait_until
 
@@ -130,3 +134,22 @@ def test_a_notice_is_not_glued_to_a_bar(fabric):
         b"stepwire",
         b"",
     ]
+
+
+@pytest.mark.parametrize("attempt, written_ns, done", [(2, 1, ["client"]), (3, 1, ["cancel"]), (0, 3, [])])
+def test_requeues_are_bounded_and_a_step_that_wrote_again_is_spared(attempt, written_ns, done):
+    key, backend = StepKey(1, 0, attempt), MagicMock()
+    state = ledger.first_state(StepInfo(key=key, name="", task_count=1, started_ns=0), [])
+    evidence = Evidence(time_ns=2, position=0, quiet_seconds=9, hung=True, probes=[])
+    state.notices = [Notice("hang", "", 2, [], pack_evidence(evidence))]
+    ledger.stream_state(state, 0).last_output_ns = written_ns
+    backend.catalog().state.return_value = state
+    act(backend, Errand(event="hang", backend="local", step=key, job_name="1", hooks=[], action="requeue"))
+    assert [name for name, _, _ in backend.method_calls if name != "catalog"] == done
+
+
+def test_why_says_when_the_rate_fell(fabric):
+    bar = "{0}%|#| {0}/100 [00:01<00:02, {1}it/s]\r"
+    states = (bar.format(step, 13 if step <= 12 else 1) for step in range(1, 30))
+    (fabric.cwd / "run.log").write_text("".join(states))
+    assert "the rate fell 13.0-fold after step 12" in fabric.out("why", "run.log")
