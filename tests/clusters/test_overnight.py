@@ -34,9 +34,9 @@ def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
         f"srun {sys.executable} rank.py\n"
     )
     job = cluster.out("sbatch", "--parsable", "job.sh").strip()
+    told = events(cluster)
     wait_until(lambda: "PENDING" in cluster.real("squeue", "-h", "-o%T", "-j", job), what="the requeue")
     cluster.real("scancel", job)
-    told = events(cluster)
     assert [(each["event"], each["verdict"]["ranks"]) for each in told] == [("hang", [2]), ("end", [2])]
     assert "rank 2 on n2 hangs in read_shard" in cluster.out("why", job)
     assert b"is hung" in cluster.read(f"slurm-{job}.out")
