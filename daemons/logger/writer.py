@@ -13,6 +13,7 @@ from stepwire.fabric.render.lines import Held, LineSink, MergeState, Writer
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Gap, Item
 from stepwire.schemas import limits
+from stepwire.schemas.errands import ALARM_KINDS
 from stepwire.schemas.frames import Notice, Output, SourceJoined, TaskExited
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, is_file, is_stderr, task_of, task_stream
 from stepwire.schemas.patterns import expand_path, is_per_task
@@ -29,7 +30,7 @@ def _makes_srun_speak(item: Item) -> bool:
     """srun's words reach the job's file through the script's logger, and need a line of their own."""
     if isinstance(item, TaskExited):
         return item.exit.failed
-    return isinstance(item, Notice) and item.kind == "cancel"
+    return isinstance(item, Notice) and item.kind in ("cancel", *ALARM_KINDS)
 
 
 class _FileSink(LineSink):
@@ -223,7 +224,8 @@ class FileWriter:
         return state.info.task_count == 1 or spec.only_task is not None or is_per_task(route)
 
     def _remark(self, state: StepState, item: Item, text: str) -> None:
-        if not self._task.spec.remarks or (isinstance(item, Notice) and item.kind not in ("cancel", "files")):
+        kinds = ("cancel", "files", *(ALARM_KINDS if state.info.key.step == BATCH else ()))
+        if not self._task.spec.remarks or (isinstance(item, Notice) and item.kind not in kinds):
             return
         streams = (
             [item.stream] if isinstance(item, Gap) else [task_stream(task, STDERR) for task in state.tasks]

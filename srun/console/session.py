@@ -9,6 +9,7 @@ from stepwire.fabric.render.labels import Labels
 from stepwire.fabric.render.lines import Sink
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Gap, Item
+from stepwire.schemas.errands import ALARM_KINDS
 from stepwire.schemas.frames import Exit, Notice, SourceLost, TaskExited
 from stepwire.schemas.ids import is_file, is_stderr, task_of
 from stepwire.schemas.ranks import format_ranks
@@ -107,5 +108,6 @@ class Session:
         if isinstance(item, Notice) and item.kind == "cancel":
             if not any(cause in item.text for cause in _CAUSES_THAT_SUGGEST_A_HANG):
                 self.failures = {exit for exit in self.failures if exit.shell_code not in _CANCELLED_CODES}
+        if isinstance(item, Notice) and item.kind in ("cancel", *ALARM_KINDS):
             self.before_news()
         (self.say_once if isinstance(item, Notice) and item.kind == "logger" else self.say)(text)

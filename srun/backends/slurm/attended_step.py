@@ -13,6 +13,7 @@ from stepwire.daemons.logger.files import WriteFailed
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.subscriber import Delivery, Item
 from stepwire.schemas import limits
+from stepwire.schemas.errands import ALARM_KINDS
 from stepwire.schemas.frames import Exit, Frame, Notice, TaskExited
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.steps import Placement, StepInfo
@@ -23,7 +24,7 @@ from stepwire.srun.backends.slurm.own_output import OwnOutput
 from stepwire.srun.backends.slurm.real_srun import Launched
 from stepwire.srun.backends.slurm.reporting import SrunReporter
 
-_ALWAYS_SAID = ("silent", "files")
+_ALWAYS_SAID = (*ALARM_KINDS, "files")
 _OWN_NOTICES = ("slurm", "cancel", "disconnect")
 
 
