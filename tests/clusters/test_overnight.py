@@ -30,7 +30,8 @@ def events(cluster):
 def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
     (cluster.cwd / "rank.py").write_text(RANK)
     (cluster.cwd / "job.sh").write_text(
-        "#!/bin/bash\n#SBATCH -N2 -n4 --hang-after 4 --on-hang requeue --notify 'cat >>events'\n"
+        "#!/bin/bash\n#SBATCH -N2 --ntasks-per-node 2 --hang-after 4 --on-hang requeue\n"
+        "#SBATCH --notify 'cat >>events'\n"
         f"srun {sys.executable} rank.py\n"
     )
     job = cluster.out("sbatch", "--parsable", "job.sh").strip()
