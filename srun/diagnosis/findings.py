@@ -40,6 +40,8 @@ _PROBES_AT_ONCE = 16
 _COMPLETED_STEPS = 16
 _STEPS = 512
 _LINES = 3
+_WRITERS_WITH_A_RATE = 256
+"""Of more, too little of each could be read in the time that a verdict may take."""
 
 
 class Member(Struct, frozen=True):
@@ -129,8 +131,10 @@ def examine(
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
         notes.append("no stacks: no task is running a Python process or a program of its own")
     verdict, decisive = _verdict(jobs, steps)
-    for key in (step.state.info.key for step in decisive[:1]):
-        verdict = replace(verdict, evidence=verdict.evidence + fall_of_rate(catalog.reader(key)))
+    for state in (step.state for step in decisive[:1]):
+        key = state.info.key
+        if sum(map(state.has_written, state.tasks)) <= _WRITERS_WITH_A_RATE:
+            verdict = replace(verdict, evidence=verdict.evidence + fall_of_rate(catalog.reader(key)))
         notes += earlier_hangs(catalog, key)
     members: list[Member] = []
     # The script is unlike any task, and would always be the odd one out.

@@ -53,7 +53,10 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
         blame = live if live.guilty else blame or live
     if not blame and state.outcome and state.outcome.state == UNKNOWN:
         blame = Blame("unknown", [], "the log shows no failure, and does not say how the job ended")
-    failed = any(rank.state == "failed" for rank in ranks)
+    failed = [rank for rank in ranks if rank.state == "failed"]
+    if not blame and failed and all(rank.number is None and not rank.signal for rank in failed):
+        cause = f"exit code {failed[0].exit and failed[0].exit.code} from their launcher"
+        blame = Blame("error", failed, f"failed, with {cause}", cause)
     words = "the step failed, and no rank shows why" if failed else "no rank shows an error"
     blame = blame or Blame("unknown", [], words, evidence=["compare the last lines of the groups"])
     if diverged and blame.kind in ("healthy", "straggler", "unknown"):
