@@ -31,9 +31,12 @@ def _glimpses(reader: JournalReader, end: int, size_bytes: int) -> Iterator[Outp
     for start, stop in zip(starts, [*starts[1:], end], strict=False):
         # A segment starts with a checkpoint, which may be larger than the share.
         if checkpoint := reader.read(start):
+            left = share
             for frame in frames_between(reader, checkpoint.end, min(stop, checkpoint.end + share)):
-                frame.data = frame.data[:share]
+                frame.data = frame.data[:left]
                 yield frame
+                if not (left := left - len(frame.data)):
+                    break
 
 
 def recent_samples(reader: JournalReader, size_bytes: int = _RECENT_BYTES) -> Iterator[Sample]:

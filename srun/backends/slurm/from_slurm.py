@@ -9,7 +9,7 @@ from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Batch, Exit, Output, SourceJoined, TaskExited
-from stepwire.schemas.ids import task_stream
+from stepwire.schemas.ids import LAUNCHER, task_stream
 from stepwire.schemas.messages import JoinStep
 from stepwire.schemas.steps import StepInfo
 from stepwire.schemas.text import printable
@@ -145,6 +145,10 @@ class FromSlurm:
     def _take_plain_output(self, frames: list[Output]) -> None:
         if frames:
             self._step.begin_unnamed()
+            workers = self._step.merge.state.workers.values() if self._step.merge else ()
+            launchers = {worker.task for worker in workers}
+            for frame in frames if launchers else ():  # on this path, their workers' lines are mixed
+                frame.rank = LAUNCHER if frame.stream >> 1 in launchers else None
             self._step.show([*frames])
             self._step.report([*frames])
 

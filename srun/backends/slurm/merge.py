@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.subscriber import Gap, Item
-from stepwire.schemas.frames import Batch, FileNamed, Notice, Output, SourceJoined, StreamEnded
+from stepwire.schemas.frames import Batch, FileNamed, Notice, Output, SourceJoined, StreamEnded, WorkerChanged
 from stepwire.schemas.ids import COLLECTOR
 from stepwire.schemas.steps import StepState
 
@@ -38,7 +38,7 @@ class Merge:
             elif isinstance(item, Gap):
                 if item.size is None or item.offset + item.size <= self._shown(item.stream):
                     continue
-            elif isinstance(item, SourceJoined | FileNamed):
+            elif isinstance(item, SourceJoined | FileNamed | WorkerChanged):
                 ledger.apply_frame(self.state, source, item, 0, 0)
             elif not isinstance(item, StreamEnded | Notice):
                 continue
