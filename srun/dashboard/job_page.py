@@ -382,7 +382,6 @@ class JobPage:
         if room and findings and findings.verdict.kind in overlays.ALARMS:
             row = job_drawing.finding_row(Finding("failed", findings.verdict.summary), 0, sheet.width)
             sheet.add(row, None, partial(self._open, "findings"))
-            room -= 1
         shown = picture.findings[: max(0, room)]
         for finding in shown:
             more = len(picture.findings) - len(shown) if finding is shown[-1] else 0
