@@ -82,6 +82,10 @@ class _CommonOptions(TypedDict, total=False):
     spread_segments: bool | None
     stepmgr: bool | None
     test_only: bool | None
+    hang_after: Any
+    notify: Any
+    on_hang: Any
+    warn_silent: Any
     extra_options: Mapping[str, object] | None
     nodefile: Any
     distribution: Any
@@ -195,7 +199,6 @@ class RunOptions(_CommonOptions, total=False):
     relative: Any
     jobid: Any
     label_format: Any
-    warn_silent: Any
     kill_on_bad_exit: Any
     wait: Any
     on_disconnect: Any

@@ -1,6 +1,7 @@
 """Viewers and waits of a real Slurm's jobs, with stand-ins for the collector and for squeue."""
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ from stepwire.schemas.frames import Exit, Heartbeat
 from stepwire.schemas.jobs import ArrayMember
 from stepwire.schemas.messages import FabricStatus, FileData, FolderList, GetStatus, ListFolder, ReadFile
 from stepwire.schemas.status import DaemonStatus
-from stepwire.srun.backends.slurm import queue
+from stepwire.srun.backends.slurm import queue, standing
 from stepwire.srun.backends.slurm.backend import SlurmBackend
 from stepwire.srun.backends.slurm.spool import contact_of
 from tests.daemons.spools import NOWHERE, stored_job
@@ -301,3 +302,27 @@ def test_verify_names_a_local_step_that_retention_has_removed(fabric):
     shutil.rmtree(fabric.home / f"jobs/{job}/2@0")
     done = fabric.run("verify", job, check=False)
     assert done.returncode == 1 and f"step {job}.2: NOT WHOLE" in done.stdout.decode()
+
+
+def test_what_slurm_said_outlasts_its_memory_and_the_rest_is_unknown(inside, slurm, spools):
+    for job in (7, 8):
+        records.record_submission(Home.slurm(), stored_job(job, token=job, state="PENDING"))
+    spools(stored_job(9, token=9, submitted_ns=AN_HOUR_AGO)).end(**SIGNALLED)
+    slurm.lists(row(7, "CANCELLED", age=0), row(8, "PENDING", age=0), row(9, "TIMEOUT"))
+
+    def states():
+        for listing in Path(slurm.runtime).glob("*/queue-*/*"):
+            listing.unlink()
+        return {job["id"]: job["state"] for job in map(json.loads, inside.out("jobs", "--json").splitlines())}
+
+    assert states() == {7: "CANCELLED", 8: "PENDING", 9: "TIMEOUT"}
+    slurm.lists()
+    wait_until(lambda: states() == {7: "CANCELLED", 8: "UNKNOWN", 9: "TIMEOUT"})
+
+
+@pytest.mark.parametrize(
+    "cause, state", [(" DUE TO TIME LIMIT", "TIMEOUT"), ("", "CANCELLED"), (None, "UNKNOWN")]
+)
+def test_slurms_last_line_tells_a_time_limit_from_scancel(cause, state):
+    line = "" if cause is None else f"error: *** JOB 7 ON n1 CANCELLED AT 2030-01-01T00:00:00{cause} ***\n"
+    assert standing.by_last_word(stored_job(7, **SIGNALLED).job, line.encode()).state == state

@@ -1,0 +1,40 @@
+"""Asking a scheduler why a job has not run."""
+
+import re
+import subprocess
+
+from stepwire.schemas.text import printable
+
+_ANSWER_SECONDS = 20
+_MOST_LINES = 12
+_PBS = (("qstat -f", "qstat -f -x"), r"job_state|comment|[Ee]xit_status")
+_QUESTIONS: dict[str, tuple[tuple[str, ...], str]] = {
+    "sge": (("qstat -j", "qacct -j"), r"error reason|scheduling info|^ {20}|^failed|^exit_status"),
+    "pbs": _PBS,
+    "moab": (("checkjob",), r"State|NOTE|BLOCK|Message|Completion Code"),
+    "slurm": (("scontrol show job",), r"JobState=|ExitCode="),
+    "lsf": (("bjobs -l",), r"Status|PENDING REASONS|Exited|TERM_"),
+    "oar": (("oarstat -f -j",), r"state =|message =|exit_code"),
+    "htcondor": (("condor_q -l", "condor_history -l"), r"^(JobStatus|HoldReason|ExitCode) "),
+}
+"""By dask-jobqueue's name for the scheduler: commands to try in turn, and the lines that matter."""
+
+
+def ask_scheduler(scheduler: str, job: str) -> list[str]:
+    """Its own words, or none."""
+    commands, telling = _QUESTIONS.get(scheduler, ((), ""))
+    for command in commands:
+        try:
+            done = subprocess.run(
+                [*command.split(), job],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_ANSWER_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            continue
+        if not done.returncode:
+            text = done.stdout.decode(errors="replace").replace("\n\t", "")  # PBS folds long lines
+            lines = [line for line in text.splitlines() if re.search(telling, line) and line.strip()]
+            return [printable(" ".join(line.split())) for line in lines[:_MOST_LINES]]
+    return []

@@ -1,0 +1,77 @@
+"""Arrays, Slurm's facts and plain sbatch jobs, on a real Slurm."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support import wait_until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+SWEEP = """
+import submitit
+
+def trial(rate):
+    return 1 / rate
+
+executor = submitit.SlurmExecutor("trials")
+print(executor.map_array(trial, [2, 0, 1])[0].job_id.partition("_")[0])
+"""
+
+HANDLES = """
+import os, stepwire
+from datetime import timedelta
+
+later = dict(hold=True, begin=timedelta(hours=1))
+job = stepwire.submit(wrap="true", array=[1, 4, 9], time=2, work_dir="/tmp", **later)
+member = stepwire.Job(f"{job.id}_4")
+print(job.info().state, [each.array.index for each in job.members()], member.info().time_limit_seconds)
+member.cancel()
+print(os.popen(f"/usr/bin/squeue -h -j {job.id} -o '%K %Z'").read().strip())
+info = stepwire.submit(wrap="true", nodes=3, time=2, output="my.out").wait()
+print(info.work_dir == os.getcwdb(), os.path.basename(info.stdout), len(info.nodes), info.time_limit_seconds)
+"""
+
+
+def test_a_submitit_array_with_one_failing_trial(cluster):
+    cluster.write("sweep.py", SWEEP)
+    array = cluster.bash(f"{sys.executable} sweep.py").stdout.decode().strip()
+    cluster.await_job_end(array)
+    found = json.loads(cluster.out("why", array, "--json"))
+    assert (found["state"], found["array"]["failed"]) == ("FAILED", "1")
+    failed, completed = found["array"]["groups"]
+    assert "ZeroDivisionError" in failed["cause"] and completed["indexes"] == "0,2"
+    cluster.run("forward", array, "-o", "copy.%a")
+    assert [b"ZeroDivisionError" in cluster.read(f"copy.{index}") for index in range(3)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_handles_take_slurms_options_and_know_its_facts(cluster):
+    said = cluster.out("-c", HANDLES, program=sys.executable).splitlines()
+    assert said == ["PENDING [1, 4, 9] 120.0", "1,9 /tmp", "True b'my.out' 3 120.0"]
+
+
+def test_a_plain_array_is_read_from_its_files(cluster):
+    script = "echo sample $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID = 0 ] || exit 3"
+    array = cluster.real("sbatch", "--parsable", "--array=0-1", "--wrap", script).strip()
+    cluster.await_job_end(array)
+    assert sorted(cluster.out("logs", "-l", array).splitlines()) == [
+        f"{array}_{n}: sample {n}" for n in (0, 1)
+    ]
+    assert "--array=1\n" in cluster.out("why", array)
+    assert cluster.run("verify", array, check=False).returncode == 1
+
+
+def test_why_looks_into_a_plain_job_only_if_asked(cluster):
+    job = cluster.real(
+        "sbatch", "--parsable", "-N2", "--wrap", "srun sh -c 'echo up; exec sleep 600'"
+    ).strip()
+    wait_until(lambda: cluster.read(f"slurm-{job}.out").count(b"up") == 2)
+    assert "--stacks" in cluster.out("why", job)
+    groups = json.loads(cluster.out("why", job, "--stacks", "--json"))["groups"]
+    sleeping = [task for group in groups if group["activity"] == "sleeping" for task in group["tasks"]]
+    assert sorted((task["task"], task["node"]) for task in sleeping) == [(0, "n1"), (1, "n2")]
