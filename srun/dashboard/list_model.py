@@ -17,7 +17,7 @@ from stepwire.srun.dashboard.journal import StepJournal
 from stepwire.srun.dashboard.pane import LineFilter, Pane
 from stepwire.srun.dashboard.steps import PaneScope, Steps
 from stepwire.srun.dashboard.tiles import exit_text
-from stepwire.srun.reading.targets import known_ids
+from stepwire.srun.reading.targets import known_ids, members_sharing_id
 
 _RELIST_SECONDS = 1.0
 _STATES = ("RUNNING", "COMPLETING", "PENDING", "FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT", "CANCELLED")
@@ -104,6 +104,7 @@ class ListModel:
         self.picture: ListPicture | None = None
         self.request = ListRequest()
         self._catalog = catalog
+        self._sharing_id: dict[int, list[Job]] = {}
         self._jobs: dict[int, Job] = {}
         self._unread: list[int] = []
         self._relist_at = 0.0
@@ -143,6 +144,7 @@ class ListModel:
                 job = self._unread.pop()
                 try:
                     self._jobs[job] = self._catalog.job(job)
+                    self._sharing_id[job] = members_sharing_id(self._catalog, self._jobs[job])
                 except (NotFound, Malformed) as error:
                     self._jobs[job] = Job(id=job, name=str(error), user="", kind="", state="UNKNOWN")
 
@@ -167,7 +169,8 @@ class ListModel:
     def _entries(self) -> dict[int | WholeArray, list[Job]]:
         request, words = self.request, self.request.filter.lower().split()
         entries: dict[int | WholeArray, list[Job]] = defaultdict(list)
-        for job in sorted(self._jobs.values(), key=lambda job: job.id, reverse=request.array is None):
+        jobs = [each for job in self._jobs.values() for each in self._sharing_id.get(job.id) or [job]]
+        for job in sorted(jobs, key=lambda job: job.id, reverse=request.array is None):
             array = job.array.job if job.array else None
             text = f"{job.display_id} {job.name} {job.state} {' '.join(job.nodes)}".lower() if words else ""
             if request.array in (None, array) and all(word in text for word in words):

@@ -203,6 +203,8 @@ def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdi
         if sum(each.state.info.key.step != BATCH for each in steps) > 1 and key.step != BATCH
         else ""
     )
+    if jobs[key.job].kind == "file":
+        where = first.state.info.name if key.step > 0 else ""  # one of several files
     if len(jobs) > 1:
         names = [jobs[step.state.info.key.job].display_id for step in alike]
         where = f"job{'s' * (len(names) > 1)} {clip(job_list(names), 32)}"

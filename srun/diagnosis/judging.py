@@ -63,7 +63,9 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
         return diverged
     if diverged:
         blame.evidence.append(diverged.words)
-    if blame.kind in ("hang", "ended", "healthy", "unknown") and (last := progress.last_step()):
+    if blame.kind in ("hang", "ended", "healthy", "unknown") and (
+        last := progress.last_step(timed=not (state.outcome and state.outcome.state == UNKNOWN))
+    ):
         blame.evidence.append(last)
     return blame
 

@@ -65,7 +65,7 @@ class Timeline:
         pauses = sorted(b - a for a, b in pairwise(_moments(newest.times_ns)[-_RECENT_MOMENTS:]))
         return pauses[-2] / SECOND_NS if len(pauses) > 1 else 0
 
-    def last_step(self) -> str:
+    def last_step(self, *, timed: bool = True) -> str:
         """Such as `the last progress was step 1200, at 03:14:07`, or empty."""
         found = []
         for each in self._transcripts[:_SEARCHED_TRANSCRIPTS]:
@@ -76,7 +76,7 @@ class Timeline:
             return ""
         time_ns, step = max(found)
         clock = time.strftime(", at %H:%M:%S", time.localtime(time_ns / SECOND_NS)) if self.timed else ""
-        return f"the last progress was {step}{clock}"
+        return f"the last progress was {step}{clock if timed else ''}"
 
     def survived(self, rank: Rank, error: Error) -> bool:
         later = error.transcript.text[error.end : error.end + _RECENT_CHARACTERS * 4]

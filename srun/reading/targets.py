@@ -31,16 +31,23 @@ Attempt = int | Literal["all"] | None
 class NumbersAtStart(Protocol):
     """The catalog of a scheduler that gives the members of an array their ids only as they start."""
 
-    def known_ids(self) -> list[int]: ...
+    def known_ids(self, ended: bool = False) -> list[int]: ...
 
     def array_jobs(self, array: int, known: Collection[int] = ()) -> list[Job]: ...
 
     def array_members(self, array: int) -> list[Job]: ...
 
 
-def known_ids(catalog: Catalog) -> list[int]:
+def known_ids(catalog: Catalog, ended: bool = False) -> list[int]:
     """Of all jobs that can be read, with or without a journal."""
-    return catalog.known_ids() if isinstance(catalog, NumbersAtStart) else catalog.job_ids()
+    return catalog.known_ids(ended) if isinstance(catalog, NumbersAtStart) else catalog.job_ids()
+
+
+def members_sharing_id(catalog: Catalog, job: Job) -> list[Job]:
+    """The members of an array that go by this job's id, if that is the array's."""
+    if not (job.array and job.array.job == job.id and isinstance(catalog, NumbersAtStart)):
+        return []
+    return [member for member in catalog.array_members(job.id) if member.id == job.id]
 
 
 class Target(Struct, frozen=True):
@@ -254,7 +261,7 @@ def _resolve(
 def _newest_first(catalog: Catalog) -> Iterator[int]:
     """Jobs with journals come before those that only Slurm knows."""
     yield from reversed(kept := catalog.job_ids())
-    yield from sorted(set(known_ids(catalog)).difference(kept), reverse=True)
+    yield from sorted(set(known_ids(catalog, ended=True)).difference(kept), reverse=True)
 
 
 def _find(catalog: Catalog, text: str) -> tuple[Job, str | None]:

@@ -52,7 +52,7 @@ def test_a_submitit_array_with_one_failing_trial(cluster):
 
 def test_handles_take_slurms_options_and_know_its_facts(cluster):
     said = cluster.out("-c", HANDLES, program=sys.executable).splitlines()
-    assert said == ["PENDING [1, 4, 9] 120.0", "1,9 /tmp", "True b'my.out' 3 120.0"]
+    assert said == ["PENDING [1, 4, 9] 120", "1,9 /tmp", "True b'my.out' 3 120"]
 
 
 def test_a_plain_array_is_read_from_its_files(cluster):

@@ -62,10 +62,13 @@ class SlurmCatalog(CatalogWithFiles):
         self._journalled: set[int] = set()
         super().__init__(self._disk)
 
-    def known_ids(self) -> list[int]:
-        """With the jobs that were started without Stepwire, or have not started yet."""
+    def known_ids(self, ended: bool = False) -> list[int]:
+        """With the jobs that were started without Stepwire, or have not started yet.
+
+        `ended` adds those that only Slurm still remembers.
+        """
         listing = self._queue.listing()
-        known = {each.id for each in listing.jobs.values() if each.active or each.is_batch}
+        known = {each.id for each in listing.jobs.values() if each.active or (ended and each.is_batch)}
         for head in self._facts.heads():
             known.update(job for job, each in self._facts.get(head, listing).jobs.items() if each.is_batch)
         return sorted({*known, *self.job_ids()})
@@ -128,7 +131,7 @@ class SlurmCatalog(CatalogWithFiles):
             # A collector that is still here may be waiting for a state folder that hangs.
             if not (found.active or nearby.collectors(self._home.root, job)):
                 self._facts.save(head)
-        return self._sized(found, facts)
+        return self._completed(found, facts)
 
     def end_is_watched(self, job: Job) -> bool:
         """Whether it has a collector that sees its end."""
@@ -157,10 +160,12 @@ class SlurmCatalog(CatalogWithFiles):
             found = replace(found, state=UNKNOWN, reason=standing.FORGOTTEN)
         if queued.is_batch and not (found.active and self._disk.names(str(head))):
             self._facts.save(head)
-        return self._sized(found, self._facts.get(head, listing))
+        return self._completed(found, self._facts.get(head, listing))
 
     @staticmethod
-    def _sized(job: Job, facts: Facts) -> Job:
+    def _completed(job: Job, facts: Facts) -> Job:
+        if job.time_limit_seconds:  # whole seconds, as Slurm gives them
+            job = replace(job, time_limit_seconds=round(job.time_limit_seconds))
         if job.array and len(facts.indexes) > job.array.count:
             return standing.as_member(job, job.array.job, job.array.index, facts.indexes)
         return job
