@@ -5,7 +5,7 @@ The way in is PYTHONPATH: unlike torchrun's PYTHON_EXEC, it does no harm in a co
 
 import os
 
-_LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate")
+_LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate launch")
 _SCRIPT_BYTES = 65536
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker_site")
 
