@@ -81,7 +81,8 @@ class Source:
         self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.readers[self._answered] = self._send_answers
         self._workers = Workers(self.pipes, self.readers, lambda: self.pids, self._tell_of_worker)
-        self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
+        if tasks:  # an onlooker's node has joined long ago, and its silence counts from then
+            self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
 
     @property
     def done(self) -> bool:

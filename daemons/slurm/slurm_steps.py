@@ -130,7 +130,7 @@ class SlurmSteps:
         """The first probe has srun start one. Nodes that it has not reached in time go unexamined."""
         now = time.monotonic()
         launch.probed_at = launch.probed_at or now
-        attached = all(source.batches for source in step.state.sources)
+        attached = len(step.routes) == len(step.state.sources)
         return attached or now - launch.probed_at > _HELPER_SECONDS
 
     def _open(self, join: JoinStep) -> HostedStep:

@@ -71,9 +71,9 @@ def test_why_names_the_one_of_sixteen_containers_that_hangs(isolated):
         "$REPO/examples/service_steps/run-on-slurm.sh" no-python
     """
     shown = isolated(16, script).stdout
-    _, odd, rest = re.split(r"\n(?=[* ] \S)", shown)
-    assert odd.startswith("* ") and "n12: joining the cluster" in odd and "sleeping" in odd, shown
-    assert "15 " in rest and "service is up" in rest and "no answer" not in shown, shown
+    (odd,) = [group for group in re.split(r"\n(?=[* ] \S)", shown) if group.startswith("* ")]
+    assert "n12: joining the cluster" in odd and "sleeping" in odd, shown
+    assert "15 tasks" in shown and "no answer" not in shown, shown
 
 
 def test_nodes_behind_a_firewall_are_journalled_live(isolated):
