@@ -27,6 +27,7 @@ HEALTH = {
     "silent": ("◆", WARNING),
     "starting": ("○", FAINT),
     "running": ("●", GOOD),
+    "unknown": ("?", FAINT),
     "done": ("✓", Style(color="#6fb7d6")),
 }
 TROUBLE = ("lost", "failed", "silent")

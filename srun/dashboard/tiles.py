@@ -124,7 +124,7 @@ class Tiler:
             if known.exit:
                 healths.add("failed" if known.exit.failed else "done")
             elif state.outcome and state.outcome.state == UNKNOWN:
-                healths.add("starting")  # the neutral mark: a log file does not say how a task ended
+                healths.add("unknown")  # a log file does not say how a task ended
             elif source.lost or over:
                 healths.add("lost")
             else:
