@@ -133,6 +133,12 @@ def _judge_running(
         )
     if straggler := stalls.find_straggler(running):
         return straggler
+    pause_ns = max(_LEAST_STALL_SECONDS, _USUAL_PAUSES * progress.usual_pause_seconds()) * SECOND_NS
+    writing = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns < pause_ns]
+    fallen = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns >= pause_ns]
+    if not stalled and 0 < len(fallen) < len(writing):
+        numbers = clip(format_ranks(rank.number for rank in fallen if rank.number is not None), 32)
+        return Blame("unknown", [], "most ranks write, but not all", evidence=[f"look at rank {numbers}"])
     if progress.last_ns and not stalled:
         return Blame("healthy", [], f"the step runs, and wrote {age_text(seconds)} ago")
     if running and all(map(stalls.moves, running)):

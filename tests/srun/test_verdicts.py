@@ -131,6 +131,12 @@ def test_a_loss_that_recovers_has_not_diverged():
     assert verdict([*said, (12, 0, "step 12 loss=0.4 best_loss=inf\n")], now=12)[0] == "healthy"
 
 
+def test_a_job_is_not_called_healthy_while_one_of_its_writers_has_fallen_silent():
+    start = [(0.5, rank, "ready\n") for rank in range(4)]
+    assert verdict([*start, *STEPS], now=9)[0] == "healthy"
+    assert verdict([*start, *STEPS, *victims(9, "waiting\n", but=3)], now=9)[:2] == ("unknown", [])
+
+
 REDUCE = ["all_reduce (/site-packages/torch/distributed/distributed_c10d.py:9)", "main (train.py:30)"]
 LOAD, WORK = ["load (train.py:5)", "main (train.py:20)"], ["forward (train.py:9)", "main (train.py:25)"]
 
