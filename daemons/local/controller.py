@@ -22,6 +22,7 @@ from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, Li
 from stepwire.schemas.status import DaemonStatus, NodeStatus, StepStatus
 from stepwire.schemas.stored import FabricConfig
 
+_RECOMPRESSED_STEPS = 32  # the last controller may have ended before it was through with them
 _SHUTDOWN_GRACE_SECONDS = 3.0
 _SHUTDOWN_SECONDS = 20.0
 _TOUCH_SECONDS = 3600.0
@@ -50,6 +51,8 @@ class Controller:
         hub.host.recover()
         hub.loggers.recover()
         self._retention.survey(table.catalog.job_ids(), set(table.jobs), set(hub.host.steps))
+        for key in self._retention.newest_steps(_RECOMPRESSED_STEPS):
+            self._compressor.add(key)
         hub.host.on_released.append(self._released)
         hub.on_tick.append(self._tick)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)

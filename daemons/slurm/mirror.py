@@ -17,6 +17,8 @@ from stepwire.schemas import limits
 from stepwire.schemas.ids import StepKey
 
 _FILE_HEADER_BYTES = len(SEGMENT_FORMAT.header)
+_BEST_RATIO = 32
+"""No better one counts for the quota, or one line repeated for ever could fill a home with tiny files."""
 _CHUNK_BYTES = 256 * limits.KIB
 
 
@@ -50,8 +52,9 @@ class Mirror:
 
     @property
     def size_bytes(self) -> int:
+        plain_sizes = {start: end - start + _FILE_HEADER_BYTES for start, end in self._ends.items()}
         return sum(
-            self._closed.get(start, end - start + _FILE_HEADER_BYTES) for start, end in self._ends.items()
+            max(self._closed.get(start, size), size // _BEST_RATIO) for start, size in plain_sizes.items()
         )
 
     def copy_next(self, end: int, outage: str) -> int | None:

@@ -45,6 +45,9 @@ class Retention:
     def step_count(self) -> int:
         return len(self._steps)
 
+    def newest_steps(self, count: int) -> list[StepKey]:
+        return list(self._steps)[-count:]
+
     def survey(self, job_ids: list[int], busy_jobs: set[int], busy_steps: set[StepKey]) -> None:
         found = []
         for job in job_ids:

@@ -1,6 +1,5 @@
 """A finished segment as blocks of zstd. It reads back byte for byte, so positions and checksums hold."""
 
-import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
@@ -13,8 +12,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.wire import FileFormat
 
 FORMAT: FileFormat[None] = FileFormat("journal", 2, None)
-_VERSION = re.compile(rb"stepwire-journal [0-9]+\n")
-_MAGIC = b"\xf5SWZ"
+_MAGIC = b"\xf5SWZ"  # a later version of the format needs another
 _FIELDS = struct.Struct("<4sIII")  # magic; offset and size in the plain segment; size here
 _HEADER_BYTES = _FIELDS.size + 4
 _BLOCK_BYTES = 64 * limits.KIB
@@ -30,10 +28,8 @@ class Block(NamedTuple):
 
 
 def is_compressed(start: bytes) -> bool:
-    """By the first `START_BYTES` of a file: its version line or, if that is damaged, what follows."""
-    if version := _VERSION.match(start):
-        return version[0] == FORMAT.header
-    return start.endswith(_MAGIC)
+    """By the first `START_BYTES` of a file. One of the two signs may be damaged."""
+    return start.startswith(FORMAT.header) or start.endswith(_MAGIC)
 
 
 def _cuts(segment: bytes) -> Iterator[int]:

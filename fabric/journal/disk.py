@@ -18,6 +18,7 @@ _OPEN_FILES = 256
 _PARTS_PER_WRITE = 512
 _LEAST_COMPRESSED_BYTES = 32 * 1024
 _KEPT_BLOCK_LISTS = 64
+_SALVAGE_BYTES = 16 * 1024
 
 
 class Files(Protocol):
@@ -172,12 +173,12 @@ class LocalDisk:
     def compress(self, path: str, *, sync: bool) -> None:
         """Replaces a segment that will not grow any more. Where that fails or saves little, it stays."""
         path = f"{self.root}/{path}"
-        draft = f"{path}.{os.getpid()}.new"
+        draft = f"{path}.new"  # what a killed process has left of it is overwritten
         with suppress(OSError):
-            plain = read_file(path) or b""
-            if len(plain) < _LEAST_COMPRESSED_BYTES or compressed.is_compressed(
-                plain[: compressed.START_BYTES]
-            ):
+            with open(path, "rb", buffering=0) as segment:
+                done = compressed.is_compressed(os.pread(segment.fileno(), compressed.START_BYTES, 0))
+                plain = b"" if done else segment.read()
+            if len(plain) < _LEAST_COMPRESSED_BYTES:
                 return
             if len(smaller := compressed.compress(plain)) > len(plain) * 7 // 8:
                 return
@@ -245,8 +246,22 @@ class LocalDisk:
         if (blocks := self._block_lists.get(identity)) is None:
             if len(self._block_lists) >= _KEPT_BLOCK_LISTS:
                 self._block_lists.clear()
-            blocks = self._block_lists[identity] = compressed.find_blocks(os.pread(fd, status.st_size, 0))
+            blocks = self._block_lists[identity] = compressed.find_blocks(_salvage(fd, status.st_size))
         return blocks
+
+
+def _salvage(fd: int, size: int) -> bytes:
+    """A whole file, with zeros where the disk has a bad block."""
+    return b"".join(_read_or_zeros(fd, offset, _SALVAGE_BYTES) for offset in range(0, size, _SALVAGE_BYTES))
+
+
+def _read_or_zeros(fd: int, offset: int, size: int) -> bytes:
+    try:
+        return os.pread(fd, size, offset)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return bytes(size)
 
 
 def _read_blocks(fd: int, blocks: list[compressed.Block], offset: int, size: int) -> bytes:
@@ -257,7 +272,7 @@ def _read_blocks(fd: int, blocks: list[compressed.Block], offset: int, size: int
     for block in blocks[first:]:
         if block.plain_offset >= stop:
             break
-        plain = memoryview(compressed.expand(os.pread(fd, block.size, block.offset), block.plain_size))
+        plain = memoryview(compressed.expand(_read_or_zeros(fd, block.offset, block.size), block.plain_size))
         part = plain[max(0, offset - block.plain_offset) : stop - block.plain_offset]
         start = max(0, block.plain_offset - offset)
         data[start : start + len(part)] = part

@@ -5,11 +5,9 @@ from importlib import import_module
 
 from stepwire.daemons.host.home import Home, host_name
 from stepwire.schemas.errors import UsageError
+from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.site import in_own_job, in_real_job, slurm_is_configured
-
-# Each name is a folder here, whose backend.py has this class. Only the chosen one is loaded.
-_BACKENDS = {"local": "LocalBackend", "slurm": "SlurmBackend"}
 
 
 def chosen_mark(home: Home) -> str:
@@ -20,8 +18,8 @@ def chosen_mark(home: Home) -> str:
 def backend_name(requested: str | None = None) -> str:
     name = requested or os.environ.get("STEPWIRE_BACKEND")
     if name:
-        if name not in _BACKENDS:
-            raise UsageError(f"there is no back end {name[:80]!r}: choose {' or '.join(_BACKENDS)}")
+        if name not in BACKENDS:
+            raise UsageError(f"there is no back end {name[:80]!r}: choose {' or '.join(BACKENDS)}")
         return name
     if in_own_job() or os.environ.get("STEPWIRE_KEY") or not slurm_is_configured():
         return "local"
@@ -43,7 +41,7 @@ def placement_notice(backend: str, requested: str | None) -> str:
 
 
 def backend_called(name: str) -> Backend:
-    backend: Backend = getattr(import_module(f"{__package__}.{name}.backend"), _BACKENDS[name])()
+    backend: Backend = getattr(import_module(f"{__package__}.{name}.backend"), BACKENDS[name])()
     return backend
 
 

@@ -3,9 +3,10 @@
 import click
 
 from stepwire.schemas.errors import UnknownOption, UsageError
+from stepwire.srun.backend_table import BACKENDS
 
 backend_option = click.option(
-    "--backend", type=click.Choice(["local", "slurm"]), help="Who launches tasks. Default: chosen for you."
+    "--backend", type=click.Choice(list(BACKENDS)), help="Who launches tasks. Default: chosen for you."
 )
 
 

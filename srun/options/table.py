@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from stepwire.schemas.times import parse_time_limit
+from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.options import values
 from stepwire.srun.options.scanner import Scanner
 from stepwire.srun.options.site_options import takes_next_word
@@ -186,7 +187,7 @@ TABLE = (
     _option("detach", "start the step, print its id and return", of=SRUN, own=True),
     _option("on-disconnect=ACTION", "if srun is lost: detach (the default) or cancel",
             values.one_of("detach", "cancel"), of=SRUN, own=True, variables="STEPWIRE_ON_DISCONNECT"),
-    _option("backend=NAME", "who launches tasks: local or slurm", values.one_of("local", "slurm"), own=True),
+    _option("backend=NAME", "who launches tasks: local or slurm", values.one_of(*BACKENDS), own=True),
     _option("help|h|usage", "show this text", output=True),
     _option("version|V", "show the version", output=True),
 

@@ -134,3 +134,11 @@ def test_quotas_count_stored_bytes_and_a_new_archiver_goes_on_after_compression(
     step.write(10, size=50_000, text=b"loss 0.39 ").finish()
     assert step.gaps() == []
     assert sum(map(len, files_in(f"{spool.home.jobs}/7/0@0").values())) < 50_000
+
+
+def test_output_that_compresses_to_nothing_cannot_make_files_without_end(spools):
+    spool = spools(stored_job(7), step_quota_bytes=20_000)
+    step = spool.step().write(40, size=50_000, text=b"y")
+    step.finish()
+    assert step.gaps() == [("retention", "")]
+    assert len(files_in(f"{spool.home.jobs}/7/0@0")) < 16

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from stepwire.fabric.journal.disk import LocalDisk
 from tests.support import Fabric, alive, peak_mib, wait_until
 
 WAIT = "until [ -e go ]; do sleep 0.05; done"
@@ -270,3 +271,14 @@ def test_a_finished_journal_is_compressed_and_reads_the_same(fabric):
     assert fabric.run("logs").stdout == shown
     assert fabric.run("logs", "--tail", "1").stdout == shown.splitlines(keepends=True)[-1]
     fabric.run("verify")
+
+
+def test_the_next_controller_completes_an_interrupted_compression(fabric):
+    shown = fabric.run("srun", "seq", 200_000).stdout
+    fabric.run("down")
+    (segment,) = fabric.home.glob("jobs/*/*/*.seg")
+    segment.write_bytes(LocalDisk(str(segment.parent)).read(segment.name, 0, 1 << 24))
+    segment.with_suffix(".seg.new").write_bytes(b"half")
+    fabric.run("up")
+    wait_until(lambda: segment.stat().st_size < len(shown))
+    assert list(segment.parent.iterdir()) == [segment] and fabric.run("logs").stdout == shown

@@ -77,3 +77,9 @@ def test_a_damaged_byte_costs_one_block_at_most_and_is_announced(tmp_path):
         assert shown(found)[0] == expected[:start] + expected[start + size :], place
         losses.append(size)
     assert losses[:2] == [0, 0] and 0 < max(losses) <= 65536
+
+
+def test_a_damaged_version_digit_costs_nothing(tmp_path):
+    journal(tmp_path, LINES).compress(PATH, sync=False)
+    (tmp_path / PATH).write_bytes((tmp_path / PATH).read_bytes().replace(b"journal 2", b"journal 3", 1))
+    assert shown(items(JournalReader(LocalDisk(str(tmp_path)), KEY))) == {0: b"".join(LINES)}
