@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from stepwire.schemas import limits
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.messages import Fed, Feed
+from stepwire.schemas.messages import InputChunk, InputReceipt
 
 _KEPT_CHUNKS = 256
 _FULL_CHUNKS = 4
@@ -15,7 +15,7 @@ _FIRST_POLL_SECONDS = 0.002
 _LAST_POLL_SECONDS = 0.5
 
 
-class Feeder:
+class InputSender:
     """Keeps input until every source that still has a reading task has passed it on."""
 
     def __init__(self, step: StepKey, identity: int, sources: Iterable[int], now: float) -> None:
@@ -23,8 +23,8 @@ class Feeder:
         self._identity = identity
         self._consumed = dict.fromkeys(sources, 0)
         self._unheard = set(self._consumed)
-        self._kept: deque[Feed] = deque()
-        self._outbox: list[Feed] = []
+        self._kept: deque[InputChunk] = deque()
+        self._outbox: list[InputChunk] = []
         self.size = 0
         self._ended = False
         self._round = 0
@@ -49,7 +49,7 @@ class Feeder:
         return chunk_bytes
 
     def write(self, data: bytes) -> None:
-        chunk = Feed(self._step, self._identity, self.size, memoryview(data))
+        chunk = InputChunk(self._step, self._identity, self.size, memoryview(data))
         self.size += len(data)
         self._kept.append(chunk)
         if not self._unheard:
@@ -59,28 +59,30 @@ class Feeder:
         self._ended = True
         self._poll_at = 0
 
-    def receive(self, fed: Fed) -> None:
-        if fed.source not in self._consumed:
+    def receive(self, receipt: InputReceipt) -> None:
+        if receipt.source not in self._consumed:
             return
-        if fed.closed:
-            del self._consumed[fed.source]
+        if receipt.closed:
+            del self._consumed[receipt.source]
         else:
-            self._consumed[fed.source] = max(self._consumed[fed.source], fed.consumed)
+            self._consumed[receipt.source] = max(self._consumed[receipt.source], receipt.consumed)
         slowest = min(self._consumed.values(), default=self.size)
         while self._kept and self._kept[0].offset + len(self._kept[0].data) <= slowest:
             self._kept.popleft()
         starting = bool(self._unheard)
-        self._unheard.discard(fed.source)
-        if not self._unheard and (starting or fed.resend_round == self._round):
+        self._unheard.discard(receipt.source)
+        if not self._unheard and (starting or receipt.resend_round == self._round):
             self._round += 1
             self._outbox = list(self._kept)
             if self._ended:
                 self._poll_at = 0
 
-    def outgoing(self, now: float) -> list[Feed]:
+    def outgoing(self, now: float) -> list[InputChunk]:
         outbox, self._outbox = self._outbox, []
         if now >= self.deadline():
-            outbox.append(Feed(self._step, self._identity, self.size, end=self._ended, round=self._round))
+            outbox.append(
+                InputChunk(self._step, self._identity, self.size, end=self._ended, round=self._round)
+            )
             self._poll_seconds = min(_LAST_POLL_SECONDS, self._poll_seconds * 1.5)
             self._poll_at = now + (self._poll_seconds if self._unheard else _LAST_POLL_SECONDS)
         return outbox
@@ -107,20 +109,20 @@ class InputBuffer:
         self._start = 0
         self._end = 0
         self._ended = False
-        self._feeders: dict[int, _Progress] = {}
+        self._senders: dict[int, _Progress] = {}
         self._to_answer: set[int] = set()
 
-    def receive(self, feed: Feed) -> None:
-        progress = self._feeders.setdefault(feed.feeder, _Progress())
+    def receive(self, input_chunk: InputChunk) -> None:
+        progress = self._senders.setdefault(input_chunk.sender, _Progress())
         has_room = self._end - self._start < limits.INPUT_BUFFER_BYTES
-        if feed.offset == progress.received and self._read and not self._ended and has_room:
-            self._ended = feed.end
-            if feed.data:
-                self._take(feed, progress)
-        if not feed.data:
-            if feed.offset > progress.received:
-                progress.resend_round = feed.round
-            self._to_answer.add(feed.feeder)
+        if input_chunk.offset == progress.received and self._read and not self._ended and has_room:
+            self._ended = input_chunk.end
+            if input_chunk.data:
+                self._take(input_chunk, progress)
+        if not input_chunk.data:
+            if input_chunk.offset > progress.received:
+                progress.resend_round = input_chunk.round
+            self._to_answer.add(input_chunk.sender)
 
     def unread(self, task: int) -> tuple[memoryview, int] | None:
         """The task's next chunk, and how much of that it has had."""
@@ -142,17 +144,17 @@ class InputBuffer:
         del self._read[task]
         self._release()
         if not self._read:
-            self._to_answer.update(self._feeders)
+            self._to_answer.update(self._senders)
 
-    def outgoing(self) -> list[Fed]:
+    def outgoing(self) -> list[InputReceipt]:
         answers = []
-        for feeder in self._to_answer:
-            known = self._feeders[feeder]
+        for sender in self._to_answer:
+            known = self._senders[sender]
             answers.append(
-                Fed(
+                InputReceipt(
                     self._step,
                     self._source,
-                    feeder,
+                    sender,
                     known.consumed,
                     closed=not self._read,
                     resend_round=known.resend_round,
@@ -161,15 +163,15 @@ class InputBuffer:
         self._to_answer.clear()
         return answers
 
-    def _take(self, feed: Feed, progress: _Progress) -> None:
-        self._chunks.append((feed.feeder, feed.data))
-        self._end += len(feed.data)
-        progress.received += len(feed.data)
+    def _take(self, input_chunk: InputChunk, progress: _Progress) -> None:
+        self._chunks.append((input_chunk.sender, input_chunk.data))
+        self._end += len(input_chunk.data)
+        progress.received += len(input_chunk.data)
 
     def _release(self) -> None:
         slowest = min(self._read.values(), default=self._end)
         while self._chunks and self._start + len(self._chunks[0][1]) <= slowest:
-            feeder, chunk = self._chunks.popleft()
+            sender, chunk = self._chunks.popleft()
             self._start += len(chunk)
-            self._feeders[feeder].consumed += len(chunk)
-            self._to_answer.add(feeder)
+            self._senders[sender].consumed += len(chunk)
+            self._to_answer.add(sender)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit
@@ -283,11 +283,11 @@ class LoggerReport(Message):
     """Identities of the files it writes, which must never be forwarded."""
 
 
-class Feed(Message):
-    """Input for the tasks, from byte `offset` of what this feeder sends. Without data, it asks for a Fed."""
+class InputChunk(Message, tag="Feed"):
+    """Input for the tasks, from byte `offset` of this sender's. Without data, it asks for a receipt."""
 
     step: StepKey
-    feeder: int
+    sender: int = field(name="feeder")
     offset: Natural
     data: memoryview = memoryview(b"")
     end: bool = False
@@ -319,12 +319,12 @@ class Abandon(Message):
     """The hub has given this source up, or does not know its step."""
 
 
-class Fed(Message):
+class InputReceipt(Message, tag="Fed"):
     """How much of a feeder's input a source has passed on to its tasks."""
 
     step: StepKey
     source: Natural
-    feeder: int
+    sender: int = field(name="feeder")
     consumed: int
     closed: bool = False
     resend_round: int = -1
@@ -392,13 +392,13 @@ class AgentReply(Message):
 ToHub = (
     GetStatus | ListJobs | ListFolder | ReadFile | Probe
     | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | StartRun | JoinStep | Shutdown
-    | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | Feed
-    | Attach | Fed | ProbeAnswer | ClaimFiles | AgentReport
+    | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | InputChunk
+    | Attach | InputReceipt | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip
 FromHub = (
     Done | Waiting | Refusal | FabricStatus | JobList | FolderList | FileData | ProbeReport
     | Submitted | JobReport | StepStarted | StepNews | LoggerStarted
-    | Ack | Abandon | Order | Feed | Fed | Probe | FileClaims | Launch | AgentReply
+    | Ack | Abandon | Order | InputChunk | InputReceipt | Probe | FileClaims | Launch | AgentReply
 )  # fmt: skip
 
 

@@ -36,7 +36,7 @@ class FabricConfig(Struct, frozen=True, kw_only=True):
     settings: Settings = Settings()
 
 
-class Verdict(Struct, frozen=True):
+class EarlyEnd(Struct, frozen=True):
     """Why a step or job is being ended early."""
 
     state: str
@@ -53,7 +53,7 @@ class StoredJob(Struct, kw_only=True, omit_defaults=True):
     started_clock: float = 0
     """On the monotonic clock, which time limits use."""
     warned: bool = False
-    verdict: Verdict | None = None
+    verdict: EarlyEnd | None = None
     file_error: str = ""
 
 
@@ -75,7 +75,7 @@ class StoredStep(Struct, kw_only=True, omit_defaults=True):
     launched: bool = False
     detached: bool = False
     orders: list[Order] = []
-    verdict: Verdict | None = None
+    verdict: EarlyEnd | None = None
     file_error: str = ""
 
 

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
-from stepwire.daemons.hub.hosted import HostedStep
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.journal.disk import open_private, read_file, remove_file, replace_file, write_all
 from stepwire.schemas.errors import Malformed
 from stepwire.schemas.ids import StepKey
@@ -49,17 +49,19 @@ def _mark_since(path: str, time_ns: int) -> FileMark | None:
 
 
 class FileBroker:
-    def __init__(self, host: StepHost, dispatcher: Dispatcher, is_output: Callable[[str], bool]) -> None:
-        self._host = host
+    def __init__(
+        self, step_table: StepTable, dispatcher: Dispatcher, is_output: Callable[[str], bool]
+    ) -> None:
+        self._step_table = step_table
         self._is_output = is_output
         self._reply = dispatcher.tell
-        self._turned_away: WeakKeyDictionary[HostedStep, set[str]] = WeakKeyDictionary()
+        self._turned_away: WeakKeyDictionary[HubStep, set[str]] = WeakKeyDictionary()
         dispatcher.on(ClaimFiles, self._claim, NODES)
 
     def _claim(self, call: Call, request: ClaimFiles) -> None:
-        step = self._host.running(request.step)
+        step = self._step_table.running(request.step)
         step.check_sender(call, request.source)
-        folder = claims_folder(self._host.disk.root, request.step.job)
+        folder = claims_folder(self._step_table.disk.root, request.step.job)
         mine, answer = _Claim(request.step, request.source), FileClaims(released=list(request.released))
         for identity in filter(_IDENTITY.fullmatch, request.released):
             if self._holder(f"{folder}/{identity}") == mine:
@@ -83,17 +85,17 @@ class FileBroker:
             return None
 
     def _is_gone(self, holder: _Claim) -> bool:
-        step = self._host.steps.get(holder.step)
+        step = self._step_table.steps.get(holder.step)
         return step is None or bool(step.outcome) or not step.state.sources[holder.source].open
 
-    def _take(self, path: str, mine: _Claim, step: HostedStep) -> bool:
+    def _take(self, path: str, mine: _Claim, step: HubStep) -> bool:
         holder = self._holder(path)
         if holder and (holder.step.attempt < mine.step.attempt or self._is_gone(holder)):
             remove_file(path)
             if path in self._turned_away.get(step, ()):
                 del self._turned_away[step]  # once is enough
                 text = f"step {holder.step} was killed while it forwarded files: some lines may come twice"
-                self._host.notice(step, "files", text)
+                self._step_table.notice(step, "files", text)
         try:
             fd = open_private(path, os.O_WRONLY | os.O_EXCL)
         except FileExistsError:

@@ -13,7 +13,7 @@ from stepwire.daemons.hub.claims import FileBroker
 from stepwire.daemons.hub.dispatch import VIEWERS, Call, Dispatcher
 from stepwire.daemons.hub.loggers import LoggerPool
 from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.hub.supervision import Supervisor
 from stepwire.daemons.hub.watchdog import Watchdog
 from stepwire.fabric.net import sockets
@@ -43,18 +43,20 @@ class Hub:
         self.server = Server()
         self.server.bind_local(self.contact)
         self.dispatcher = Dispatcher(self.server)
-        self.host = StepHost(home, settings, self.server, self.dispatcher)
-        self.loggers = LoggerPool(home, self.contact, self.host, self.dispatcher)
+        self.step_table = StepTable(home, settings, self.server, self.dispatcher)
+        self.loggers = LoggerPool(home, self.contact, self.step_table, self.dispatcher)
         self.on_tick: list[Callable[[float, float], None]] = []
         """Called with the seconds lived through since the last tick, and the monotonic time."""
-        self.readers: dict[int, Callable[[], None]] = {self.host.syncer.fd: self.host.syncer.collect}
+        self.readers: dict[int, Callable[[], None]] = {
+            self.step_table.syncer.fd: self.step_table.syncer.collect
+        }
         self._supervisor = Supervisor(
-            self.host, settings.node_silence_seconds, settings.node_patience_seconds
+            self.step_table, settings.node_silence_seconds, settings.node_patience_seconds
         )
-        self._probes = ProbeRelay(self.host, self.server, self.dispatcher)
-        self.watchdog = Watchdog(self.host, self._probes)
-        InputRelay(self.host, self.server, self.dispatcher)
-        FileBroker(self.host, self.dispatcher, self.loggers.writes_file)
+        self._probes = ProbeRelay(self.step_table, self.server, self.dispatcher)
+        self.watchdog = Watchdog(self.step_table, self._probes)
+        InputRelay(self.step_table, self.server, self.dispatcher)
+        FileBroker(self.step_table, self.dispatcher, self.loggers.writes_file)
         self.dispatcher.on(ListFolder, self._list_folder, VIEWERS)
         self.dispatcher.on(ReadFile, self._read_file, VIEWERS)
         self._ticked = time.monotonic()
@@ -102,7 +104,7 @@ class Hub:
         self.dispatcher.retry()
 
     def take_output(self, *, only_one: bool = False) -> None:
-        collector, deadline = self.host.collector, time.monotonic() + _TURN_SECONDS
+        collector, deadline = self.step_table.collector, time.monotonic() + _TURN_SECONDS
         to_publish = 0 if collector.crowded else _PUBLISHED_PER_TURN
         while found := self.server.next_output():
             collector.backlogged = to_publish <= 0
@@ -118,7 +120,7 @@ class Hub:
                 # Past its quota, a flood's segments are mostly removed before they need the disk at all.
                 if live and live.writer.unsynced and not live.writer.trimmed:
                     processes.keep_freed_buffers()
-                    self.host.sync_full_segments(live)
+                    self.step_table.sync_full_segments(live)
             if only_one or time.monotonic() > deadline:
                 break
         collector.announce(time.time_ns())
@@ -137,7 +139,7 @@ class Hub:
                 break
 
     def _take_subscriptions(self) -> None:
-        viewers = self.host.viewers
+        viewers = self.step_table.viewers
         for _ in range(_MESSAGES_PER_TURN):
             if not (found := self.server.next_subscription()):
                 break
@@ -148,9 +150,9 @@ class Hub:
             count = viewers[topic] = viewers.get(topic, 0) + change
             if count <= 0:
                 del viewers[topic]
-            if live := self.host.collector.steps.get(key):
+            if live := self.step_table.collector.steps.get(key):
                 live.viewers, live.quiet_ticks = max(0, count), 0
-                self.host.collector.beat(live, time.time_ns())
+                self.step_table.collector.beat(live, time.time_ns())
             else:
                 self._say_ended(topic)
 
@@ -159,12 +161,14 @@ class Hub:
 
     def _tick(self, seconds: float, now: float) -> None:
         self._supervisor.tick(seconds, now)
-        self.host.tick()
+        self.step_table.tick()
         self.loggers.tick(seconds)
         self._probes.tick(seconds)
         self.watchdog.tick(seconds)
         self.dispatcher.tick(seconds)
-        for topic in self.host.viewers.keys() - {live.topic for live in self.host.collector.steps.values()}:
+        for topic in self.step_table.viewers.keys() - {
+            live.topic for live in self.step_table.collector.steps.values()
+        }:
             self._say_ended(topic)
         for callback in self.on_tick:
             callback(seconds, now)
@@ -172,9 +176,9 @@ class Hub:
     def _list_folder(self, call: Call, request: ListFolder) -> FolderList:
         if not _LISTABLE.fullmatch(request.path):
             raise StepwireError("only jobs and journals can be listed")
-        return FolderList([name for name in self.host.disk.names(request.path) if name.isascii()])
+        return FolderList([name for name in self.step_table.disk.names(request.path) if name.isascii()])
 
     def _read_file(self, call: Call, request: ReadFile) -> FileData:
         if not _READABLE.fullmatch(request.path):
             raise StepwireError("only job records and journals can be read")
-        return FileData(self.host.disk.read(request.path, request.offset, request.size))
+        return FileData(self.step_table.disk.read(request.path, request.offset, request.size))

@@ -11,8 +11,8 @@ from stepwire.daemons.host import keeper, processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.claims import mark_as_output
 from stepwire.daemons.hub.dispatch import Call, Dispatcher
-from stepwire.daemons.hub.hosted import HostedStep
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.logger.main import forget_logger, run_logger
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.net.sockets import new_token
@@ -42,13 +42,13 @@ class Logger:
 
 
 class LoggerPool:
-    def __init__(self, home: Home, contact: Contact, host: StepHost, dispatcher: Dispatcher) -> None:
+    def __init__(self, home: Home, contact: Contact, step_table: StepTable, dispatcher: Dispatcher) -> None:
         self.loggers: dict[int, Logger] = {}
-        self.on_progress: list[Callable[[HostedStep], None]] = []
+        self.on_progress: list[Callable[[HubStep], None]] = []
         """Called when a step's own logger has opened its files, and when it has ended."""
         self._home = home
         self._contact = contact
-        self._host = host
+        self._step_table = step_table
         self._dispatcher = dispatcher
         self._failures: dict[int | StepKey, str] = {}
         """By logger, and by the step whose own logger it was: both may be gone before anyone asks."""
@@ -80,12 +80,12 @@ class LoggerPool:
                 processes.log(str(error))
                 remove_file(path)
 
-    def pin_new_step(self, step: HostedStep) -> None:
+    def pin_new_step(self, step: HubStep) -> None:
         for logger in self.loggers.values():
             if logger.covers(step.key):
                 step.live.pins[logger.task.id] = 0
 
-    def writing(self, step: HostedStep) -> bool:
+    def writing(self, step: HubStep) -> bool:
         return step.stored.logger in self.loggers
 
     def writes_file(self, identity: str) -> bool:
@@ -96,7 +96,9 @@ class LoggerPool:
             self._kill(logger)
 
     def tick(self, seconds: float) -> None:
-        for step in [step for step in self._host.steps.values() if step.cancelled and self.writing(step)]:
+        for step in [
+            step for step in self._step_table.steps.values() if step.cancelled and self.writing(step)
+        ]:
             self._watch_progress(self.loggers[step.stored.logger], step, seconds)
         for pid in list(self._children):
             try:
@@ -108,7 +110,7 @@ class LoggerPool:
             if logger.pid not in self._children:
                 self._run(logger)
 
-    def _watch_progress(self, logger: Logger, step: HostedStep, seconds: float) -> None:
+    def _watch_progress(self, logger: Logger, step: HubStep, seconds: float) -> None:
         """A logger stuck on a pipe or a dead mount must not keep a cancelled job from ending."""
         position = step.live.pins.get(logger.task.id, 0)
         stuck = position == logger.position and position < step.live.writer.end
@@ -131,10 +133,10 @@ class LoggerPool:
             step.live.pins[task.id] = 0
         return logger
 
-    def _steps_of(self, logger: Logger) -> list[HostedStep]:
+    def _steps_of(self, logger: Logger) -> list[HubStep]:
         if logger.task.step:
-            return [step] if (step := self._host.steps.get(logger.task.step)) else []
-        return [step for step in self._host.steps.values() if logger.covers(step.key)]
+            return [step] if (step := self._step_table.steps.get(logger.task.step)) else []
+        return [step for step in self._step_table.steps.values() if logger.covers(step.key)]
 
     def _lock_path(self, logger: Logger) -> str:
         return f"{self._home.runtime}/logger-{logger.task.id}.lock"
@@ -161,7 +163,7 @@ class LoggerPool:
                 pass  # while the logger lives, `writes_file` knows them too
         elif report.text and (logger.ready or not own):
             for step in steps:
-                self._host.notice(step, "logger", f"error: {report.text}")
+                self._step_table.notice(step, "logger", f"error: {report.text}")
         if report.state in ("done", "failed"):
             self._finish(logger, report.text, own)
         for step in own:
@@ -169,17 +171,17 @@ class LoggerPool:
                 callback(step)
         if report.state in ("done", "failed"):
             for step in steps:
-                self._host.pin(step, report.logger, None)
+                self._step_table.pin(step, report.logger, None)
         self._dispatcher.wake()
         return Done()
 
-    def _finish(self, logger: Logger, failure: str, own: list[HostedStep]) -> None:
+    def _finish(self, logger: Logger, failure: str, own: list[HubStep]) -> None:
         if failure:
             processes.log(f"job {logger.task.facts.id}: {failure}")
             self._failures[logger.task.id] = failure
             for step in own:
                 self._failures[step.key] = step.stored.file_error = failure
-                self._host.save(step)
+                self._step_table.save(step)
             while len(self._failures) > _KEPT_FAILURES:
                 del self._failures[next(iter(self._failures))]
         del self.loggers[logger.task.id]
@@ -193,7 +195,7 @@ class LoggerPool:
         return Waiting() if logger and (request.finished or not logger.ready) else Done()
 
     def _await_files(self, call: Call, request: AwaitFiles) -> Done | Waiting:
-        step = self._host.steps.get(request.step)
+        step = self._step_table.steps.get(request.step)
         if failure := step.stored.file_error if step else self._failures.get(request.step):
             raise StepwireError(failure)
         if step is None:

@@ -3,11 +3,19 @@
 import zmq
 
 from stepwire.daemons.hub.dispatch import NODES, VIEWERS, Call, Dispatcher
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.server import Server
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.messages import Fed, Feed, Probe, ProbeAnswer, ProbeReport, Reply, Waiting
+from stepwire.schemas.messages import (
+    InputChunk,
+    InputReceipt,
+    Probe,
+    ProbeAnswer,
+    ProbeReport,
+    Reply,
+    Waiting,
+)
 from stepwire.schemas.status import TaskProbe
 
 _REMEMBERED_FEEDERS = 64
@@ -17,31 +25,33 @@ _STACKS_SECONDS = 8.0
 
 
 class InputRelay:
-    """Holds no input: the feeder keeps it until the nodes have passed it on."""
+    """Holds no input: the sender keeps it until the nodes have passed it on."""
 
-    def __init__(self, host: StepHost, server: Server, dispatcher: Dispatcher) -> None:
-        self._host = host
+    def __init__(self, step_table: StepTable, server: Server, dispatcher: Dispatcher) -> None:
+        self._step_table = step_table
         self._server = server
-        dispatcher.on(Feed, self._feed)
-        dispatcher.on(Fed, self._fed, NODES)
+        dispatcher.on(InputChunk, self._take_input)
+        dispatcher.on(InputReceipt, self._fed, NODES)
 
-    def _feed(self, call: Call, feed: Feed) -> None:
-        step = self._host.running(feed.step)
-        step.feeders[feed.feeder] = call.peer.route
-        if len(step.feeders) > _REMEMBERED_FEEDERS:
-            del step.feeders[next(iter(step.feeders))]
-        message = zmq.Frame(wire.encode(Reply(0, feed)))
+    def _take_input(self, call: Call, input_chunk: InputChunk) -> None:
+        step = self._step_table.running(input_chunk.step)
+        step.senders[input_chunk.sender] = call.peer.route
+        if len(step.senders) > _REMEMBERED_FEEDERS:
+            del step.senders[next(iter(step.senders))]
+        message = zmq.Frame(wire.encode(Reply(0, input_chunk)))
         for source, known in enumerate(step.state.sources):
             if not known.open:
-                self._server.reply(call.peer.route, 0, Fed(step.key, source, feed.feeder, 0, closed=True))
+                self._server.reply(
+                    call.peer.route, 0, InputReceipt(step.key, source, input_chunk.sender, 0, closed=True)
+                )
             elif route := step.routes.get(source):
                 self._server.send(route, message)
 
-    def _fed(self, call: Call, fed: Fed) -> None:
-        step = self._host.running(fed.step)
-        step.check_sender(call, fed.source)
-        if route := step.feeders.get(fed.feeder):
-            self._server.reply(route, 0, fed)
+    def _fed(self, call: Call, receipt: InputReceipt) -> None:
+        step = self._step_table.running(receipt.step)
+        step.check_sender(call, receipt.source)
+        if route := step.senders.get(receipt.sender):
+            self._server.reply(route, 0, receipt)
 
 
 class _Gathering:
@@ -54,8 +64,8 @@ class _Gathering:
 class ProbeRelay:
     """Answers with what the nodes said in time."""
 
-    def __init__(self, host: StepHost, server: Server, dispatcher: Dispatcher) -> None:
-        self._host = host
+    def __init__(self, step_table: StepTable, server: Server, dispatcher: Dispatcher) -> None:
+        self._step_table = step_table
         self._server = server
         self._dispatcher = dispatcher
         self._gatherings: dict[tuple[int, bool], _Gathering] = {}
@@ -78,7 +88,7 @@ class ProbeRelay:
         """To be repeated until it gives the report."""
         gathering = self._gatherings.get((probe.token, probe.stacks))
         if gathering is None:
-            step = self._host.running(probe.step)
+            step = self._step_table.running(probe.step)
             if len(self._gatherings) >= _PROBES or not step.ready_for_probe():
                 return Waiting()
             routes = {
@@ -93,7 +103,7 @@ class ProbeRelay:
         return ProbeReport(self._gatherings.pop((probe.token, probe.stacks)).tasks)
 
     def _answer(self, call: Call, answer: ProbeAnswer) -> None:
-        self._host.running(answer.step).check_sender(call, answer.source)
+        self._step_table.running(answer.step).check_sender(call, answer.source)
         gathering = self._gatherings.get((answer.token, True)) or self._gatherings.get((answer.token, False))
         if gathering and answer.source in gathering.missing:
             gathering.missing.remove(answer.source)

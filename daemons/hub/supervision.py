@@ -4,14 +4,14 @@ import signal
 import time
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step import OWNER_PIN, HubStep
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Frame, SourceLost, TaskExited
 from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.ranks import format_ranks
-from stepwire.schemas.stored import Verdict
+from stepwire.schemas.stored import EarlyEnd
 from stepwire.schemas.text import age_text
 
 _REMOTE_OWNER_SILENCE_SECONDS = 30.0
@@ -26,18 +26,20 @@ _HOPELESS_JOURNAL_SECONDS = 5.0
 class Supervisor:
     """Counts silence in ticks that it has lived through, so a stopped hub blames nobody."""
 
-    def __init__(self, host: StepHost, node_silence_seconds: float, node_patience_seconds: float = 0) -> None:
-        self._host = host
+    def __init__(
+        self, step_table: StepTable, node_silence_seconds: float, node_patience_seconds: float = 0
+    ) -> None:
+        self._step_table = step_table
         self._node_silence_seconds = node_silence_seconds
         self._node_patience_seconds = max(node_silence_seconds, node_patience_seconds)
-        self._away: dict[HostedStep, set[int]] = {}
+        self._away: dict[HubStep, set[int]] = {}
         """The sources of which viewers were told that they have left."""
-        self._since_first_exit: dict[HostedStep, float] = {}
-        host.on_event.append(self._event)
-        host.on_ended.append(self._forget)
+        self._since_first_exit: dict[HubStep, float] = {}
+        step_table.on_event.append(self._event)
+        step_table.on_ended.append(self._forget)
 
     def tick(self, seconds: float, now: float) -> None:
-        for step in list(self._host.steps.values()):
+        for step in list(self._step_table.steps.values()):
             self._watch_owner(step, seconds)
             if step.stored.launched and not step.outcome:
                 self._watch_sources(step, seconds)
@@ -47,20 +49,20 @@ class Supervisor:
             if not step.outcome:
                 self._watch_ending(step, seconds)
 
-    def _event(self, step: HostedStep, event: Frame) -> None:
+    def _event(self, step: HubStep, event: Frame) -> None:
         if isinstance(event, TaskExited) and step in self._away:
             self._tell_of_absences(step)  # the step may be over by the next tick
         if isinstance(event, TaskExited) and event.exit.failed and step.spec.kill_on_bad_exit:
-            self._host.terminate(step, None, signal.SIGTERM, limits.KILL_GRACE_SECONDS)
+            self._step_table.terminate(step, None, signal.SIGTERM, limits.KILL_GRACE_SECONDS)
         elif isinstance(event, SourceLost) and not step.open_to_joiners:
-            verdict = Verdict("NODE_FAIL", f"lost node {step.state.sources[event.source].node}")
-            self._host.terminate(step, verdict, signal.SIGTERM, _LOST_NODE_GRACE_SECONDS)
+            verdict = EarlyEnd("NODE_FAIL", f"lost node {step.state.sources[event.source].node}")
+            self._step_table.terminate(step, verdict, signal.SIGTERM, _LOST_NODE_GRACE_SECONDS)
 
-    def _forget(self, step: HostedStep) -> None:
+    def _forget(self, step: HubStep) -> None:
         self._since_first_exit.pop(step, None)
         self._away.pop(step, None)
 
-    def _watch_owner(self, step: HostedStep, seconds: float) -> None:
+    def _watch_owner(self, step: HubStep, seconds: float) -> None:
         owner = step.stored.owner
         if owner is None or step.stored.detached:
             return
@@ -73,17 +75,19 @@ class Supervisor:
             return
         if not (step.outcome or step.stored.verdict):
             if step.spec.on_disconnect == "cancel":
-                self._host.cancel(step, signal.SIGKILL, why="THE LOSS OF ITS SRUN (--on-disconnect=cancel)")
+                self._step_table.cancel(
+                    step, signal.SIGKILL, why="THE LOSS OF ITS SRUN (--on-disconnect=cancel)"
+                )
             else:
                 attach = f"stepwire sattach {'--pty ' if step.spec.pty else ''}{step.key}"
                 text = f"the srun of step {step.key} is gone and the step runs on: `{attach}`"
-                self._host.notice(step, "disconnect", text)
+                self._step_table.notice(step, "disconnect", text)
         step.stored.detached = True
         if not step.outcome:
-            self._host.save(step)
-        self._host.pin(step, OWNER_PIN, None)
+            self._step_table.save(step)
+        self._step_table.pin(step, OWNER_PIN, None)
 
-    def _watch_sources(self, step: HostedStep, seconds: float) -> None:
+    def _watch_sources(self, step: HubStep, seconds: float) -> None:
         sources = step.state.sources
         # Nobody should wait long for tasks that are to be killed anyway: they are, if their node returns.
         patient = not (step.open_to_joiners or step.live.draining)
@@ -97,17 +101,17 @@ class Supervisor:
                 and not source.joined_ns
                 and step.ending_seconds > _LOST_NODE_GRACE_SECONDS
             ):
-                self._host.lose(step, index, "this rank never joined")
+                self._step_table.lose(step, index, "this rank never joined")
             if step.silences[index] < limit + _SIGN_OF_LIFE_SECONDS:
                 continue
             if source.joined_ns or not step.open_to_joiners:
-                self._host.lose(step, index, f"no sign of life for {limit:.0f} s")
+                self._step_table.lose(step, index, f"no sign of life for {limit:.0f} s")
             elif any(each.joined_ns and each.open for each in sources):
                 step.silences[index] = 0
             elif step.silences[index] > _LATE_RANK_SECONDS:
-                self._host.lose(step, index, "this rank never joined")
+                self._step_table.lose(step, index, "this rank never joined")
 
-    def _tell_of_absences(self, step: HostedStep) -> None:
+    def _tell_of_absences(self, step: HubStep) -> None:
         sources, before = step.state.sources, self._away.pop(step, set())
         away = {
             index
@@ -124,37 +128,37 @@ class Supervisor:
             if indexes:
                 nodes = compress(sorted({sources[index].node for index in indexes}, key=natural_key))
                 tasks = sorted(task for task, known in step.state.tasks.items() if known.source in indexes)
-                self._host.notice(step, "node", f"step {step.key}: node {nodes} {news}", tasks)
+                self._step_table.notice(step, "node", f"step {step.key}: node {nodes} {news}", tasks)
 
-    def _watch_limits(self, step: HostedStep, seconds: float, now: float) -> None:
+    def _watch_limits(self, step: HubStep, seconds: float, now: float) -> None:
         spec = step.spec
         if spec.time_limit_seconds and now - step.stored.started_clock >= spec.time_limit_seconds:
             if not step.stored.verdict:
-                self._host.cancel(step, signal.SIGTERM, limits.KILL_GRACE_SECONDS, "TIME LIMIT")
+                self._step_table.cancel(step, signal.SIGTERM, limits.KILL_GRACE_SECONDS, "TIME LIMIT")
         if spec.wait_seconds and any(task.exit for task in step.state.tasks.values()):
             waited = self._since_first_exit[step] = self._since_first_exit.get(step, -seconds) + seconds
             if waited >= spec.wait_seconds and not step.stored.verdict:
-                self._host.notice(step, "wait", f"First task exited {spec.wait_seconds:.0f}s ago")
-                self._host.cancel(step, signal.SIGKILL, why="--wait")
+                self._step_table.notice(step, "wait", f"First task exited {spec.wait_seconds:.0f}s ago")
+                self._step_table.cancel(step, signal.SIGKILL, why="--wait")
 
-    def _watch_ending(self, step: HostedStep, seconds: float) -> None:
+    def _watch_ending(self, step: HubStep, seconds: float) -> None:
         """A step that is being ended must end, whatever its readers and its disk do."""
         graces = [order.grace_seconds for order in step.stored.orders if order.action == "terminate"]
         step.ending_seconds += seconds if graces else 0
         if graces and step.ending_seconds > min(graces) and not step.live.draining:
-            self._host.collector.drain(step.live)
+            self._step_table.collector.drain(step.live)
         step.trouble_seconds = step.trouble_seconds + seconds if step.live.trouble and graces else 0
         if step.trouble_seconds > _HOPELESS_JOURNAL_SECONDS:
-            self._host.abandon(step, f"the journal cannot be written: {step.live.trouble}")
+            self._step_table.abandon(step, f"the journal cannot be written: {step.live.trouble}")
 
-    def _watch_silence(self, step: HostedStep) -> None:
+    def _watch_silence(self, step: HubStep) -> None:
         limit, state = step.spec.warn_silent_seconds, step.state
         if not limit:
             return
         now_ns = time.time_ns()
         waits_for_steps = step.key.step == BATCH and any(
             other.key.job == step.key.job and other is not step and not other.outcome
-            for other in self._host.steps.values()
+            for other in self._step_table.steps.values()
         )
         if step.live.stalled or waits_for_steps:
             step.unstalled_ns = now_ns  # the reason for this silence is not the task
@@ -177,4 +181,4 @@ class Supervisor:
                 else f"tasks {format_ranks(quiet)} on {nodes} have"
             )
             text = f"{who} been silent for {age_text(limit)}: see `stepwire why {step.key}`"
-            self._host.notice(step, "silent", text, sorted(quiet))
+            self._step_table.notice(step, "silent", text, sorted(quiet))

@@ -5,10 +5,10 @@ from typing import Any
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.errands import Errands
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.relay import ProbeRelay
 from stepwire.daemons.hub.silence import Look, Silence, is_held
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errands import Errand, Event, Hook, Remark
 from stepwire.schemas.evidence import Evidence, pack_evidence
@@ -27,7 +27,7 @@ _NO_FAILURE = ("COMPLETED", "CANCELLED", "REQUEUED")
 
 
 class _Watched:
-    def __init__(self, step: HostedStep, script: HostedStep | None) -> None:
+    def __init__(self, step: HubStep, script: HubStep | None) -> None:
         self.script = script
         """Of the step's job. It may end first."""
         kinds = {notice.kind for notice in step.state.notices}
@@ -43,14 +43,14 @@ class _Watched:
 class Watchdog:
     """A batch script's options hold for its steps too. While any of them runs, the script may be silent."""
 
-    def __init__(self, host: StepHost, probes: ProbeRelay) -> None:
-        self._host = host
+    def __init__(self, step_table: StepTable, probes: ProbeRelay) -> None:
+        self._step_table = step_table
         self._probes = probes
-        self._watched: dict[HostedStep, _Watched] = {}
+        self._watched: dict[HubStep, _Watched] = {}
         self._diverged: dict[StepKey, None] = {}
         self._errands = Errands(self._remark)
-        host.on_event.append(self._event)
-        host.on_ended.append(self._ended)
+        step_table.on_event.append(self._event)
+        step_table.on_ended.append(self._ended)
 
     @property
     def busy(self) -> bool:
@@ -67,7 +67,9 @@ class Watchdog:
         return errand.event != "divergence" or errand.step not in self._diverged
 
     def _watch_steps(self, seconds: float) -> None:
-        running = [step for step in self._host.steps.values() if step.stored.launched and not step.outcome]
+        running = [
+            step for step in self._step_table.steps.values() if step.stored.launched and not step.outcome
+        ]
         with_steps = {step.key.job for step in running if step.key.step != BATCH}
         for step in running:
             watched = self._of(step)
@@ -86,13 +88,13 @@ class Watchdog:
                 watched.search_seconds = min(_MOST_SEARCH_SECONDS, watched.search_seconds * 1.25)
                 self._search(step, watched)
 
-    def _of(self, step: HostedStep) -> _Watched:
+    def _of(self, step: HubStep) -> _Watched:
         if step not in self._watched:
-            script = self._host.steps.get(StepKey(step.key.job, BATCH, step.key.attempt))
+            script = self._step_table.steps.get(StepKey(step.key.job, BATCH, step.key.attempt))
             self._watched[step] = _Watched(step, script)
         return self._watched[step]
 
-    def _watch_silence(self, step: HostedStep, watched: _Watched, seconds: float) -> None:
+    def _watch_silence(self, step: HubStep, watched: _Watched, seconds: float) -> None:
         live, sources = step.live, step.state.sources
         unheard = not live.relayed and max(step.silences, default=0) >= _AWAY_SECONDS
         started = any(source.joined_ns and source.open for source in sources)
@@ -108,7 +110,7 @@ class Watchdog:
             if watched.silence.looked(look, bool(step.routes) and is_held(report.tasks)):
                 self._save(step, watched.silence.seconds, look == "hang", report.tasks)
 
-    def _save(self, step: HostedStep, seconds: float, hung: bool, probes: list[TaskProbe]) -> None:
+    def _save(self, step: HubStep, seconds: float, hung: bool, probes: list[TaskProbe]) -> None:
         now_ns = time.time_ns()
         evidence = Evidence(
             time_ns=now_ns, position=step.live.writer.end, quiet_seconds=seconds, hung=hung, probes=probes
@@ -116,39 +118,39 @@ class Watchdog:
         quiet = f"no task has written for {age_text(seconds)}"
         text = f"step {step.key} {'is hung' if hung else 'is quiet'}: {quiet}; see `stepwire why {step.key}`"
         notice = Notice("hang" if hung else "evidence", text, now_ns, [], pack_evidence(evidence))
-        self._host.collector.note(step.live, notice, now_ns)
+        self._step_table.collector.note(step.live, notice, now_ns)
         if hung:
             action, script = step.spec.guard.on_hang, self._of(step).script
             whole_job = script is not None and script.spec.guard.on_hang == action
             self._send(step, "hang", action=action, whole_job=whole_job)
 
-    def _event(self, step: HostedStep, event: Frame) -> None:
+    def _event(self, step: HubStep, event: Frame) -> None:
         if isinstance(event, TaskExited) and event.exit.failed and not step.outcome:
             watched = self._of(step)
             watched.failed_seconds = watched.failed_seconds or 0
 
-    def _watch_failure(self, step: HostedStep, watched: _Watched, seconds: float) -> None:
+    def _watch_failure(self, step: HubStep, watched: _Watched, seconds: float) -> None:
         """The other tasks of a step may hold their nodes long after one has failed."""
         if watched.failed_seconds is not None and not step.stored.verdict:
             watched.failed_seconds += seconds
             if watched.failed_seconds >= _FAILURE_SECONDS:
                 self._tell_of_failure(step, watched)
 
-    def _tell_of_failure(self, step: HostedStep, watched: _Watched) -> None:
+    def _tell_of_failure(self, step: HubStep, watched: _Watched) -> None:
         if not watched.failure_told:
             watched.failure_told = True
             self._send(step, "failure")
             if (script := watched.script) and not script.outcome:
                 self._of(script).failure_told = True  # it mostly fails because its step did
 
-    def _search(self, step: HostedStep, watched: _Watched) -> None:
+    def _search(self, step: HubStep, watched: _Watched) -> None:
         """For a divergence. It takes reading lines, which a hub never does."""
         told = any(notice.kind == "divergence" for notice in step.state.notices)
         if watched.written != watched.searched_written and not told:
             self._send(step, "divergence", start=watched.searched)
             watched.searched, watched.searched_written = step.live.writer.end, watched.written
 
-    def _ended(self, step: HostedStep) -> None:
+    def _ended(self, step: HubStep) -> None:
         assert step.outcome
         watched = self._of(step)
         watched.written = sum(stream.size for stream in step.state.streams.values())
@@ -158,7 +160,7 @@ class Watchdog:
         self._send(step, "end")
         del self._watched[step]
 
-    def _send(self, step: HostedStep, event: Event, **details: Any) -> None:
+    def _send(self, step: HubStep, event: Event, **details: Any) -> None:
         script, facts = self._of(step).script, step.stored.facts
         hooks = {
             each.spec.guard.notify: Hook(
@@ -187,8 +189,8 @@ class Watchdog:
     def _remark(self, errand: Errand, remark: Remark) -> None:
         if remark.kind == "divergence":
             self._diverged = dict.fromkeys([*self._diverged, errand.step][-1024:])
-        step = self._host.steps.get(errand.step)
+        step = self._step_table.steps.get(errand.step)
         if step and not step.outcome:
-            self._host.notice(step, remark.kind, remark.text)
+            self._step_table.notice(step, remark.kind, remark.text)
         elif remark.kind == "notify":
             processes.log(remark.text)

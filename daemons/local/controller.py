@@ -8,8 +8,8 @@ from contextlib import suppress
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home, host_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.local.requests import JobRequests
 from stepwire.daemons.local.scheduler import Scheduler
 from stepwire.daemons.local.table import JobTable
@@ -43,17 +43,17 @@ class Controller:
         cpus = dict.fromkeys([*local_node_names(config), *config.remote_nodes], config.cpus)
         self._scheduler = Scheduler(hub, home, table, cpus)
         self._requests = JobRequests(hub, home, self._scheduler)
-        self._retention = Retention(home.jobs, config.settings, hub.host.disk.trash)
+        self._retention = Retention(home.jobs, config.settings, hub.step_table.disk.trash)
         self._compressor = Compressor(home.jobs)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
         self._running = True
-        hub.host.recover()
+        hub.step_table.recover()
         hub.loggers.recover()
-        self._retention.survey(table.catalog.job_ids(), set(table.jobs), set(hub.host.steps))
+        self._retention.survey(table.catalog.job_ids(), set(table.jobs), set(hub.step_table.steps))
         for key in self._retention.newest_steps(_RECOMPRESSED_STEPS):
             self._compressor.add(key)
-        hub.host.on_released.append(self._released)
+        hub.step_table.on_released.append(self._released)
         hub.on_tick.append(self._tick)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)
         hub.dispatcher.on(ListJobs, self._list_jobs, VIEWERS)
@@ -69,7 +69,7 @@ class Controller:
             self._scheduler.schedule()
             hub.dispatcher.retry()
         hub.close()
-        hub.host.disk.trash.close()
+        hub.step_table.disk.trash.close()
 
     def _listen(self) -> list[str]:
         """Takes the same ports as last time, since remote nodes and viewers know those."""
@@ -91,12 +91,12 @@ class Controller:
     def _stop(self) -> None:
         self._running = False
 
-    def _released(self, step: HostedStep) -> None:
+    def _released(self, step: HubStep) -> None:
         self._retention.add_step(step.key, step.live.writer.size_bytes)
         self._compressor.add(step.key)
 
     def _active_bytes(self) -> list[int]:
-        return [step.live.writer.size_bytes for step in self._hub.host.steps.values()]
+        return [step.live.writer.size_bytes for step in self._hub.step_table.steps.values()]
 
     def _tick(self, seconds: float, now: float) -> None:
         for job in self._table.tick(now):
@@ -106,7 +106,9 @@ class Controller:
         if self._endpoints and self._running:
             with suppress(OSError, Malformed):  # a file server's hiccup
                 self._hub.server.hang_up_on_others(KeyRing(self._home.keys).public_keys())
-        busy = self._table.active or self._hub.host.steps or self._hub.loggers.loggers or self._endpoints
+        busy = (
+            self._table.active or self._hub.step_table.steps or self._hub.loggers.loggers or self._endpoints
+        )
         self._idle_seconds = 0 if busy else self._idle_seconds + seconds
         if self._idle_seconds > self._config.settings.idle_exit_seconds:
             self._leave()
@@ -122,7 +124,7 @@ class Controller:
             self._retention.resize_step(key, size_bytes)
         self._retention.enforce(sum(sizes), self._table.newest)
         share = fair_share(sizes, settings.total_quota_bytes)
-        self._hub.host.collector.quota_bytes = min(settings.step_quota_bytes, share)
+        self._hub.step_table.collector.quota_bytes = min(settings.step_quota_bytes, share)
 
     def _watch_own_folders(self, seconds: float) -> None:
         try:
@@ -153,8 +155,8 @@ class Controller:
             self._scheduler.grace_seconds = _SHUTDOWN_GRACE_SECONDS
             for stored in sorted(self._table.active.values(), key=lambda each: each.job.state != "PENDING"):
                 self._scheduler.cancel(stored, why="STEPWIRE DOWN")
-            for step in list(self._hub.host.steps.values()):
-                self._hub.host.terminate(step, None, signal.SIGTERM, _SHUTDOWN_GRACE_SECONDS)
+            for step in list(self._hub.step_table.steps.values()):
+                self._hub.step_table.terminate(step, None, signal.SIGTERM, _SHUTDOWN_GRACE_SECONDS)
         if (self._table.active or self._hub.loggers.loggers) and time.monotonic() < self._stop_by:
             return Waiting()
         self._hub.loggers.kill_all()
@@ -162,7 +164,7 @@ class Controller:
         return Done()
 
     def _steps(self) -> list[StepStatus]:
-        host = self._hub.host
+        host = self._hub.step_table
         return [step.status(host.collector.quota_bytes) for step in host.steps.values() if not step.outcome]
 
     def _list_jobs(self, call: Call, request: ListJobs) -> JobList:
@@ -181,7 +183,7 @@ class Controller:
             )
             if report:
                 daemons.append(DaemonStatus("agent", name, report.pid))
-        for step in self._hub.host.steps.values():
+        for step in self._hub.step_table.steps.values():
             sources = step.state.sources
             daemons += [
                 DaemonStatus("stepd", sources[source].node, pid)

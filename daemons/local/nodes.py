@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from stepwire.daemons.hub.dispatch import NODES, Call
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.hub.step import HubStep
 from stepwire.fabric.net.server import Peer
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
@@ -25,7 +25,7 @@ class Node:
         self.silence = 0.0
         self.unreported: dict[StepKey, int] = {}
         """For steps that have begun here, how many reports in a row have left them out."""
-        self.launching: dict[HostedStep, int] = {}
+        self.launching: dict[HubStep, int] = {}
         """Steps whose source here has not joined yet."""
 
 
@@ -53,7 +53,7 @@ class NodeTable:
         node = self.nodes.get(name)
         return bool(node and node.peer and node.peer.identity.role != "node")
 
-    def launch(self, step: HostedStep) -> None:
+    def launch(self, step: HubStep) -> None:
         for source, known in enumerate(step.state.sources):
             if known.open and not known.joined_ns and (node := self.nodes.get(known.node)):
                 node.launching[step] = source
@@ -65,7 +65,7 @@ class NodeTable:
             if node.peer:
                 self._hub.dispatcher.tell(node.peer, AgentReply(stop=True))
 
-    def _send_launch(self, node: Node, step: HostedStep) -> None:
+    def _send_launch(self, node: Node, step: HubStep) -> None:
         stored, source = step.stored, node.launching[step]
         placement = stored.placements[source]
         if node.peer:
@@ -105,7 +105,7 @@ class NodeTable:
             if self._open_source(key, report.node):
                 self._hub.take_output()  # its last batches may still be in our queue
             if found := self._open_source(key, report.node):
-                self._hub.host.lose(*found, how)
+                self._hub.step_table.lose(*found, how)
         known = {key for key, _ in report.running} | {key for key, _ in report.ended}
         self._lose_unreported(node, report.node, known)
         for step, source in list(node.launching.items()):
@@ -118,16 +118,16 @@ class NodeTable:
     def _lose_unreported(self, node: Node, name: str, known: set[StepKey]) -> None:
         """An agent that knows nothing of a silent step, as after a reboot, proves that its tasks are gone."""
         before, node.unreported = node.unreported, {}
-        for key in self._hub.host.steps.keys() - known:
+        for key in self._hub.step_table.steps.keys() - known:
             if found := self._open_source(key, name):
                 step, source = found
                 if step.state.sources[source].joined_ns and step.silences[source] > limits.HEARTBEAT_SECONDS:
                     node.unreported[key] = before.get(key, 0) + 1
                     if node.unreported[key] >= _REPORTS_AS_PROOF:
-                        self._hub.host.lose(step, source, "its agent is back without it")
+                        self._hub.step_table.lose(step, source, "its agent is back without it")
 
-    def _open_source(self, key: StepKey, node: str) -> tuple[HostedStep, int] | None:
-        step = self._hub.host.steps.get(key)
+    def _open_source(self, key: StepKey, node: str) -> tuple[HubStep, int] | None:
+        step = self._hub.step_table.steps.get(key)
         source = step.source_on.get(node) if step and not step.outcome else None
         return (step, source) if step and source is not None and step.state.sources[source].open else None
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.dispatch import Call
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.local import new_records
 from stepwire.daemons.local.dependencies import jobs_meant
 from stepwire.daemons.local.placement import place_job, place_step, step_cpus
@@ -116,11 +116,13 @@ class JobRequests:
         stored = self._table.find(request.job)
         job, number = stored.job, request.signal
         if request.step is not None:
-            step = self._hub.host.running(StepKey(job.id, request.step, job.attempt))
+            step = self._hub.step_table.running(StepKey(job.id, request.step, job.attempt))
             if number in (None, signal.SIGKILL):
-                self._hub.host.cancel(step, signal.SIGKILL)
+                self._hub.step_table.cancel(step, signal.SIGKILL)
             else:
-                self._hub.host.order(step, Order("signal", number or 0, leaders_only=request.step == BATCH))
+                self._hub.step_table.order(
+                    step, Order("signal", number or 0, leaders_only=request.step == BATCH)
+                )
         elif job.id not in self._table.active:
             pass  # as in Slurm, cancelling what has ended is no error
         elif number is None or (number == signal.SIGKILL and request.scope != "batch"):
@@ -147,7 +149,7 @@ class JobRequests:
 
     def _start_step(self, call: Call, request: StartStep) -> StepStarted | Waiting:
         step = next(
-            (each for each in self._hub.host.steps.values() if each.stored.token == request.token), None
+            (each for each in self._hub.step_table.steps.values() if each.stored.token == request.token), None
         )
         if step is None:
             opened = self._open_step(request)
@@ -162,7 +164,7 @@ class JobRequests:
             return Waiting()
         return StepStarted(step.key)
 
-    def _open_step(self, request: StartStep) -> HostedStep | Waiting:
+    def _open_step(self, request: StartStep) -> HubStep | Waiting:
         stored, spec = self._table.find(request.job), request.spec
         job = stored.job
         if job.id in self._table.active and job.state == "PENDING":
@@ -200,7 +202,7 @@ class JobRequests:
             raise UsageError(
                 f"rank {request.rank} is not among {request.size} ranks: check the launcher's variables"
             )
-        for step in self._hub.host.steps.values():
+        for step in self._hub.step_table.steps.values():
             if (
                 step.stored.run == request.run
                 and step.state.info.task_count == request.size
@@ -214,7 +216,7 @@ class JobRequests:
         step.promised_ranks.add(request.rank)
         return StepStarted(step.key)
 
-    def _open_run(self, request: StartRun) -> HostedStep:
+    def _open_run(self, request: StartRun) -> HubStep:
         spec = JobSpec(name=request.name, kind="tap")
         (job,) = self._new(spec)
         job.state, job.started_ns = "RUNNING", time.time_ns()

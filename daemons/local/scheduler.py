@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
-from stepwire.daemons.hub.steps import cancel_notice
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import cancel_notice
 from stepwire.daemons.local import new_records
 from stepwire.daemons.local.dependencies import DependencyCheck
 from stepwire.daemons.local.nodes import NodeTable
@@ -23,7 +23,7 @@ from stepwire.schemas.frames import Exit, Frame, SourceLost, TaskExited
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job, Share
 from stepwire.schemas.messages import Order
-from stepwire.schemas.stored import StoredJob, StoredStep, Verdict
+from stepwire.schemas.stored import EarlyEnd, StoredJob, StoredStep
 
 REQUEUED = "REQUEUED"
 _OVER = "OVER"
@@ -37,20 +37,20 @@ class Scheduler:
         self.nodes = NodeTable(hub, cpus, self.reconsider)
         self.grace_seconds = limits.KILL_GRACE_SECONDS
         self._hub = hub
-        self._host = hub.host
+        self._step_table = hub.step_table
         self._home = home
-        self._unfinished: dict[int, dict[StepKey, HostedStep]] = {}
+        self._unfinished: dict[int, dict[StepKey, HubStep]] = {}
         """For each job, the steps that still run or whose files are not complete."""
         self._due = True
-        hub.host.on_event.append(self._event)
-        hub.host.on_ended.append(self._progress)
+        hub.step_table.on_event.append(self._event)
+        hub.step_table.on_ended.append(self._progress)
         hub.loggers.on_progress.append(self._progress)
         hub.on_tick.append(self._tick)
 
     def recover(self) -> None:
-        for step in list(self._host.steps.values()):
+        for step in list(self._step_table.steps.values()):
             self._adopt(step)
-        for step in list(self._host.steps.values()):
+        for step in list(self._step_table.steps.values()):
             if step.stored.launched and not step.outcome:
                 self.nodes.launch(step)
             self._progress(step)
@@ -64,7 +64,7 @@ class Scheduler:
     def reconsider(self) -> None:
         self._due = True
 
-    def steps_of(self, job: Job) -> list[HostedStep]:
+    def steps_of(self, job: Job) -> list[HubStep]:
         return list(self._unfinished.get(job.id, {}).values())
 
     def used_cpus(self) -> Counter[str]:
@@ -110,11 +110,11 @@ class Scheduler:
                 blocked = self._place(job, capacity, up) is not None
                 job.reason = "Resources" if blocked else "ReqNodeNotAvail"
 
-    def open_step(self, stored: StoredStep) -> HostedStep:
+    def open_step(self, stored: StoredStep) -> HubStep:
         """The tasks start once the logger, if there is one, has opened its files."""
         stored.logger = new_token() if stored.spec.logger else 0
         stored.launched = not stored.logger
-        step = self._host.open(stored)
+        step = self._step_table.open(stored)
         self._adopt(step)
         if stored.spec.logger:
             try:
@@ -126,7 +126,7 @@ class Scheduler:
             self.nodes.launch(step)
         return step
 
-    def end(self, stored: StoredJob, verdict: Verdict) -> None:
+    def end(self, stored: StoredJob, verdict: EarlyEnd) -> None:
         """The first verdict stands, except that a cancellation overrules a requeue."""
         earlier = stored.verdict
         overrules = earlier and earlier.state == REQUEUED and verdict.state == "CANCELLED"
@@ -144,12 +144,12 @@ class Scheduler:
         for step in self.steps_of(job):
             step.cancelled = True
         notice = cancel_notice(StepKey(job.id, BATCH), job.shares[0].node, why) if job.shares else ""
-        self.end(stored, Verdict(state, "TimeLimit" if state == "TIMEOUT" else why.lower(), notice))
+        self.end(stored, EarlyEnd(state, "TimeLimit" if state == "TIMEOUT" else why.lower(), notice))
 
     def release(self, stored: StoredJob, exit: Exit) -> None:
         if not stored.verdict or stored.verdict.state != _OVER:
             stored.job.exit = exit
-        self.end(stored, Verdict(_OVER))
+        self.end(stored, EarlyEnd(_OVER))
 
     def requeue(self, stored: StoredJob) -> None:
         if stored.job.active:
@@ -161,7 +161,7 @@ class Scheduler:
         for step in self.steps_of(job):
             is_batch = step.key.step == BATCH
             if not step.outcome and (scope == "full" or is_batch == (scope == "batch")):
-                self._host.order(step, Order("signal", number, leaders_only=scope == "batch"))
+                self._step_table.order(step, Order("signal", number, leaders_only=scope == "batch"))
 
     def _place(self, job: Job, capacity: dict[str, int], free: dict[str, int]) -> tuple[Share, ...] | None:
         try:
@@ -188,14 +188,14 @@ class Scheduler:
             )
         except OSError as error:
             stored.job.exit = Exit(code=1)
-            self.end(stored, Verdict("FAILED", f"cannot write its journal: {error.strerror}"))
+            self.end(stored, EarlyEnd("FAILED", f"cannot write its journal: {error.strerror}"))
 
     def _shares_a_file(self, job: Job) -> bool:
         """In such a file, nobody could tell which script has written a line."""
         others = (self.table.active.get(other) for other in self._unfinished if other != job.id)
         return any({job.stdout, job.stderr} & {each.job.stdout, each.job.stderr} for each in others if each)
 
-    def _adopt(self, step: HostedStep) -> None:
+    def _adopt(self, step: HubStep) -> None:
         self._hub.loggers.pin_new_step(step)
         stored = self.table.active.get(step.key.job)
         if stored and stored.job.attempt == step.key.attempt:
@@ -205,13 +205,13 @@ class Scheduler:
             )  # the reason for an early end comes after every step's output
             stored.next_step = max(stored.next_step, step.key.step + 1)
         else:
-            self._host.cancel(step, signal.SIGKILL)
+            self._step_table.cancel(step, signal.SIGKILL)
 
-    def _event(self, step: HostedStep, event: Frame) -> None:
+    def _event(self, step: HubStep, event: Frame) -> None:
         if step.key.step == BATCH and isinstance(event, TaskExited | SourceLost):
             self._progress(step)
 
-    def _progress(self, step: HostedStep) -> None:
+    def _progress(self, step: HubStep) -> None:
         """Acts on whatever has changed in a step or its logger. Calling it again does no harm."""
         self._launch_or_fail(step)
         stored = self.table.active.get(step.key.job)
@@ -233,20 +233,20 @@ class Scheduler:
                 result = outcome or step.decide_outcome()
                 job.exit = result.exit
                 early = result.state not in ("COMPLETED", "FAILED") or result.reason
-                self.end(stored, Verdict(result.state, result.reason) if early else Verdict(_OVER))
+                self.end(stored, EarlyEnd(result.state, result.reason) if early else EarlyEnd(_OVER))
         self._settle(stored)
 
-    def _launch_or_fail(self, step: HostedStep) -> None:
+    def _launch_or_fail(self, step: HubStep) -> None:
         stored = step.stored
         if stored.launched or stored.verdict or step.outcome:
             return
         logger = self._hub.loggers.loggers.get(stored.logger)
         if logger is None:
             stored.file_error = stored.file_error or "its logger was lost before the step began"
-            self._host.terminate(step, Verdict("FAILED", stored.file_error), signal.SIGKILL)
+            self._step_table.terminate(step, EarlyEnd("FAILED", stored.file_error), signal.SIGKILL)
         elif logger.ready:
             stored.launched = True
-            self._host.save(step)
+            self._step_table.save(step)
             self.nodes.launch(step)
 
     def _end_steps(self, stored: StoredJob) -> None:
@@ -256,9 +256,9 @@ class Scheduler:
             step.job_ending = True
             if step.key.step != BATCH:
                 why = "TIME LIMIT" if verdict.state == "TIMEOUT" else ""
-                self._host.cancel(step, signal.SIGTERM, self.grace_seconds, why)
+                self._step_table.cancel(step, signal.SIGTERM, self.grace_seconds, why)
             elif verdict.state != _OVER:
-                self._host.terminate(step, verdict, signal.SIGTERM, self.grace_seconds)
+                self._step_table.terminate(step, verdict, signal.SIGTERM, self.grace_seconds)
         self._settle(stored)
 
     def _settle(self, stored: StoredJob) -> None:
@@ -268,12 +268,12 @@ class Scheduler:
             return
         if len(steps) == 1 and steps[0].held_open:
             steps[0].held_open = False
-            self._host.try_end(steps[0])
+            self._step_table.try_end(steps[0])
         elif not steps:
             self._unfinished.pop(job.id, None)
             self._finish(stored, stored.verdict)
 
-    def _finish(self, stored: StoredJob, verdict: Verdict) -> None:
+    def _finish(self, stored: StoredJob, verdict: EarlyEnd) -> None:
         job = stored.job
         if verdict.state == REQUEUED:
             self._queue_again(stored)

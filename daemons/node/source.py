@@ -20,9 +20,9 @@ from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.messages import (
     Abandon,
     ClaimFiles,
-    Feed,
     FileClaims,
     FromHub,
+    InputChunk,
     JoinStep,
     Order,
     Probe,
@@ -72,7 +72,7 @@ class Source:
         self.readers: dict[int, Callable[[], None]] = {}
         self.writers: dict[int, Callable[[], None]] = {}
         self.on_order: Callable[[Order], None] = lambda order: None
-        self.on_feed: Callable[[Feed], None] = lambda feed: None
+        self.on_input: Callable[[InputChunk], None] = lambda input_chunk: None
         self.abandoned = False
         self._files = files
         self._finishing = self._finished = False
@@ -161,8 +161,8 @@ class Source:
         self.uplink.flush(now)
 
     def _handle(self, message: FromHub) -> None:
-        if isinstance(message, Feed):
-            self.on_feed(message)
+        if isinstance(message, InputChunk):
+            self.on_input(message)
         elif isinstance(message, Order):
             self._obey(message)
         elif isinstance(message, FileClaims):

@@ -8,7 +8,7 @@ from stepwire.daemons.node.pipes import enlarge
 from stepwire.daemons.node.source import Source
 from stepwire.fabric.input import InputBuffer
 from stepwire.schemas import limits
-from stepwire.schemas.messages import Feed
+from stepwire.schemas.messages import InputChunk
 
 _END_OF_FILE_KEY = b"\x04"
 _ENLARGED_PIPES = 16
@@ -19,7 +19,7 @@ _NEVER = float("inf")
 
 class TaskInput:
     def __init__(self, source: Source, fds: dict[int, int]) -> None:
-        """`fds` has the writing end for each task that is fed."""
+        """`fds` has the writing end for each task that is receipt."""
         self.deadline = _NEVER
         """When to call `resume`."""
         self._source = source
@@ -27,7 +27,7 @@ class TaskInput:
         self._buffer = InputBuffer(source.publisher.step, source.publisher.source, fds)
         self._large: set[int] | None = None
         self._resting: set[int] = set()
-        source.on_feed = self._feed
+        source.on_input = self._take_input
         for fd in fds.values():
             os.set_blocking(fd, False)
 
@@ -45,11 +45,11 @@ class TaskInput:
         for task in resting:
             self._write(task)
 
-    def _feed(self, feed: Feed) -> None:
-        self._buffer.receive(feed)
-        if feed.data:
+    def _take_input(self, input_chunk: InputChunk) -> None:
+        self._buffer.receive(input_chunk)
+        if input_chunk.data:
             self._source.publisher.pace.hasten(time.monotonic())  # the sender may wait for an answer
-        if len(feed.data) >= limits.BUSY_INPUT_BYTES and self._large is None:
+        if len(input_chunk.data) >= limits.BUSY_INPUT_BYTES and self._large is None:
             self._large = {task for task, fd in list(self._fds.items())[:_ENLARGED_PIPES] if enlarge(fd)}
         for task in self._fds.keys() - self._resting:
             self._write(task)
@@ -81,5 +81,5 @@ class TaskInput:
         self._answer()
 
     def _answer(self) -> None:
-        for fed in self._buffer.outgoing():
-            self._source.uplink.send(fed)
+        for receipt in self._buffer.outgoing():
+            self._source.uplink.send(receipt)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home, host_name, user_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
-from stepwire.daemons.hub.hosted import HostedStep
 from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import LISTENING, JobFolder, Listening, ScriptEnd
 from stepwire.daemons.slurm.ports import srun_port_range
@@ -30,10 +30,10 @@ from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP
 from stepwire.schemas.jobs import ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.messages import FabricStatus, GetStatus, JoinStep
 from stepwire.schemas.status import DaemonStatus
-from stepwire.schemas.stored import JOB_FORMAT, StoredJob, Verdict
+from stepwire.schemas.stored import JOB_FORMAT, EarlyEnd, StoredJob
 
-ENDED_BY_SLURM = Verdict("CANCELLED", "ended by Slurm")
-_SCRIPT_ENDED = Verdict("CANCELLED", "the job's script ended")
+ENDED_BY_SLURM = EarlyEnd("CANCELLED", "ended by Slurm")
+_SCRIPT_ENDED = EarlyEnd("CANCELLED", "the job's script ended")
 _STEP_CUT = "the job's script ended while this step ran on {}: as under plain Slurm, later output is not kept"
 _SCRIPT_CUT = "the end of the script's output on {} could not be read: the job's output file has it"
 _IDLE_SECONDS = 3.0
@@ -61,7 +61,7 @@ class JobCollector:
         self._hub = hub = Hub(spool, settings, folder.path)
         self._listening = self._listen()
         self._archiver = Archiver(folder.spool, os.fsdecode(setup.home), setup.settings)
-        self._spool = Spool(folder.path, hub.host, self._archiver)
+        self._spool = Spool(folder.path, hub.step_table, self._archiver)
         self._steps = SlurmSteps(hub, folder, self._archiver, self._describe)
         self._job: StoredJob | None = None
         self._script_end: ScriptEnd | None = None
@@ -69,13 +69,13 @@ class JobCollector:
         self._timer = processes.ResumeTimer()
         hub.readers[self._archiver.fd] = self._archived
         hub.on_tick.append(self._tick)
-        hub.host.on_event.append(self._recorded)
-        hub.host.on_ended.append(self._ended)
+        hub.step_table.on_event.append(self._recorded)
+        hub.step_table.on_ended.append(self._ended)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)
         self._recover()
 
     def run(self) -> None:
-        host = self._hub.host
+        host = self._hub.step_table
         while self._hub.watchdog.busy or not self._may_leave():
             self._hub.turn()
             self._steps.advance()
@@ -105,14 +105,14 @@ class JobCollector:
         return listening
 
     def _recover(self) -> None:
-        catalog = Catalog(self._hub.host.disk)
+        catalog = Catalog(self._hub.step_table.disk)
         for job in catalog.job_ids():
             with suppress(StepwireError):
                 self._record(catalog.stored_job(job))
-        self._hub.host.recover()
+        self._hub.step_table.recover()
         self._steps.recover()
         self._spool.recover()
-        for step in list(self._hub.host.steps.values()):
+        for step in list(self._hub.step_table.steps.values()):
             if step.outcome:
                 self._ended(step)
 
@@ -151,13 +151,13 @@ class JobCollector:
         remote = replace(listening.contact, keys=listening.owner) if listening.contact else self._hub.contact
         self._archiver.describe(stored, HubAddress(processes.this_process(), self._hub.contact, remote))
 
-    def _recorded(self, step: HostedStep, event: Frame) -> None:
+    def _recorded(self, step: HubStep, event: Frame) -> None:
         if isinstance(event, TaskExited) and step.key.step == BATCH:
             self._watch_script(0)
             if self._script_end and self._script_end.by_slurm:
                 step.stored.verdict = ENDED_BY_SLURM
 
-    def _ended(self, step: HostedStep) -> None:
+    def _ended(self, step: HubStep) -> None:
         if self._setup.kind != "srun" and step.key.step != BATCH:
             return
         assert step.outcome
@@ -199,11 +199,11 @@ class JobCollector:
                 self._steps.end(_SCRIPT_ENDED, _STEP_CUT, Exit(signal=15), script=False)
             if self._script_over_seconds > _FOLLOWER_SECONDS:
                 state = "FAILED" if end.exit.failed else "COMPLETED"
-                verdict = ENDED_BY_SLURM if end.by_slurm else Verdict(state)
+                verdict = ENDED_BY_SLURM if end.by_slurm else EarlyEnd(state)
                 self._steps.end(verdict, _SCRIPT_CUT, end.exit, script=True)
 
     def _may_leave(self) -> bool:
-        kind, steps = self._setup.kind, self._hub.host.steps.values()
+        kind, steps = self._setup.kind, self._hub.step_table.steps.values()
         patience = _ENDING_JOB_SECONDS if kind == "sbatch" else _LONE_STEP_SECONDS
         if kind == "sbatch" and (end := self._script_end):
             # A step whose journal cannot be ended, or whose srun is stuck, must not keep the job.
@@ -229,7 +229,7 @@ class JobCollector:
             thread.join(0.5)
 
     def _status(self, call: Call, request: GetStatus) -> FabricStatus:
-        host, daemons = self._hub.host, [DaemonStatus("controller", host_name(), os.getpid())]
+        host, daemons = self._hub.step_table, [DaemonStatus("controller", host_name(), os.getpid())]
         running = [step for step in host.steps.values() if not step.outcome]
         for step in running:
             sources = step.state.sources

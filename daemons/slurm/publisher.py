@@ -23,7 +23,7 @@ from stepwire.fabric.journal.disk import remove_file, write_all
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
-from stepwire.schemas.messages import Feed, JoinStep
+from stepwire.schemas.messages import InputChunk, JoinStep
 from stepwire.schemas.wire import Codec
 
 _CHECK_SECONDS = 0.5
@@ -124,7 +124,7 @@ class NodePublisher:
         self._killer = KillTimer(self._task_processes)
         source.readers[listener.fileno()] = self._accept
         source.on_order = lambda order: self._killer.obey(order, time.monotonic())
-        source.on_feed = self._type
+        source.on_input = self._type
         source.pipes.on_close = lambda stream: self._tasks[stream >> 1].tell(b"%d" % (stream & 1))
         if link.mirrored:
             source.pipes.mirror = lambda stream, data: self._tasks[stream >> 1].mirror(stream & 1, data)
@@ -239,9 +239,9 @@ class NodePublisher:
         parents = set(self._source.pids.values())
         return processes.family(parents) - parents - {os.getpid()}
 
-    def _type(self, feed: Feed) -> None:
-        for fed in self._typed.feed(feed):
-            self._source.uplink.send(fed)
+    def _type(self, input_chunk: InputChunk) -> None:
+        for receipt in self._typed.feed(input_chunk):
+            self._source.uplink.send(receipt)
 
 
 def contact_from(link: NodeLink, node: str) -> Contact:

@@ -7,8 +7,8 @@ from functools import partial
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.dispatch import NODES, Call
-from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep
 from stepwire.daemons.hub.hub import Hub
+from stepwire.daemons.hub.step import OWNER_PIN, HubStep
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import JobFolder, LaunchRecord
 from stepwire.fabric.journal.disk import remove_file
@@ -19,7 +19,7 @@ from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.messages import Abandon, JoinStep, SrunReport, StepNews, StepStarted
 from stepwire.schemas.specs import StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
-from stepwire.schemas.stored import StoredStep, Verdict
+from stepwire.schemas.stored import EarlyEnd, StoredStep
 
 _STRAGGLER_SECONDS = 0.3
 _REPEAT_SECONDS = 0.5
@@ -38,7 +38,7 @@ class _Launch:
     def __init__(self, token: int, record: LaunchRecord) -> None:
         self.token = token
         self.record = record
-        self.step: HostedStep | None = None
+        self.step: HubStep | None = None
         self.route: bytes | None = None
         self.told = StepNews()
         self.unpublished: set[int] = set()
@@ -56,7 +56,7 @@ class SlurmSteps:
     ) -> None:
         """`describe` is told of each new step before it opens, and may refuse it."""
         self._hub = hub
-        self._host = hub.host
+        self._step_table = hub.step_table
         self._folder = folder
         self._archiver = archiver
         self._describe = describe
@@ -65,7 +65,7 @@ class SlurmSteps:
         hub.dispatcher.on(SrunReport, self._report)
 
     def recover(self) -> None:
-        for step in list(self._host.steps.values()):
+        for step in list(self._step_table.steps.values()):
             if launch := self._find(step.stored.token):
                 self._adopt(launch, step)
 
@@ -92,7 +92,7 @@ class SlurmSteps:
                 launch.told = news
                 self._hub.server.reply(launch.route, 0, news)
 
-    def end(self, verdict: Verdict, cut_text: str, exit: Exit, *, script: bool) -> None:
+    def end(self, verdict: EarlyEnd, cut_text: str, exit: Exit, *, script: bool) -> None:
         """Closes the script's journal, or those of all other steps, whatever still runs."""
         for launch in self._launches.values():
             step = launch.step
@@ -102,7 +102,7 @@ class SlurmSteps:
                 launch.over_since, launch.cut_text = time.monotonic(), cut_text
                 launch.unpublished.clear()
 
-    def _let_nodes_go(self, launch: _Launch, step: HostedStep, now: float) -> None:
+    def _let_nodes_go(self, launch: _Launch, step: HubStep, now: float) -> None:
         """Once all tasks have ended, or if the end of some would not be heard of."""
         state = step.state
         ended = len(state.tasks) == state.info.task_count and all(each.exit for each in state.tasks.values())
@@ -116,7 +116,7 @@ class SlurmSteps:
             self._launches[token] = _Launch(token, record)
         return self._launches.get(token)
 
-    def _adopt(self, launch: _Launch, step: HostedStep) -> None:
+    def _adopt(self, launch: _Launch, step: HubStep) -> None:
         launch.step = step
         # Until the real srun has ended, whose exit code counts.
         step.held_open = step.key.step != BATCH and not launch.record.tapped
@@ -126,14 +126,14 @@ class SlurmSteps:
         if launch.record.may_have_helper:
             step.ready_for_probe = partial(self._has_helper, launch, step)
 
-    def _has_helper(self, launch: _Launch, step: HostedStep) -> bool:
+    def _has_helper(self, launch: _Launch, step: HubStep) -> bool:
         """The first probe has srun start one. Nodes that it has not reached in time go unexamined."""
         now = time.monotonic()
         launch.probed_at = launch.probed_at or now
         attached = len(step.routes) == len(step.state.sources)
         return attached or now - launch.probed_at > _HELPER_SECONDS
 
-    def _open(self, join: JoinStep) -> HostedStep:
+    def _open(self, join: JoinStep) -> HubStep:
         launch = self._find(join.launch)
         if launch is None:
             raise NotFound(f"no srun of this collector has started step {join.step}")
@@ -157,7 +157,7 @@ class SlurmSteps:
                 detached=record.detached,
                 started_clock=time.monotonic(),
             )
-            self._adopt(launch, self._host.open(stored))
+            self._adopt(launch, self._step_table.open(stored))
         assert launch.step
         if launch.step.key != join.step or join.source >= len(launch.step.state.sources):
             raise StepwireError(f"this srun has started step {launch.step.key}")
@@ -174,12 +174,12 @@ class SlurmSteps:
         recorded = all(map(self._place, report.joins))
         if step := launch.step:
             if not step.outcome and recorded:
-                collector, now_ns = self._host.collector, time.time_ns()
+                collector, now_ns = self._step_table.collector, time.time_ns()
                 recorded = all(collector.relay(step.live, batch, now_ns) for batch in report.batches)
             if OWNER_PIN in step.live.pins:
-                self._host.pin(step, OWNER_PIN, report.position)
+                self._step_table.pin(step, OWNER_PIN, report.position)
             if report.ending and not step.stored.verdict:
-                step.stored.verdict = Verdict(*report.ending)
+                step.stored.verdict = EarlyEnd(*report.ending)
         if not recorded:
             raise StepwireError("the collector's folder is full")
         launch.unpublished.update(report.unpublished)
@@ -199,7 +199,7 @@ class SlurmSteps:
             return True
         tasks = [task for task in join.tasks if task < step.state.info.task_count]
         joined = SourceJoined(join.node, tasks, time.time_ns())
-        return self._host.collector.speak_for(step.live, join.source, [joined], joined.time_ns)
+        return self._step_table.collector.speak_for(step.live, join.source, [joined], joined.time_ns)
 
     def _news(self, launch: _Launch) -> StepNews:
         step = launch.step
@@ -239,16 +239,16 @@ class SlurmSteps:
             return
         if step:
             step.live.relayed = False
-            self._host.pin(step, OWNER_PIN, None)
+            self._step_table.pin(step, OWNER_PIN, None)
         if processes.is_alive(record.launcher) is False:
             launch.released = True
             if launch.over_since is None:
                 launch.over_since = time.monotonic()
                 if step and any(not task.exit for task in step.state.tasks.values()):
-                    step.stored.verdict = step.stored.verdict or Verdict("FAILED", _UNATTENDED)
+                    step.stored.verdict = step.stored.verdict or EarlyEnd("FAILED", _UNATTENDED)
                     step.exit = Exit(code=1)
 
-    def _close(self, launch: _Launch, step: HostedStep, over_seconds: float) -> None:
+    def _close(self, launch: _Launch, step: HubStep, over_seconds: float) -> None:
         for index, source in enumerate(step.state.sources):
             if source.open and index in launch.unpublished:
                 self._close_source(step, index, "")
@@ -256,11 +256,11 @@ class SlurmSteps:
                 if source.joined_ns:
                     self._close_source(step, index, launch.cut_text.format(source.node))
                 else:
-                    self._host.lose(step, index, _NEVER_JOINED)
+                    self._step_table.lose(step, index, _NEVER_JOINED)
         step.held_open = False
-        self._host.try_end(step)
+        self._step_table.try_end(step)
 
-    def _close_source(self, step: HostedStep, source: int, cut_text: str) -> None:
+    def _close_source(self, step: HubStep, source: int, cut_text: str) -> None:
         state, now_ns = step.state, time.time_ns()
         tasks = [task for task, known in state.tasks.items() if known.source == source]
         streams = {task_stream(task, channel) for task in tasks for channel in (STDOUT, STDERR)}
@@ -270,4 +270,4 @@ class SlurmSteps:
             known = state.streams.get(stream)
             if not (known and known.ended):
                 frames.append(StreamEnded(stream, known.size if known else 0))
-        self._host.collector.speak_for(step.live, source, [*frames, SourceDone()], now_ns)
+        self._step_table.collector.speak_for(step.live, source, [*frames, SourceDone()], now_ns)

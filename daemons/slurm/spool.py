@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from stepwire.daemons.hub.hosted import HostedStep
-from stepwire.daemons.hub.steps import StepHost
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.daemons.store.retention import fair_share
@@ -34,31 +34,31 @@ def _capacity_bytes(folder: str) -> int:
 class Spool:
     """When it is full, what the state folder has not taken goes: that folder never holds the tasks up."""
 
-    def __init__(self, folder: str, host: StepHost, archiver: Archiver) -> None:
-        self._host = host
+    def __init__(self, folder: str, step_table: StepTable, archiver: Archiver) -> None:
+        self._step_table = step_table
         self._archiver = archiver
         self._capacity_bytes = max(2 * _UNREAD_BYTES, _capacity_bytes(folder))
         self._released: dict[StepKey, int] = {}
         """The sizes of steps that only the archiver still needs."""
-        host.durable = False
-        host.collector.unread_limit_bytes = _UNREAD_BYTES
-        host.collector.quota_bytes = self._capacity_bytes
-        host.on_released.append(self._release)
+        step_table.durable = False
+        step_table.collector.unread_limit_bytes = _UNREAD_BYTES
+        step_table.collector.quota_bytes = self._capacity_bytes
+        step_table.on_released.append(self._release)
 
     @property
     def empty(self) -> bool:
-        return not (self._host.steps or self._released)
+        return not (self._step_table.steps or self._released)
 
     @property
     def archived(self) -> bool:
         """The state folder has every step that has ended."""
-        ended = (key for key, step in self._host.steps.items() if step.state.outcome)
+        ended = (key for key, step in self._step_table.steps.items() if step.state.outcome)
         return all(map(self._archiver.complete, [*self._released, *ended]))
 
     def recover(self) -> None:
-        catalog = Catalog(self._host.disk)
+        catalog = Catalog(self._step_table.disk)
         for key in (key for job in catalog.job_ids() for key in catalog.steps(job)):
-            if key not in self._host.steps:
+            if key not in self._step_table.steps:
                 self._released[key] = 0
                 try:
                     end = catalog.reader(key).state_at()[1]
@@ -67,30 +67,30 @@ class Spool:
                 else:
                     self._archiver.offer(key, end, end)
 
-    def offer(self, steps: Mapping[StepKey, HostedStep]) -> None:
+    def offer(self, steps: Mapping[StepKey, HubStep]) -> None:
         for step in steps.values():
             self._offer(step)
 
     def tidy(self) -> None:
-        for step in self._host.steps.values():
+        for step in self._step_table.steps.values():
             if not step.outcome:
                 with suppress(OSError):
                     step.live.writer.trim(0, min([self._archiver.copied(step.key), *step.live.pins.values()]))
         for key in [key for key in self._released if self._archiver.complete(key)]:
             self._remove(key)
-        sizes = [step.live.writer.size_bytes for step in self._host.steps.values()]
+        sizes = [step.live.writer.size_bytes for step in self._step_table.steps.values()]
         while self._released and sum(sizes) + sum(self._released.values()) > self._capacity_bytes:
             self._remove(next(iter(self._released)))
-        self._host.collector.quota_bytes = fair_share(sizes, self._capacity_bytes)
+        self._step_table.collector.quota_bytes = fair_share(sizes, self._capacity_bytes)
 
-    def _offer(self, step: HostedStep) -> None:
+    def _offer(self, step: HubStep) -> None:
         self._archiver.offer(step.key, step.live.writer.end, step.sealed_at if step.state.outcome else None)
 
-    def _release(self, step: HostedStep) -> None:
+    def _release(self, step: HubStep) -> None:
         self._offer(step)
         self._released[step.key] = step.live.writer.size_bytes
 
     def _remove(self, key: StepKey) -> None:
         del self._released[key]
         self._archiver.forget(key)
-        remove_folder(f"{self._host.disk.root}/{key.folder}")
+        remove_folder(f"{self._step_table.disk.root}/{key.folder}")

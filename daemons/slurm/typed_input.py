@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stepwire.fabric.input import InputBuffer
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.messages import Fed, Feed
+from stepwire.schemas.messages import InputChunk, InputReceipt
 
 
 class TypedInput:
@@ -33,9 +33,9 @@ class TypedInput:
         if task in self._pipes:
             os.close(self._pipes.pop(task))
 
-    def feed(self, feed: Feed) -> list[Fed]:
+    def feed(self, input_chunk: InputChunk) -> list[InputReceipt]:
         """What a full pipe refuses is tried again at the sender's next poll."""
-        self._buffer.receive(replace(feed, end=False))
+        self._buffer.receive(replace(input_chunk, end=False))
         for task in list(self._pipes):
             try:
                 while found := self._buffer.unread(task):

@@ -40,7 +40,7 @@ _LAUNCHERS = (
 )
 
 
-class Rank(Struct, frozen=True):
+class LaunchedRank(Struct, frozen=True):
     rank: int
     size: int
     run: str
@@ -66,12 +66,12 @@ def _launcher(environ: Mapping[str, str], size_given: bool) -> _Launcher | None:
     )
 
 
-def find_rank(environ: Mapping[str, str], size: int | None, run: str | None) -> Rank:
+def find_rank(environ: Mapping[str, str], size: int | None, run: str | None) -> LaunchedRank:
     """Outside any launcher, the task is a run of its own."""
     node = environ.get("SLURMD_NODENAME") or host_name()
     launcher = _launcher(environ, size is not None)
     if launcher is None:
-        return Rank(0, 1, os.urandom(8).hex(), node)
+        return LaunchedRank(0, 1, os.urandom(8).hex(), node)
     if size is None and launcher.size not in environ:
         raise UsageError(f"{launcher.rank} is set, but not the number of ranks: give --size")
     rank, size = _number(environ, launcher.rank), size or _number(environ, launcher.size)
@@ -80,7 +80,7 @@ def find_rank(environ: Mapping[str, str], size: int | None, run: str | None) -> 
     name = run or " ".join(environ.get(variable, "") for variable in launcher.run)
     if launcher.rank == "JOB_COMPLETION_INDEX" and not run:
         name = node.rpartition("-")[0]
-    return Rank(
+    return LaunchedRank(
         rank,
         size,
         ascii(f"{launcher.rank} {name}")[: limits.NAME_CHARACTERS],

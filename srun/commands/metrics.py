@@ -10,7 +10,7 @@ import click
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
-from stepwire.srun.progress.feeds import samples_of
+from stepwire.srun.progress.following import samples_of
 from stepwire.srun.progress.plot import Chart, draw
 from stepwire.srun.progress.scanning import Sample
 from stepwire.srun.progress.series import RunProgress
@@ -58,10 +58,10 @@ def metrics(
 
     def samples() -> Iterator[tuple[str, Sample]]:
         for target in found:
-            feed = Following(target, selection, follow=False)
-            for sample in samples_of(feed, lambda text: click.echo(f"stepwire: {text}", err=True)):
-                job = feed.jobs[sample.key.job]
-                name = job.display_id if target.step is None else feed.step_name(sample.key)
+            following = Following(target, selection, follow=False)
+            for sample in samples_of(following, lambda text: click.echo(f"stepwire: {text}", err=True)):
+                job = following.jobs[sample.key.job]
+                name = job.display_id if target.step is None else following.step_name(sample.key)
                 name = job.name if job.kind == "file" else name
                 running.update([name] * (job.active and sample.key.attempt >= job.attempt))
                 yield name, sample

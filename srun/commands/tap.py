@@ -16,14 +16,14 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.messages import StartRun, StepStarted
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.local.backend import connect
-from stepwire.srun.backends.rank_variables import Rank, find_rank
+from stepwire.srun.backends.rank_variables import LaunchedRank, find_rank
 from stepwire.srun.backends.slurm.tapped_run import TappedRun, is_published_already
 from stepwire.srun.site import in_real_job
 
 _JOIN_SECONDS = 20.0
 
 
-def _join_fabric(me: Rank, name: str) -> Callable[[], Source]:
+def _join_fabric(me: LaunchedRank, name: str) -> Callable[[], Source]:
     with connect() as client:
         request = StartRun(new_token(), me.run, name, me.size, me.rank)
         step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step

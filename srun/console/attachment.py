@@ -14,14 +14,14 @@ from collections.abc import Callable
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import enlarge
-from stepwire.fabric.input import Feeder
+from stepwire.fabric.input import InputSender
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.fabric.pin import Pin
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.messages import Done, Fed, Hold, Order, Refusal, Steer
+from stepwire.schemas.messages import Done, Hold, InputReceipt, Order, Refusal, Steer
 
 _RELEASE_SECONDS = 0.5
 _FOREGROUND_CHECK_SECONDS = 0.2
@@ -80,7 +80,7 @@ class Attachment:
         self._step = step
         self._pinning = pinning
         self._input = input
-        self._feeder = Feeder(step, new_token(), range(sources), time.monotonic()) if input else None
+        self._sender = InputSender(step, new_token(), range(sources), time.monotonic()) if input else None
         self._pin = Pin(time.monotonic())
         self._wakes_at = 0.0
         self._orders: deque[Order] = deque(maxlen=256)
@@ -139,13 +139,13 @@ class Attachment:
                 (client.socket, sockets.POLLIN),
                 (self._woken, sockets.POLLIN),
             ]
-            if self._feeder and self._input:
-                for feed in self._feeder.outgoing(now):
-                    client.send(feed)
-                deadline = min(deadline, self._feeder.deadline())
+            if self._sender and self._input:
+                for input_chunk in self._sender.outgoing(now):
+                    client.send(input_chunk)
+                deadline = min(deadline, self._sender.deadline())
                 if self._input.in_background():
                     deadline = min(deadline, now + _FOREGROUND_CHECK_SECONDS)
-                elif self._feeder.room():
+                elif self._sender.room():
                     watched.append((self._input.fd, sockets.POLLIN))
             ready = sockets.wait(watched, deadline - now)
             now = time.monotonic()
@@ -156,10 +156,10 @@ class Attachment:
                 self._read_input(self._input)
             for message in client.received():
                 heard = now
-                if self._feeder and isinstance(message, Fed):
-                    self._feeder.receive(message)
+                if self._sender and isinstance(message, InputReceipt):
+                    self._sender.receive(message)
                 elif isinstance(message, Refusal):
-                    self._feeder = None
+                    self._sender = None
             if (position := self._pin.outgoing(now)) is not None:
                 if now - heard > 3 * limits.LINK_SILENCE_SECONDS:
                     heard = now
@@ -179,12 +179,12 @@ class Attachment:
                 pass  # the step has ended
 
     def _read_input(self, source: InputSource) -> None:
-        feeder = self._feeder
-        if feeder and (room := feeder.room()) and not source.in_background():
+        sender = self._sender
+        if sender and (room := sender.room()) and not source.in_background():
             data = source.read(room)
             if data:
-                feeder.write(data)
-            elif data is not None and (source.ends_input or feeder.size):
-                feeder.end()
+                sender.write(data)
+            elif data is not None and (source.ends_input or sender.size):
+                sender.end()
             elif data is not None:
-                self._feeder = None
+                self._sender = None

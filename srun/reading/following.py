@@ -35,7 +35,7 @@ class Following:
         follow: bool,
         frames: bool = False,
         cursor: Cursor | None = None,
-        on_step: Callable[["Following", Subscriber], None] = lambda feed, subscriber: None,
+        on_step: Callable[["Following", Subscriber], None] = lambda following, subscriber: None,
     ) -> None:
         self.target = target
         self.selection = selection

@@ -65,25 +65,25 @@ class Reading:
         """Half a line might hide a match, so a search waits for the rest."""
         self._writer: CursorWriter | None = None
         resumed = None if cursor is None else parse_cursor(cursor)
-        self.feed = Following(
+        self.following = Following(
             target, selection, follow=follow, frames=frames, cursor=resumed, on_step=self._add
         )
         if cursors:
-            self._writer = CursorWriter(self.feed.scope, self.feed.marks)
+            self._writer = CursorWriter(self.following.scope, self.following.marks)
 
     def __iter__(self) -> Generator[Event | None, None, None]:
-        feed, check_at = self.feed, 0.0
+        following, check_at = self.following, 0.0
         try:
-            for news in feed:
+            for news in following:
                 if isinstance(news, LinkChange):
                     yield Notice(None, "link", news.text, self._cursor(None))
                 elif news:
                     key = news.state.info.key
                     yield from self._advance(key, self._splitters[key].split(news))
-                    if feed.marks[key].done:
+                    if following.marks[key].done:
                         del self._splitters[key]
                     yield from self._make_room()
-                if feed.follow and feed.caught_up:
+                if following.follow and following.caught_up:
                     if (now := time.monotonic()) >= check_at and not self.waits_for_line_ends:
                         check_at = now + _AGE_CHECK_SECONDS
                         yield from self._release_older(now - limits.UNFINISHED_LINE_SECONDS)
@@ -93,20 +93,22 @@ class Reading:
                     yield None  # a long search without a match can be given up here
             yield from self._release_older(float("inf"))
         finally:
-            feed.close()
+            following.close()
 
     def current_stream(self, line: Line) -> tuple[StepState, int]:
         """The state and the stream number behind the line that was yielded last."""
         splitter = self._splitters[line.step]
         return splitter.state, splitter.current_stream
 
-    def _add(self, feed: Following, subscriber: Subscriber) -> None:
-        splitter = Splitter(subscriber, feed.marks[subscriber.key], feed.scope, feed.selection, self._cursor)
+    def _add(self, following: Following, subscriber: Subscriber) -> None:
+        splitter = Splitter(
+            subscriber, following.marks[subscriber.key], following.scope, following.selection, self._cursor
+        )
         self._splitters[subscriber.key] = splitter
         self._held_bytes += splitter.held_bytes
 
     def _cursor(self, key: StepKey | None) -> str:
-        return self._writer.write(key) if self._writer and not self.feed.from_files else ""
+        return self._writer.write(key) if self._writer and not self.following.from_files else ""
 
     def _advance(self, key: StepKey, events: Iterator[Event]) -> Iterator[Event]:
         """Every change to a splitter goes through here."""
@@ -114,7 +116,9 @@ class Reading:
         before = splitter.held_bytes
         if self._writer:
             self._writer.moved(key)
-        yield from map(_without_time, events) if self._writer and key.job in self.feed.from_files else events
+        yield from (
+            map(_without_time, events) if self._writer and key.job in self.following.from_files else events
+        )
         self._held_bytes += splitter.held_bytes - before
 
     def _unfinished(self) -> list[tuple[StepKey, int]]:
@@ -165,7 +169,7 @@ class Logs(Generic[E]):
 
     def close(self) -> None:
         self._events.close()
-        self._reading.feed.close()
+        self._reading.following.close()
 
     def __enter__(self) -> "Logs[E]":
         return self

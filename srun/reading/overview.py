@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.jobs import Job
+from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.backends.choice import backend_called
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.selection import Selection
@@ -17,7 +18,7 @@ def all_jobs(backend: str | None, since_ns: int = 0) -> list[tuple[Target, list[
     """Oldest first. An array is one target with its members. `since_ns` leaves out what had ended by then."""
     found = [
         (target, members)
-        for name in ([backend] if backend else ["local", "slurm"])
+        for name in ([backend] if backend else BACKENDS)
         for target in _targets(name)
         if (members := target.members())
         and any(each.active or max(each.submitted_ns, each.ended_ns) >= since_ns for each in members)

@@ -14,6 +14,7 @@ from stepwire.schemas.errors import Malformed, NotFound, UsageError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.text import printable
+from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import backend_called, choose_backend
 from stepwire.srun.backends.files import FileBackend
@@ -154,7 +155,7 @@ def resolve(
     if target == "-" or (is_file and "/" in str(target)):
         return _files([str(target)], step, attempt)
     try:
-        if is_file and not any(_is_name(each, str(target)) for each in ("local", "slurm")):
+        if is_file and not any(_is_name(each, str(target)) for each in BACKENDS):
             return _files([str(target)], step, attempt)  # without a call to Slurm
         found = _job(target, backend, step, None if attempt == "all" else attempt, to_come)
     except NotFound:

@@ -84,10 +84,10 @@ class Log:
 
 
 class Survey:
-    def __init__(self, feed: Following, finals: list[StepState]) -> None:
+    def __init__(self, following: Following, finals: list[StepState]) -> None:
         """`finals` are the steps as they were a moment ago. They give the scale of time and of room."""
-        self.jobs = feed.jobs
-        self.states = {key: each.state for key, each in feed.unfinished.items()}
+        self.jobs = following.jobs
+        self.states = {key: each.state for key, each in following.unfinished.items()}
         self.logs: dict[tuple[StepKey, int, int], Log] = {}
         self.runs: dict[int, RunProgress] = {}
         self.remarks: list[str] = []
@@ -111,8 +111,8 @@ class Survey:
         )
         self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
         self._scanner, self._scanned_bytes = SampleScanner(), 0
-        with closing(feed):
-            for news in feed:
+        with closing(following):
+            for news in following:
                 if isinstance(news, Delivery):
                     self._take(news)
         self._finish()

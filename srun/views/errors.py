@@ -64,7 +64,7 @@ class _ErrorList:
 def print_errors(target: Target, selection: Selection) -> None:
     """In the order in which they first appeared."""
     reading = Reading(target, selection, follow=False, frames=True, cursors=False)
-    found, feed = _ErrorList(), reading.feed
+    found, following = _ErrorList(), reading.following
     for event in reading:
         if isinstance(event, Frame):
             found.add(event)
@@ -73,8 +73,8 @@ def print_errors(target: Target, selection: Selection) -> None:
     found.finish()
     for _, record, authors in sorted(found.errors.values(), key=lambda each: each[0]):
         steps: set[StepKey] = {author[0] for author in authors}
-        named = feed.several_steps and (len(steps) > 1 or not feed.from_files)
-        label = f"[{authors_text(authors, feed.step_name if named else None)}] "
+        named = following.several_steps and (len(steps) > 1 or not following.from_files)
+        label = f"[{authors_text(authors, following.step_name if named else None)}] "
         write_all(1, ["".join(f"{label}{line}\n" for line in record).encode()])
     if found.overflowed:
         write_all(

@@ -24,47 +24,47 @@ class Style(Struct, frozen=True, kw_only=True):
     """Other jobs are printed too, so every line has to name its own."""
 
 
-def has_one_author(feed: Following, state: StepState) -> bool:
-    tasks = feed.selection.ranks or feed.selection.tasks
-    if state.info.key.job in feed.from_files:
+def has_one_author(following: Following, state: StepState) -> bool:
+    tasks = following.selection.ranks or following.selection.tasks
+    if state.info.key.job in following.from_files:
         return False  # its lines without a label are in another step
-    return not feed.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
+    return not following.several_steps and (state.info.task_count if tasks is None else len(tasks)) == 1
 
 
 class Labeller:
-    def __init__(self, feed: Following, style: Style, on_terminal: bool) -> None:
-        self._feed = feed
+    def __init__(self, following: Following, style: Style, on_terminal: bool) -> None:
+        self._following = following
         self._style = style
         self._automatic = style.label is None and not style.label_format
         unasked = _TERMINAL_LABEL if self._automatic and on_terminal else ""
         standard = SLURM_LABEL if style.label else unasked
-        by_rank = feed.selection.ranks is not None
+        by_rank = following.selection.ranks is not None
         self._labels = Labels(
             style.label_format or standard.replace("{task}", "{rank}" if by_rank else "{task}")
         )
         self._coloured = [wants_colour(fd, style.colour) for fd in (1, 1 if style.errors_on_stdout else 2)]
 
     def __call__(self, state: StepState, stream: int, time_ns: int, worker: int | None = None) -> bytes:
-        feed, label = self._feed, b""
-        if state.info.key.job in feed.from_files:
+        following, label = self._following, b""
+        if state.info.key.job in following.from_files:
             return self._of_log_file(state, stream)
-        if is_file(stream) or not (self._automatic and has_one_author(feed, state)):
+        if is_file(stream) or not (self._automatic and has_one_author(following, state)):
             label = self._labels(state, stream, time_ns, worker)
-        if label and (feed.several_steps or self._style.among_jobs):
-            label = f"{feed.step_name(state.info.key)} ".encode() + label
+        if label and (following.several_steps or self._style.among_jobs):
+            label = f"{following.step_name(state.info.key)} ".encode() + label
         if self._coloured[is_stderr(stream)]:
             label = painted(label, state.node_of(stream))
         return f"{clock_text(time_ns)} ".encode() + label if self._style.timestamps else label
 
     def _of_log_file(self, state: StepState, stream: int) -> bytes:
-        feed, key = self._feed, state.info.key
+        following, key = self._following, state.info.key
         if self._style.timestamps or "{time" in (self._style.label_format or ""):
             raise UsageError("a log file does not tell when its lines were written: leave the times out")
         label = self._labels(state, stream, 0)
-        names_job = feed.target.whole_array or self._style.among_jobs
-        if label and feed.from_files[key.job].is_unlabelled(key):
-            name = state.node_of(stream) or (names_job and feed.jobs[key.job].display_id)
+        names_job = following.target.whole_array or self._style.among_jobs
+        if label and following.from_files[key.job].is_unlabelled(key):
+            name = state.node_of(stream) or (names_job and following.jobs[key.job].display_id)
             label = f"{name}: ".encode() if name else b""
-        elif label and (names_job or feed.from_files[key.job].several):
-            label = f"{feed.step_name(key)} ".encode() + label
+        elif label and (names_job or following.from_files[key.job].several):
+            label = f"{following.step_name(key)} ".encode() + label
         return painted(label, state.node_of(stream)) if label and self._coloured[is_stderr(stream)] else label

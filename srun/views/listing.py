@@ -60,7 +60,7 @@ def print_json(reading: Reading) -> None:
 
 
 def print_lines(reading: Reading, style: Style) -> None:
-    labeller = Labeller(reading.feed, style, os.isatty(1))
+    labeller = Labeller(reading.following, style, os.isatty(1))
     with closing(_Output()) as output:
         for event in output.events(reading):
             if isinstance(event, Line):
@@ -71,7 +71,7 @@ def print_lines(reading: Reading, style: Style) -> None:
 
 
 def print_with_context(reading: Reading, style: Style, context: Context) -> None:
-    labeller = Labeller(reading.feed, style, os.isatty(1))
+    labeller = Labeller(reading.following, style, os.isatty(1))
     reading.waits_for_line_ends = True
     with closing(_Output()) as output:
         for event in output.events(reading):
@@ -86,9 +86,9 @@ def print_with_context(reading: Reading, style: Style, context: Context) -> None
 
 
 def print_folded(reading: Reading, style: Style, similar: bool) -> None:
-    feed, output = reading.feed, _Output()
+    following, output = reading.following, _Output()
     coloured = wants_colour(1, style.colour)
-    step_name = feed.step_name if feed.several_steps else None
+    step_name = following.step_name if following.several_steps else None
     last_label: tuple[object, bytes] = None, b""
 
     def emit(group: EqualLines) -> None:
@@ -112,7 +112,7 @@ def print_folded(reading: Reading, style: Style, similar: bool) -> None:
                         folder.flush()
                     output.say(event.text)
                 elif event is None:
-                    if feed.follow and feed.caught_up:
+                    if following.follow and following.caught_up:
                         folder.flush(time.monotonic())
                     output.flush()
         finally:

@@ -1,4 +1,4 @@
-"""Printing a feed as text, a frame at a time."""
+"""Printing a job's records as text, a frame at a time."""
 
 import os
 from contextlib import closing
@@ -14,28 +14,28 @@ from stepwire.srun.views.clean import CleanSink
 from stepwire.srun.views.labelling import Labeller, Style, has_one_author
 
 
-def print_frames(feed: Following, style: Style) -> None:
+def print_frames(following: Following, style: Style) -> None:
     screen = Screen(die_of_broken_pipe)
     stdout, stderr = (
-        CleanSink(sink, feed.selection.pattern, feed.follow) if style.clean else sink
+        CleanSink(sink, following.selection.pattern, following.follow) if style.clean else sink
         for sink in (screen.stdout, screen.stderr)
     )
 
     def route(state: StepState, stream: int) -> Sink | None:
-        if not feed.selection.covers(state, stream):
+        if not following.selection.covers(state, stream):
             return None
         return stderr if is_stderr(stream) and not style.errors_on_stdout else stdout
 
     printer = Printer(
         route,
-        Labeller(feed, style, os.isatty(1)),
+        Labeller(following, style, os.isatty(1)),
         lambda state, item, text: screen.say(f"stepwire: {text}"),
-        lone=lambda state, stream: not is_file(stream) and has_one_author(feed, state),
-        live=feed.follow,
-        keep=lambda frame: feed.selection.covers_rank(rank_of(frame.stream, frame.rank)),
+        lone=lambda state, stream: not is_file(stream) and has_one_author(following, state),
+        live=following.follow,
+        keep=lambda frame: following.selection.covers_rank(rank_of(frame.stream, frame.rank)),
     )
-    with closing(feed), closing(screen), closing(stderr), closing(stdout):
-        for news in feed:
+    with closing(following), closing(screen), closing(stderr), closing(stdout):
+        for news in following:
             if isinstance(news, LinkChange):
                 screen.say(f"stepwire: {news.text}")
             elif news:

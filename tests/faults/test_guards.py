@@ -109,7 +109,7 @@ def owner_requests(key):
 def node_requests(key):
     return [
         m.Attach(key, 0),
-        m.Fed(key, 0, 1, 0, closed=True),
+        m.InputReceipt(key, 0, 1, 0, closed=True),
         m.ProbeAnswer(key, 0, 1, []),
         m.ClaimFiles(key, 0, ["0" * 16], {"1" * 16: m.FileMark(1, 1)}),
         m.AgentReport("n1", "host", 1, 1, ended=[(key, "so I say")]),

@@ -41,7 +41,7 @@ class _Answer(Struct, frozen=True):
 def _cancel_for_loss(attendant: Attendant, launched: Launched) -> None:
     attendant.reporter.ending = "CANCELLED", _LOSS.lower()
     if merge := attendant.merge:
-        from stepwire.daemons.hub.steps import cancel_notice
+        from stepwire.daemons.hub.step_table import cancel_notice
 
         attendant.note("cancel", cancel_notice(merge.state.info.key, merge.state.sources[0].node, _LOSS))
     attendant.terminate()

@@ -27,7 +27,7 @@ from stepwire.schemas.ids import FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.messages import JoinStep, SrunReport, StepNews
 from stepwire.schemas.text import printable
 from stepwire.schemas.wire import FileFormat
-from stepwire.srun.backends.rank_variables import Rank
+from stepwire.srun.backends.rank_variables import LaunchedRank
 
 _MEET_SECONDS = 10.0
 _COLLECTOR_SECONDS = 3.0
@@ -66,7 +66,7 @@ def _in_background(work: Callable[[], object], seconds: float) -> None:
 
 
 class TappedRun:
-    def __init__(self, me: Rank, name: str) -> None:
+    def __init__(self, me: LaunchedRank, name: str) -> None:
         self._me = me
         self._job = int(os.environ.get("SLURM_JOB_ID") or os.environ["SPUR_JOB_ID"])
         self._folder = JobFolder.of_job(os.fsencode(slurm_root()), str(self._job))

@@ -10,7 +10,7 @@ import msgspec
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
-from stepwire.daemons.hub.hosted import OWNER_PIN, HostedStep, Phase
+from stepwire.daemons.hub.step import OWNER_PIN, HubStep, Phase
 from stepwire.daemons.store.syncer import Syncer
 from stepwire.daemons.store.trash import TrashingDisk
 from stepwire.fabric.collector import Collector, LiveStep
@@ -21,7 +21,7 @@ from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.frames import Frame, Notice, Poll, SourceDone, SourceLost
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.messages import Abandon, Ack, Attach, Done, Hold, Order, Steer
-from stepwire.schemas.stored import STEP_FORMAT, Settings, StoredStep, Verdict
+from stepwire.schemas.stored import STEP_FORMAT, EarlyEnd, Settings, StoredStep
 
 _KEPT_ORDERS = 32
 
@@ -32,7 +32,7 @@ def cancel_notice(key: StepKey, node: str, why: str = "") -> str:
     return f"*** {what} ON {node} CANCELLED AT {time.strftime('%FT%T')}{f' DUE TO {why}' if why else ''} ***"
 
 
-class StepHost:
+class StepTable:
     """Is the collector's outlet. Others hear of a step's progress through the three lists of callbacks."""
 
     def __init__(self, home: Home, settings: Settings, server: Server, dispatcher: Dispatcher) -> None:
@@ -41,11 +41,11 @@ class StepHost:
             self.disk, self, min(settings.step_quota_bytes, settings.total_quota_bytes)
         )
         self.syncer = Syncer(self.disk)
-        self.steps: dict[StepKey, HostedStep] = {}
+        self.steps: dict[StepKey, HubStep] = {}
         self.viewers: dict[bytes, int] = {}
-        self.on_event: list[Callable[[HostedStep, Frame], None]] = []
-        self.on_ended: list[Callable[[HostedStep], None]] = []
-        self.on_released: list[Callable[[HostedStep], None]] = []
+        self.on_event: list[Callable[[HubStep, Frame], None]] = []
+        self.on_ended: list[Callable[[HubStep], None]] = []
+        self.on_released: list[Callable[[HubStep], None]] = []
         self.durable = True
         """Whether journals are synced. A copy that is only passing through need not be."""
         self._home = home
@@ -56,7 +56,7 @@ class StepHost:
         dispatcher.on(Hold, self._hold)
         dispatcher.on(Steer, self._steer, once=True)
 
-    def open(self, stored: StoredStep) -> HostedStep:
+    def open(self, stored: StoredStep) -> HubStep:
         self._write(stored)
         try:
             return self._add(stored, self.collector.open(stored.info, stored.placements))
@@ -87,13 +87,13 @@ class StepHost:
             if step.outcome:
                 self.collector.close(live)
 
-    def running(self, key: StepKey) -> HostedStep:
+    def running(self, key: StepKey) -> HubStep:
         step = self.steps.get(key)
         if step is None or step.outcome:
             raise NotFound(f"step {key} is not running: `stepwire squeue -s` lists those that are")
         return step
 
-    def save(self, step: HostedStep) -> None:
+    def save(self, step: HubStep) -> None:
         """On a full disk, tries again at each tick."""
         self._unsaved.discard(step.key)
         try:
@@ -101,11 +101,11 @@ class StepHost:
         except OSError:
             self._unsaved.add(step.key)
 
-    def notice(self, step: HostedStep, kind: str, text: str, tasks: list[int] | None = None) -> None:
+    def notice(self, step: HubStep, kind: str, text: str, tasks: list[int] | None = None) -> None:
         if not step.outcome:
             self.collector.note(step.live, Notice(kind, text, time.time_ns(), tasks or []), time.time_ns())
 
-    def order(self, step: HostedStep, order: Order) -> None:
+    def order(self, step: HubStep, order: Order) -> None:
         orders = step.stored.orders
         if order.action != "resize":  # the next one makes up for a lost one
             order = msgspec.structs.replace(order, number=orders[-1].number + 1 if orders else 1)
@@ -117,7 +117,7 @@ class StepHost:
             self._server.reply(route, 0, order)
 
     def terminate(
-        self, step: HostedStep, verdict: Verdict | None, number: int, grace_seconds: float = 0
+        self, step: HubStep, verdict: EarlyEnd | None, number: int, grace_seconds: float = 0
     ) -> None:
         """Ends the step's tasks. The first verdict stands; without one, their exit codes decide."""
         if step.outcome:
@@ -133,22 +133,22 @@ class StepHost:
                 source.done = True
         self.try_end(step)
 
-    def cancel(self, step: HostedStep, number: int, grace_seconds: float = 0, why: str = "") -> None:
+    def cancel(self, step: HubStep, number: int, grace_seconds: float = 0, why: str = "") -> None:
         state = "TIMEOUT" if why == "TIME LIMIT" else "CANCELLED"
         notice = cancel_notice(step.key, step.state.sources[0].node, why)
-        self.terminate(step, Verdict(state, why.lower(), notice), number, grace_seconds)
+        self.terminate(step, EarlyEnd(state, why.lower(), notice), number, grace_seconds)
 
-    def lose(self, step: HostedStep, source: int, reason: str) -> None:
+    def lose(self, step: HubStep, source: int, reason: str) -> None:
         if step.state.sources[source].open and source not in step.given_up and not step.outcome:
             step.given_up.add(source)
             self.collector.note(step.live, SourceLost(source, reason), time.time_ns())
 
-    def pin(self, step: HostedStep, holder: int, position: int | None) -> None:
+    def pin(self, step: HubStep, holder: int, position: int | None) -> None:
         self.collector.pin(step.live, holder, position)
         self._dispatcher.wake()
         self._release_if_free(step)
 
-    def try_end(self, step: HostedStep) -> None:
+    def try_end(self, step: HubStep) -> None:
         """Syncs the journal once every source is through, and only then records the end."""
         if step.outcome or step.held_open or not step.live.complete:
             return
@@ -169,11 +169,11 @@ class StepHost:
             else:
                 self._synced(step, None)
 
-    def abandon(self, step: HostedStep, reason: str) -> None:
+    def abandon(self, step: HubStep, reason: str) -> None:
         """Ends a step whose journal cannot take an end record. Viewers are told that it is unfinished."""
         for source in step.state.sources:
             source.lost = source.lost or ("" if source.done else reason)
-        step.stored.verdict = step.stored.verdict or Verdict("FAILED", reason)
+        step.stored.verdict = step.stored.verdict or EarlyEnd("FAILED", reason)
         self._ended(step)
 
     def sync_full_segments(self, live: LiveStep) -> None:
@@ -246,26 +246,26 @@ class StepHost:
             self.cancel(step, order.signal, order.grace_seconds)
         return Done()
 
-    def _repeat_orders(self, step: HostedStep, source: int, done: int) -> None:
+    def _repeat_orders(self, step: HubStep, source: int, done: int) -> None:
         if route := step.routes.get(source):
             for order in step.stored.orders:
                 if order.number > done:
                     self._server.reply(route, 0, order)
 
-    def _add(self, stored: StoredStep, live: LiveStep) -> HostedStep:
-        step = self.steps[live.key] = HostedStep(stored, live)
+    def _add(self, stored: StoredStep, live: LiveStep) -> HubStep:
+        step = self.steps[live.key] = HubStep(stored, live)
         live.viewers = self.viewers.get(live.topic, 0)
         if stored.owner and not stored.detached:
             live.pins[OWNER_PIN] = 0 if stored.spec.pinned else END
         return step
 
-    def _synced(self, step: HostedStep, error: OSError | None) -> None:
+    def _synced(self, step: HubStep, error: OSError | None) -> None:
         if error:
             self.notice(step, "journal", f"the journal could not be synced to disk: {error.strerror}")
         step.enter(Phase.SYNCED)
         self.try_end(step)
 
-    def _ended(self, step: HostedStep) -> None:
+    def _ended(self, step: HubStep) -> None:
         step.enter(Phase.ENDED)
         step.outcome = step.state.outcome or step.decide_outcome()
         step.live.over_quota = False
@@ -277,7 +277,7 @@ class StepHost:
         self._dispatcher.wake()
         self._release_if_free(step)
 
-    def _release_if_free(self, step: HostedStep) -> None:
+    def _release_if_free(self, step: HubStep) -> None:
         if not step.live.pins and step.enter(Phase.RELEASED):
             self.steps.pop(step.key, None)
             for callback in self.on_released:

@@ -33,7 +33,7 @@ _NEXT_PHASES = {
 }
 
 
-class HostedStep:
+class HubStep:
     def __init__(self, stored: StoredStep, live: LiveStep) -> None:
         self.stored = stored
         self.live = live
@@ -50,7 +50,7 @@ class HostedStep:
         self.ready_for_probe: Callable[[], bool] = lambda: True
         """Set where something must first be started on the nodes."""
         self.pids: dict[int, int] = {}
-        self.feeders: dict[int, bytes] = {}
+        self.senders: dict[int, bytes] = {}
         self.silences = [0.0] * len(live.inflows)
         self.owner_silence = 0.0
         self.trouble_seconds = 0.0

@@ -1,4 +1,4 @@
-"""The samples of all that a feed delivers."""
+"""The samples of all that a job's records delivers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -10,16 +10,16 @@ from stepwire.srun.progress.scanning import Sample, SampleScanner
 from stepwire.srun.reading.following import Following
 
 
-def samples_of(feed: Following, on_gap: Callable[[str], None]) -> Iterator[Sample]:
+def samples_of(following: Following, on_gap: Callable[[str], None]) -> Iterator[Sample]:
     scanner = SampleScanner()
-    with closing(feed):
-        for news in feed:
+    with closing(following):
+        for news in following:
             if not isinstance(news, Delivery):
                 continue
             state = news.state
             for item in news.items:
-                if isinstance(item, Output) and feed.selection.covers(state, item.stream):
+                if isinstance(item, Output) and following.selection.covers(state, item.stream):
                     yield from scanner.feed(state.info.key, item)
-                elif isinstance(item, Gap) and feed.selection.covers(state, item.stream):
+                elif isinstance(item, Gap) and following.selection.covers(state, item.stream):
                     on_gap(gap_text(state, item))
     yield from scanner.finish()
