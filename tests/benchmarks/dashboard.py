@@ -11,7 +11,7 @@ import psutil
 
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import LocalDisk
-from tests.srun.dashboard_support import Terminal
+from tests.srun.dashboard.dashboard_support import Terminal
 from tests.support import Fabric, peak_mib
 
 _ROUNDS = 3

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.clusters.conftest import free_port_run
-from tests.jobs.test_console import Terminal
+from tests.e2e.jobs.test_console import Terminal
 from tests.support import REPO, STEPWIRE, alive, need, wait_until
 
 # One cluster serves them all, so they stay on one worker.

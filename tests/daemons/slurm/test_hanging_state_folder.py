@@ -1,7 +1,7 @@
 import threading
 
 from stepwire.daemons.slurm import records
-from tests.daemons.spools import Spool, stored_job
+from tests.daemons.slurm.spools import Spool, stored_job
 from tests.support import wait_until
 
 

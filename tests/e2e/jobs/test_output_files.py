@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stepwire.schemas.messages import Submit, Submitted
 from stepwire.srun.backends.local.backend import connect
 from stepwire.srun.options import job_spec, parse_command_line
-from tests.jobs.batch import final_state, submit
+from tests.e2e.jobs.batch import final_state, submit
 from tests.support import alive, wait_until
 
 

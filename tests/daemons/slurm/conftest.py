@@ -1,6 +1,6 @@
 import pytest
 
-from tests.daemons.spools import Spool
+from tests.daemons.slurm.spools import Spool
 
 
 @pytest.fixture

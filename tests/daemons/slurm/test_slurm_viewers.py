@@ -31,7 +31,7 @@ from stepwire.schemas.status import DaemonStatus
 from stepwire.srun.backends.slurm import queue, standing
 from stepwire.srun.backends.slurm.backend import SlurmBackend
 from stepwire.srun.backends.slurm.spool import contact_of
-from tests.daemons.spools import NOWHERE, stored_job
+from tests.daemons.slurm.spools import NOWHERE, stored_job
 from tests.support import wait_until
 
 AN_HOUR_AGO = time.time_ns() - 3600 * 10**9

@@ -15,7 +15,7 @@ from stepwire.srun.dashboard.escapes import coloured, plain
 from stepwire.srun.dashboard.pane import LineFilter, Pane
 from stepwire.srun.dashboard.query import ERRORS
 from stepwire.srun.dashboard.steps import PaneScope, Steps
-from tests.srun.dashboard_support import Stage, Terminal, seated
+from tests.srun.dashboard.dashboard_support import Stage, Terminal, seated
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 

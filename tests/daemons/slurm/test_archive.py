@@ -13,7 +13,7 @@ from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.subscriber import Gap
-from tests.daemons.spools import stored_job
+from tests.daemons.slurm.spools import stored_job
 from tests.fabric.journals import items
 from tests.support import need, wait_until
 

@@ -12,7 +12,7 @@ import termios
 import psutil
 import pytest
 
-from tests.jobs.batch import final_state
+from tests.e2e.jobs.batch import final_state
 from tests.support import STEPWIRE, alive, peak_mib, wait_until
 
 MIB = 1 << 20

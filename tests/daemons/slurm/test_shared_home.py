@@ -8,7 +8,7 @@ import pytest
 
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm import quota, records
-from tests.daemons.spools import stored_job
+from tests.daemons.slurm.spools import stored_job
 from tests.support import wait_until
 
 MB = 1_000_000

@@ -1,7 +1,7 @@
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.subscriber import Gap, Subscriber
-from tests.daemons.spools import Spool, stored_job
+from tests.daemons.slurm.spools import Spool, stored_job
 
 
 def test_a_viewer_that_resumes_ahead_of_the_state_folders_copy_sees_no_damage(tmp_path):

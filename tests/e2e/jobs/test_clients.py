@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from tests.jobs.batch import final_state
+from tests.e2e.jobs.batch import final_state
 from tests.support import need
 
 SIMPLE_SLURM = """

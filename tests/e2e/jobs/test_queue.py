@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.jobs.batch import final_state, submit
+from tests.e2e.jobs.batch import final_state, submit
 from tests.support import alive, wait_until
 
 HOLD = "until [ -e go ]; do sleep 0.02; done"
