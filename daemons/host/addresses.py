@@ -10,6 +10,9 @@ from stepwire.schemas.errors import Unreachable
 
 _CONNECT_SECONDS = 3.0
 
+CONTROLLER_VARIABLE = "STEPWIRE_CONTROLLER_ADDRESS"
+"""Tells a task on another host the address under which its node has reached the controller."""
+
 
 def host_and_port(endpoint: str) -> tuple[str, int]:
     host, _, port = endpoint.removeprefix("tcp://").rpartition(":")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.addresses import CONTROLLER_VARIABLE, host_and_port
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.local.environment import encoded, task_variables
 from stepwire.daemons.node import spawn
@@ -46,6 +47,7 @@ class Stepd:
         self._launch = launch
         self._spec = spec = launch.spec
         self._script_path = script_path
+        self._contact = contact
         self._tasks: dict[int, int] = {}
         self._outputs: dict[int, int] = {}
         self._script_files: dict[int, tuple[int, int]] = {}
@@ -123,6 +125,8 @@ class Stepd:
         }
         if self._spec.forwarding.ray:
             shared.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
+        if self._contact.remote:
+            shared |= encoded({CONTROLLER_VARIABLE: host_and_port(self._contact.control)[0]})
         failures = {}
         for local_id, task in enumerate(launch.tasks):
             own = task_variables(launch.source, launch.node, launch.tasks, local_id, process)

@@ -56,7 +56,10 @@ def remote_contact(home: Home) -> Contact | None:
         return load_key_file(path)
     config = lifecycle.read_config(home)
     if config and config.host != host_name() and config.settings.listen and (data := read_file(home.contact)):
-        return replace(CONTACT_FORMAT.loads(data, home.contact), keys=KeyRing(home.keys).owner())
+        from stepwire.daemons.host.addresses import CONTROLLER_VARIABLE, at_host
+
+        contact = replace(CONTACT_FORMAT.loads(data, home.contact), keys=KeyRing(home.keys).owner())
+        return at_host(contact, address) if (address := os.environ.get(CONTROLLER_VARIABLE)) else contact
     return None
 
 
