@@ -22,6 +22,7 @@ from stepwire.schemas.messages import Done, FabricStatus, GetStatus, JobList, Li
 from stepwire.schemas.status import DaemonStatus, NodeStatus, StepStatus
 from stepwire.schemas.stored import FabricConfig
 
+_RECONNECT_SECONDS = 3.0
 _RECOMPRESSED_STEPS = 32  # the last controller may have ended before it was through with them
 _SHUTDOWN_GRACE_SECONDS = 3.0
 _SHUTDOWN_SECONDS = 20.0
@@ -47,6 +48,8 @@ class Controller:
         self._compressor = Compressor(home.jobs)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
+        self._agents_back_at = 0.0
+        """An agent that is not connected would miss the order to stop."""
         self._running = True
         hub.step_table.recover()
         hub.loggers.recover()
@@ -105,7 +108,8 @@ class Controller:
         self._watch_own_folders(seconds)
         if self._endpoints and self._running:
             with suppress(OSError, Malformed):  # a file server's hiccup
-                self._hub.server.hang_up_on_others(KeyRing(self._home.keys).public_keys())
+                if self._hub.server.hang_up_on_others(KeyRing(self._home.keys).public_keys()):
+                    self._agents_back_at = now + _RECONNECT_SECONDS
         busy = (
             self._table.active or self._hub.step_table.steps or self._hub.loggers.loggers or self._endpoints
         )
@@ -157,7 +161,8 @@ class Controller:
                 self._scheduler.cancel(stored, why="STEPWIRE DOWN")
             for step in list(self._hub.step_table.steps.values()):
                 self._hub.step_table.terminate(step, None, signal.SIGTERM, _SHUTDOWN_GRACE_SECONDS)
-        if (self._table.active or self._hub.loggers.loggers) and time.monotonic() < self._stop_by:
+        busy = self._table.active or self._hub.loggers.loggers or time.monotonic() < self._agents_back_at
+        if busy and time.monotonic() < self._stop_by:
             return Waiting()
         self._hub.loggers.kill_all()
         self._leave()

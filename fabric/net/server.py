@@ -82,10 +82,11 @@ class Server:
             self._listening[socket] = socket.get_string(zmq.LAST_ENDPOINT)
         return bound
 
-    def hang_up_on_others(self, keys: Collection[str]) -> None:
+    def hang_up_on_others(self, keys: Collection[str]) -> bool:
         """To be called at each tick, with the public keys that are still valid.
 
         ZeroMQ closes connections only by the listener, so all TCP peers have to connect again.
+        Returns True while they cannot.
         """
         for socket, endpoint in list(self._unbound.items()):
             with suppress(zmq.ZMQError):  # the port is freed in the background
@@ -97,6 +98,7 @@ class Server:
                 socket, endpoint = self._listening.popitem()
                 socket.unbind(endpoint)
                 self._unbound[socket] = endpoint
+        return bool(self._unbound)
 
     def close(self, linger_seconds: float = 0) -> None:
         for socket in (*self._sockets.values(), self.authenticator):
