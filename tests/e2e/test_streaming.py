@@ -74,7 +74,8 @@ def test_a_stopped_reader_holds_the_flood_at_the_quota_and_loses_nothing(fabric)
 
 def test_finished_steps_make_way_oldest_first(fabric):
     fabric.env["STEPWIRE_TOTAL_QUOTA"] = "8M"
-    jobs = [fabric.out("srun", "sh", "-c", "echo $SLURM_JOB_ID; seq 450000").split()[0] for _ in range(4)]
+    task = "echo $SLURM_JOB_ID; head -c 3000000 /dev/urandom"  # noise keeps its size on disk
+    jobs = [fabric.run("srun", "sh", "-c", task).stdout.split()[0].decode() for _ in range(4)]
     wait_until(lambda: fabric.run("logs", f"{jobs[1]}.0", check=False).returncode)
     assert [not fabric.run("logs", f"{job}.0", check=False).returncode for job in jobs] == [
         False,
