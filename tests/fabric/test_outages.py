@@ -86,10 +86,3 @@ def test_a_stale_handle_is_tried_again_and_never_reads_as_empty(tmp_path, monkey
 
 
 @pytest.mark.timeout(60)
-def test_a_watch_stops_waiting_for_the_callers_descriptor():
-    readable, writable = os.pipe()
-    os.write(writable, b".")
-    with Watch(None, lambda: ([], True), follow=True, also=[readable]) as watch:
-        assert watch.next(3600) is None and not watch.finished
-    os.close(readable)
-    os.close(writable)

@@ -97,7 +97,7 @@ def owner_requests(key):
         m.ReleaseJob(key.job, Exit()),
         m.AwaitJob(key.job),
         m.Steer(6, key, m.Order("terminate", 9)),
-        m.Following(key, 7, 0, memoryview(b"typed\n")),
+        m.InputChunk(key, 7, 0, memoryview(b"typed\n")),
         m.Hold(key, None),
         m.Forward(8, key.job, key.step, 0, LoggerSpec(stdout=FileRoute(pattern=b"/dev/null"))),
         m.LoggerReport(1, "failed"),
