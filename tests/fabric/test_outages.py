@@ -10,7 +10,6 @@ from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.journal.writer import JournalWriter
-from stepwire.fabric.net.watch import Watch
 from stepwire.fabric.subscriber import Gap, Subscriber
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
@@ -83,6 +82,3 @@ def test_a_stale_handle_is_tried_again_and_never_reads_as_empty(tmp_path, monkey
     failures[0] = 99
     with pytest.raises(StepwireError, match="Stale file handle"):
         LocalDisk(tmp_path).read("file", 0, 9)
-
-
-@pytest.mark.timeout(60)

@@ -104,7 +104,7 @@ class SlurmCatalog(CatalogWithFiles):
         except NotFound:
             last = self._queue.last_listing()
             if first and not (self._entry(job, last) or self._disk.names(str(job))):
-                if job not in (listing := self._queue.listing_since(now - 1)).jobs:
+                if job not in (listing := self._queue.listing_since(now)).jobs:
                     self._ask_accounting(job)
                 return self._unrecorded(job, listing)
             return self._unrecorded(job, self._queue.listing())

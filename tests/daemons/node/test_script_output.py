@@ -1,5 +1,7 @@
 """Following a script's output file, into which steps write too."""
 
+import contextlib
+import gc
 import os
 import random
 import subprocess
@@ -21,6 +23,18 @@ from stepwire.daemons.node.script_output import ScriptOutput
 from stepwire.srun.shims import install_shims, keeping_commands
 from tests.faults.rig import SmallDisk
 from tests.support import clean_environment, need
+
+
+@pytest.fixture(autouse=True)
+def _close_what_followers_leave(tmp_path):
+    """A follower keeps its descriptors until its process ends, and here hundreds share one."""
+    before = set(os.listdir("/proc/self/fd"))
+    yield
+    gc.collect()
+    for fd in set(os.listdir("/proc/self/fd")) - before:
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{fd}").startswith((str(tmp_path), "anon_inode:inotify")):
+                os.close(int(fd))
 
 
 class Job:
