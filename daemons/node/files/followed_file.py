@@ -85,7 +85,9 @@ class FollowedFile:
         """A second run of a program may replace the file with the very same bytes."""
         assert self._inherited
         size, written_ns = self._inherited
-        if status.st_size != size:
+        if status.st_size < size:  # by the time it is read, it may look as it did before
+            self._inherited, self.offset, self._seam = None, 0, b""
+        elif status.st_size > size:
             self._inherited = None
         elif not self._rewritten and status.st_mtime_ns == status.st_atime_ns:  # only touched
             self._inherited = size, status.st_mtime_ns
