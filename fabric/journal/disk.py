@@ -164,11 +164,7 @@ class LocalDisk:
         """What a compressed segment stands for. None for any other file."""
         with open(f"{self.root}/{path}", "rb", buffering=0) as file:
             blocks = self._blocks(file.fileno())
-        return (
-            None
-            if blocks is None
-            else max((each.plain_offset + each.plain_size for each in blocks), default=0)
-        )
+        return None if blocks is None else _plain_end(blocks)
 
     def compress(self, path: str, *, sync: bool) -> None:
         """Replaces a segment that will not grow any more. Where that fails or saves little, it stays."""
@@ -250,6 +246,10 @@ class LocalDisk:
         return blocks
 
 
+def _plain_end(blocks: list[compressed.Block]) -> int:
+    return blocks[-1].plain_offset + blocks[-1].plain_size if blocks else 0
+
+
 def _salvage(fd: int, size: int) -> bytes:
     """A whole file, with zeros where the disk has a bad block."""
     return b"".join(_read_or_zeros(fd, offset, _SALVAGE_BYTES) for offset in range(0, size, _SALVAGE_BYTES))
@@ -266,7 +266,7 @@ def _read_or_zeros(fd: int, offset: int, size: int) -> bytes:
 
 def _read_blocks(fd: int, blocks: list[compressed.Block], offset: int, size: int) -> bytes:
     """What is damaged reads as zeros, in which a reader finds no record."""
-    stop = min(offset + size, blocks[-1].plain_offset + blocks[-1].plain_size) if blocks else 0
+    stop = min(offset + size, _plain_end(blocks))
     data = bytearray(max(0, stop - offset))
     first = max(0, bisect_right(blocks, offset, key=lambda block: block.plain_offset) - 1)
     for block in blocks[first:]:

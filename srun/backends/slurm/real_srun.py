@@ -16,6 +16,7 @@ from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import NodeLink
+from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT
@@ -85,7 +86,7 @@ class Launched:
         job = None if in_own_job(environ) else options.jobid
         self.plan = plan
         self.quiet = options.quiet
-        self.token = int.from_bytes(os.urandom(8), "little") >> 1 | 2
+        self.token = new_token() | 2
         self.route = choose_route(options, plan.wiring.logger, environ)
         self.verbose = real_flag(options, "verbose") is not None or "SLURM_DEBUG" in environ
         self.may_have_helper = not (self.route.published or is_heterogeneous(options))

@@ -19,6 +19,7 @@ from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
+from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import ArrayMember, Job
 from stepwire.schemas.stored import StoredJob
@@ -90,7 +91,7 @@ class _Submission:
     def __init__(
         self, options: Options, script: bytes | None, environ: Mapping[str, str], cwd: bytes
     ) -> None:
-        self.token, self.time_ns = int.from_bytes(os.urandom(8), "little") >> 1 or 1, time.time_ns()
+        self.token, self.time_ns = new_token(), time.time_ns()
         self.environment = encoded(without_own_job(environ))
         self.flags: list[str] = []
         self.script = script
