@@ -89,7 +89,7 @@ def open_private(path: str, flags: int) -> int:
 
 def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
     """Readers see the old content or the new, never a part."""
-    draft = f"{path}.{os.getpid()}.new"
+    draft = f"{path}.{os.urandom(6).hex()}.new"  # threads and hosts may write at once
     fd = open_private(draft, os.O_WRONLY | os.O_TRUNC)
     try:
         write_all(fd, [data])
