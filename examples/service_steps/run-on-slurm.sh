@@ -6,4 +6,5 @@ set -euo pipefail
 job=$(stepwire sbatch --parsable "$(dirname "$0")/containers.sbatch" "${1:?name a container image}")
 trap 'scancel "$job"' EXIT
 echo "$(grep -cm15 'service is up' < <(stepwire logs -f "$job")) services of job $job are up."
+sleep 3 # a shorter silence is not taken for a hang
 stepwire why "$job"

@@ -71,6 +71,7 @@ def test_why_names_the_one_of_sixteen_containers_that_hangs(isolated):
         "$REPO/examples/service_steps/run-on-slurm.sh" no-python
     """
     shown = isolated(16, script).stdout
+    assert re.search(r'rank 0 of step \S+ on n12 has been stuck .* "n12: joining the cluster"', shown), shown
     (odd,) = [group for group in re.split(r"\n(?=[* ] \S)", shown) if group.startswith("* ")]
     assert "n12: joining the cluster" in odd and "sleeping" in odd, shown
     assert "15 tasks" in shown and "no answer" not in shown, shown
