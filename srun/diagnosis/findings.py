@@ -16,6 +16,7 @@ from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.messages import Probe, ProbeReport
+from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
@@ -27,6 +28,7 @@ from stepwire.srun.diagnosis.groups import Group, group_tasks
 from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence
 from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
+from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
 from stepwire.srun.diagnosis.verdict import Verdict
@@ -194,6 +196,8 @@ def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdi
         for job, own in sorted(by_job.items())
     ]
     first = min(chosen, key=lambda step: urgency(step.blame))
+    if first.blame.kind == "unknown" and len(jobs) == 1 and (found := _left_behind(steps)):
+        return found
     key, cause = first.state.info.key, form_of(first.blame.cause)
     alike = [
         step for step in chosen if (step.blame.kind, form_of(step.blame.cause)) == (first.blame.kind, cause)
@@ -209,6 +213,20 @@ def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdi
         names = [jobs[step.state.info.key.job].display_id for step in alike]
         where = f"job{'s' * (len(names) > 1)} {clip(job_list(names), 32)}"
     return verdict_on(first.state, first.blame, where, alone=len(by_job[key.job]) == 1), alike
+
+
+def _left_behind(steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]] | None:
+    """Compares the ranks of all running steps as those of one."""
+    running = [step for step in steps if step.state.info.key.step != BATCH and not step.state.outcome]
+    blame = find_left_behind([rank for step in running for rank in step.ranks], time.time_ns())
+    if blame is None:
+        return None
+    stuck = [step for step in running if not set(blame.guilty).isdisjoint(step.ranks)]
+    for step in stuck:
+        step.blame = replace(blame, guilty=[rank for rank in blame.guilty if rank in step.ranks])
+    key, numbers = stuck[0].state.info.key, format_ranks(step.state.info.key.step for step in stuck)
+    where = f"steps {clip(numbers, 24)}" if len(stuck) > 1 else f"step {key}" if len(running) > 1 else ""
+    return verdict_on(stuck[0].state, blame, where, alone=False), stuck
 
 
 def _worth_examining(states: list[StepState]) -> list[StepState]:

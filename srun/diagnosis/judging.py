@@ -20,8 +20,8 @@ from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, node_list
 
-_LEAST_STALL_SECONDS = 3.0
-_USUAL_PAUSES = 3
+LEAST_STALL_SECONDS = 3.0
+USUAL_PAUSES = 3
 _ENDINGS = {
     "TIMEOUT": "reached its time limit",
     "PREEMPTED": "was preempted",
@@ -117,7 +117,7 @@ def _judge_running(
             "unknown", [], "tasks wait until their output is taken", evidence=["see `stepwire status`"]
         )
     seconds = max(0, now_ns - max(progress.last_ns, state.info.started_ns)) / SECOND_NS
-    stalled = seconds >= max(_LEAST_STALL_SECONDS, _USUAL_PAUSES * progress.usual_pause_seconds())
+    stalled = seconds >= max(LEAST_STALL_SECONDS, USUAL_PAUSES * progress.usual_pause_seconds())
     # A rank may print that it is still waiting. Then only the stacks show that nothing moves.
     frozen = any(stalls.activity(rank) == "stopped" for rank in running)
     if (stalled or frozen) and (hang := stalls.find_hang(ranks, seconds)):
@@ -133,7 +133,7 @@ def _judge_running(
         )
     if straggler := stalls.find_straggler(running):
         return straggler
-    pause_ns = max(_LEAST_STALL_SECONDS, _USUAL_PAUSES * progress.usual_pause_seconds()) * SECOND_NS
+    pause_ns = max(LEAST_STALL_SECONDS, USUAL_PAUSES * progress.usual_pause_seconds()) * SECOND_NS
     writing = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns < pause_ns]
     fallen = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns >= pause_ns]
     if not stalled and 0 < len(fallen) < len(writing):
