@@ -23,7 +23,7 @@ def stream_name(state: StepState, stream: int) -> str:
 
 
 class Labels:
-    """Fills in {task}, {rank}, {node} and {time}. Forwarded files are labelled even without a format."""
+    """Fills in the fields of a label's format. Forwarded files are labelled even without one."""
 
     def __init__(self, label_format: str) -> None:
         self._format = label_format
@@ -42,6 +42,7 @@ class Labels:
             # Like Slurm, a bare {task} is as wide as the highest task number.
             padded = f"{task:{len(str(state.info.task_count - 1))}}"
             label = self._format.format(
+                step=str(state.info.key),
                 task=_Task(task, padded),
                 rank=_Rank(rank_of(stream, worker)),
                 node=printable(state.node_of(stream)),

@@ -51,7 +51,7 @@ def _attempt(context: click.Context, option: click.Parameter, text: str | None) 
     default=None,
     help="Put the task before each line. Default: node and task on a terminal, nothing in a pipe.",
 )
-@click.option("--label-format", metavar="FORMAT", help="A label made of {task}, {rank}, {node} and {time}.")
+@click.option("--label-format", metavar="FORMAT", help="Made of {step}, {task}, {rank}, {node} and {time}.")
 @click.option("-t", "--timestamps", is_flag=True, help="Show when each line was written.")
 @click.option(
     "--color", type=click.Choice(["auto", "always", "never"]), default="auto", help="Colour by node."

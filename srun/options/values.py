@@ -169,14 +169,14 @@ def parse_mpi(text: str) -> str:
 
 
 def parse_label_format(text: str) -> str:
-    """Text with the fields {task}, {rank}, {node} and {time}, which may be padded, as in {task:>3}."""
-    field = r"\{\{|\}\}|\{(task|rank|node|time)(:([^{}]?[<>^])?[0-9]{0,3}(\.[0-9]{1,3})?[ds]?)?\}"
-    way_out = "the fields are {task}, {rank}, {node} and {time}, and may be padded like {task:>3}"
+    """Text with the fields {step}, {task}, {rank}, {node} and {time}, which may be padded: {task:>3}."""
+    field = r"\{\{|\}\}|\{(step|task|rank|node|time)(:([^{}]?[<>^])?[0-9]{0,3}(\.[0-9]{1,3})?[ds]?)?\}"
+    way_out = "the fields are {step}, {task}, {rank}, {node} and {time}, and may be padded like {task:>3}"
     label = parse_name(text)
     if re.search("[{}]", re.sub(field, "", label)):
         raise UsageError(f"{quoted(text)} has an unknown field or a stray brace; {way_out}")
     try:
-        label.format(task=0, rank=0, node="", time="")
+        label.format(step="", task=0, rank=0, node="", time="")
     except ValueError as error:
         raise UsageError(f"{quoted(text)} cannot be filled in ({error}); {way_out}") from None
     return label

@@ -50,7 +50,8 @@ class Labeller:
             return self._of_log_file(state, stream)
         if is_file(stream) or not (self._automatic and has_one_author(following, state)):
             label = self._labels(state, stream, time_ns, worker)
-        if label and (following.several_steps or self._style.among_jobs):
+        as_given = self._style.label_format and not is_file(stream)
+        if label and (self._style.among_jobs or (following.several_steps and not as_given)):
             label = f"{following.step_name(state.info.key)} ".encode() + label
         if self._coloured[is_stderr(stream)]:
             label = painted(label, state.node_of(stream))
