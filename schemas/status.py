@@ -54,4 +54,6 @@ class TaskProbe(Struct, frozen=True, kw_only=True):
     workers: "list[TaskProbe]" = []
     """If the task is a launcher such as torchrun: the same for each of its workers."""
     rank: int | None = None
+    woke: bool = False
+    """Between the samples, its main thread was now at rest and now not: it is not stuck in one call."""
     """Of a worker."""
