@@ -20,8 +20,9 @@ _INGEST: Codec[Batch | Poll] = Codec(Batch | Poll)
 _BATCH: Codec[Batch] = Codec(Batch)
 _UNWRITTEN_FRAMES = 4096
 _LEAST_INTERVAL_SECONDS = 0.006
-_SECONDS_PER_BUSY_SOURCE = 78e-6
+_SECONDS_PER_BUSY_SOURCE = 200e-6
 _CROWD_SOURCES = 256
+_CROWD_BEAT_NS = 50_000_000  # each heartbeat has every viewer read the journal
 _ATTENTIVE_TICKS = 7  # viewers time an unfinished line by heartbeats
 _TICKS_PER_QUIET_BEAT = 4
 
@@ -106,6 +107,7 @@ class Collector:
         self.backlogged = False
         """Set while messages queue up. One heartbeat then stands for many records; see `announce`."""
         self._unannounced: set[LiveStep] = set()
+        self._announced_ns = 0
         self._disk = disk
         self._outlet = outlet
         self._segment_bytes = min(segment_bytes, quota_bytes // 8)
@@ -231,6 +233,7 @@ class Collector:
 
     def close(self, step: LiveStep) -> None:
         step.writer.close()
+        self._unannounced.discard(step)
         self._sources -= len(step.inflows)
         del self.steps[step.key]
 
@@ -250,6 +253,9 @@ class Collector:
     def announce(self, time_ns: int) -> None:
         """Tells viewers of the records that were taken while `backlogged`."""
         self.backlogged = False
+        if self.crowded and 0 <= time_ns - self._announced_ns < _CROWD_BEAT_NS:
+            return
+        self._announced_ns = time_ns
         while self._unannounced:
             self.beat(self._unannounced.pop(), time_ns)
 

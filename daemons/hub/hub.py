@@ -1,29 +1,27 @@
 """A collector on its sockets, with everything that serves its steps, and the loop that drives them."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
-
-import zmq
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.settings import listen_addresses, local_contact
 from stepwire.daemons.hub.claims import FileBroker
-from stepwire.daemons.hub.dispatch import VIEWERS, Call, Dispatcher
+from stepwire.daemons.hub.dispatch import Dispatcher
+from stepwire.daemons.hub.file_server import FileServer
 from stepwire.daemons.hub.loggers import LoggerPool
 from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.hub.supervision import Supervisor
 from stepwire.daemons.hub.watchdog import Watchdog
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.server import Server
 from stepwire.schemas import wire
 from stepwire.schemas.contact import Contact, Identity, KeyPair
-from stepwire.schemas.errors import Malformed, StepwireError, VersionError
+from stepwire.schemas.errors import Malformed, VersionError
 from stepwire.schemas.frames import Heartbeat
 from stepwire.schemas.ids import step_of_topic
-from stepwire.schemas.messages import FileData, FolderList, ListFolder, ReadFile
 from stepwire.schemas.stored import Settings
 
 TICK_SECONDS = 0.5
@@ -31,9 +29,6 @@ _MESSAGES_PER_TURN = 256
 _PUBLISHED_PER_TURN = 4
 _TURN_SECONDS = 0.004
 _TOPICS = 65_536
-_STEP_FOLDER = r"[0-9]{1,19}/(?:batch|[0-9]{1,10})@[0-9]{1,10}"
-_LISTABLE = re.compile(rf"|[0-9]{{1,19}}|{_STEP_FOLDER}")
-_READABLE = re.compile(rf"[0-9]{{1,19}}/job|{_STEP_FOLDER}/[0-9a-f]{{16}}\.seg")
 
 
 class Hub:
@@ -48,7 +43,8 @@ class Hub:
         self.on_tick: list[Callable[[float, float], None]] = []
         """Called with the seconds lived through since the last tick, and the monotonic time."""
         self.readers: dict[int, Callable[[], None]] = {
-            self.step_table.syncer.fd: self.step_table.syncer.collect
+            **self.step_table.syncer.readers,
+            **FileServer(LocalDisk(home.jobs), self.server, self.dispatcher).readers,
         }
         self._supervisor = Supervisor(
             self.step_table, settings.node_silence_seconds, settings.node_patience_seconds
@@ -57,8 +53,6 @@ class Hub:
         self.watchdog = Watchdog(self.step_table, self._probes)
         InputRelay(self.step_table, self.server, self.dispatcher)
         FileBroker(self.step_table, self.dispatcher, self.loggers.writes_file)
-        self.dispatcher.on(ListFolder, self._list_folder, VIEWERS)
-        self.dispatcher.on(ReadFile, self._read_file, VIEWERS)
         self._ticked = time.monotonic()
 
     def listen(
@@ -79,7 +73,6 @@ class Hub:
     def close(self) -> None:
         """Gives the last replies a moment to leave."""
         self.server.close(linger_seconds=0.2)
-        zmq.Context.instance().term()
 
     def turn(self) -> None:
         """Waits for work, at most until the next tick, and does a bounded share of each kind."""
@@ -172,13 +165,3 @@ class Hub:
             self._say_ended(topic)
         for callback in self.on_tick:
             callback(seconds, now)
-
-    def _list_folder(self, call: Call, request: ListFolder) -> FolderList:
-        if not _LISTABLE.fullmatch(request.path):
-            raise StepwireError("only jobs and journals can be listed")
-        return FolderList([name for name in self.step_table.disk.names(request.path) if name.isascii()])
-
-    def _read_file(self, call: Call, request: ReadFile) -> FileData:
-        if not _READABLE.fullmatch(request.path):
-            raise StepwireError("only job records and journals can be read")
-        return FileData(self.step_table.disk.read(request.path, request.offset, request.size))

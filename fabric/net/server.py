@@ -35,6 +35,7 @@ class Server:
     def __init__(self) -> None:
         self.dropped = 0
         """Messages that were malformed, oversized, of another version, or not allowed."""
+        self._context: zmq.Context[Socket] = zmq.Context(io_threads=2)
         self.control = self._socket(zmq.ROUTER, limits.REQUEST_BYTES)
         self.control.set(zmq.RCVHWM, _QUEUED_REQUESTS)
         self.ingest = self._socket(zmq.PULL, limits.BATCH_BYTES)
@@ -65,7 +66,7 @@ class Server:
     ) -> list[int]:
         """Binds control, ingest and feed to the first free ports of the range, or else to any."""
         self._identify = identify
-        self.authenticator = sockets.new_socket(zmq.REP)
+        self.authenticator = sockets.new_socket(zmq.REP, self._context)
         self.authenticator.bind("inproc://zeromq.zap.01")  # first, or CURVE would admit everyone
         self.watched.append((self.authenticator, POLLIN))
         candidates = iter(ports if ports is not None else (0, 0, 0))
@@ -104,6 +105,7 @@ class Server:
         for socket in (*self._sockets.values(), self.authenticator):
             if socket is not None:
                 socket.close(int(linger_seconds * 1000))
+        self._context.term()
 
     def authenticate(self) -> None:
         while self.authenticator is not None and sockets.readable(self.authenticator):
@@ -162,7 +164,9 @@ class Server:
         self.feed.send(topic + payload, NOBLOCK)
 
     def _socket(self, kind: int, max_message_bytes: int) -> Socket:
-        socket = sockets.new_socket(kind)
+        socket = sockets.new_socket(kind, self._context)
+        # The nodes' output is decrypted on a thread of its own, however much viewers have the other encrypt.
+        socket.set(zmq.AFFINITY, 1 if kind == zmq.PULL else 2)
         # Up to here we drop and count. Beyond, ZeroMQ hangs up before it takes any memory.
         socket.set(zmq.MAXMSGSIZE, 2 * max_message_bytes)
         socket.set(zmq.BACKLOG, _BACKLOG)

@@ -1,7 +1,7 @@
 """Connecting sockets, with the options that every one of them needs."""
 
 import math
-import secrets
+import os
 from typing import Any
 
 import zmq
@@ -22,8 +22,8 @@ _KERNEL_BUFFER_BYTES = 1 << 20
 _DOWN_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
-def new_socket(kind: int) -> Socket:
-    socket: Socket = zmq.Context.instance().socket(kind)
+def new_socket(kind: int, context: "zmq.Context[Socket] | None" = None) -> Socket:
+    socket: Socket = (context or zmq.Context.instance()).socket(kind)
     socket.set(zmq.LINGER, 0)
     socket.set(zmq.SNDBUF, _KERNEL_BUFFER_BYTES)
     return socket
@@ -106,4 +106,4 @@ def wait(watched: list[tuple[Any, int]], seconds: float) -> dict[Any, int]:
 
 def new_token() -> int:
     """A random number that no other request will have."""
-    return secrets.randbits(63) or 1
+    return int.from_bytes(os.urandom(8), "little") >> 1 or 1

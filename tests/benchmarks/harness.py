@@ -54,6 +54,11 @@ def cpu_seconds(pids):
     return total / 1e9
 
 
+def thread_cpu_seconds(pid):
+    """Of the main thread alone."""
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def named(made, name):
     found = []
     for process in made.processes():

@@ -9,31 +9,22 @@ import time
 
 import pytest
 
-from tests.support import Fabric, need, wait_until
+from tests.hosts import CONTROLLER, Hosts
+from tests.support import need, wait_until
 
 HOSTS = {"gpu01": "10.77.0.11", "gpu02": "10.77.0.12"}
-CONTROLLER = "10.77.0.1"
 
 
-class Network(Fabric):
-    """Commands run in the controller's namespace."""
-
+class Network(Hosts):
     def __init__(self, folder):
-        super().__init__(folder, STEPWIRE_SSH=f"ssh -F {folder}/ssh_config")
+        super().__init__(folder, HOSTS, STEPWIRE_SSH=f"ssh -F {folder}/ssh_config")
         self.folder = folder
-        self.holders = {name: self._new_namespace() for name in ("controller", *HOSTS)}
         self.daemons = []
-        self._ip(
-            "controller", "link add br0 type bridge", f"addr add {CONTROLLER}/24 dev br0", "link set br0 up"
-        )
         for key in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
         os.makedirs("/run/sshd", exist_ok=True)
         config = ""
         for host, address in HOSTS.items():
-            pair = f"link add {host} type veth peer name eth0 netns {self.holders[host].pid}"
-            self._ip("controller", pair, f"link set {host} master br0 up")
-            self._ip(host, f"addr add {address}/24 dev eth0", "link set eth0 up")
             self._start_sshd(host)
             config += f"Host {host}\n HostName {address}\n"
         config += f"Host closed\n HostName {CONTROLLER}\n"
@@ -41,28 +32,7 @@ class Network(Fabric):
         config += " StrictHostKeyChecking no\n UserKnownHostsFile /dev/null\n"
         (folder / "ssh_config").write_text(config)
 
-    def enter(self, name):
-        return ["nsenter", "-t", str(self.holders[name].pid), "-n", "-u"]
-
-    def start(self, *args, program="stepwire", host="controller", **options):
-        return super().start(*self.enter(host)[1:], program, *args, program="nsenter", **options)
-
-    def _new_namespace(self):
-        holder = subprocess.Popen(
-            ["unshare", "-n", "-u", "sh", "-c", "ip link set lo up; echo; exec cat"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        holder.stdout.readline()
-        return holder
-
-    def _ip(self, name, *commands):
-        subprocess.run(
-            [*self.enter(name), "ip", "-batch", "-"], input="\n".join(commands).encode(), check=True
-        )
-
     def _start_sshd(self, host):
-        subprocess.run([*self.enter(host), "hostname", host], check=True)
         options = {
             "AuthorizedKeysFile": f"{self.folder}/user_key.pub",
             "StrictModes": "no",
@@ -81,7 +51,7 @@ class Network(Fabric):
         try:
             super().close()
         finally:
-            for process in (*self.daemons, *self.holders.values()):
+            for process in self.daemons:
                 process.kill()
                 process.communicate()
 
