@@ -33,7 +33,9 @@ class NodeLink(Struct, frozen=True, omit_defaults=True):
     mirrored: bool = False
     """Slurm writes the tasks' output, so the publisher passes all of it on to Slurm as well."""
     holds_tasks: bool = False
-    """Slurm's input hangs once a task has left, so the parents of those that succeed stay for the others."""
+    """The tasks may get more input than Slurm buffers: see unread_input.py."""
+    kills_on_bad_exit: bool = False
+    wait_seconds: int = 0
 
 
 def to_text(value: object) -> str:

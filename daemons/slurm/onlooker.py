@@ -1,7 +1,8 @@
 """The task of a helper step: it stands in for the publisher of a node whose tasks run without one.
 
-It finds them by their environment, answers probes, and forwards files as the tasks see them. It holds
-nothing that they need, so its failure cannot touch them. Their output takes Slurm's own path.
+It finds them by their environment, answers probes, passes on what `sattach` types, and forwards files as
+the tasks see them. It holds nothing that they need, so its failure cannot touch them. Their output takes
+Slurm's own path.
 """
 
 import os
@@ -14,8 +15,10 @@ from stepwire.daemons.node.files.forwarder import Forwarder
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.publisher import contact_from
+from stepwire.daemons.slurm.typed_input import TypedInput
 from stepwire.schemas.frames import HELPER_NOTICE, Notice
 from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import InputChunk
 from stepwire.schemas.wire import Codec
 
 _LOOK_SECONDS = 0.2
@@ -62,6 +65,8 @@ class Onlooker:
         self._readers: list[FileReader] = []
         self._source = Source(contact_from(link, node), key, index, node, [], self._readers)
         self._source.readers[0] = self._hear_srun
+        self._source.on_input = self._type
+        self._typed: TypedInput | None = None
         if index == 0:
             number = os.environ["SLURM_STEP_ID"]
             text = f"step {key.job}.{number} is Stepwire's: it looks at the files and processes of step {key}"
@@ -94,6 +99,16 @@ class Onlooker:
         """Any word says that the step is over. Without one, srun was killed and the tasks run on."""
         del self._source.readers[0]
         self._over = bool(os.read(0, 64))
+
+    def _type(self, input_chunk: InputChunk) -> None:
+        """The sender asks again for as long as no task is found."""
+        source = self._source
+        if self._typed is None and source.pids:
+            self._typed = TypedInput(self._key, source.publisher.source, list(source.pids))
+            for task, pid in source.pids.items():
+                self._typed.add(task, f"/proc/{pid}/fd/0")
+        for receipt in self._typed.feed(input_chunk) if self._typed else ():
+            source.uplink.send(receipt)
 
     def _look(self, now: float) -> None:
         source = self._source

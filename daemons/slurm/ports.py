@@ -9,6 +9,9 @@ from stepwire.fabric.journal.disk import read_file
 SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _RANGE = re.compile(rb"(?im)^[ \t]*SrunPortRange[ \t]*=[ \t]*\"?([0-9]{1,5}-[0-9]{1,5})")
 _TRACKING = re.compile(rb"(?im)^[ \t]*ProctrackType[ \t]*=[ \t]*\"?(?:proctrack/)?(\w+)")
+_CONTROLLER = re.compile(rb"(?im)^[ \t]*(SlurmctldHost|ControlMachine)[ \t]*=")
+_KILL = re.compile(rb"(?im)^[^#\n]*\bKillOnBadExit[ \t]*=[ \t]*\"?([0-9]{1,5})")
+_WAIT = re.compile(rb"(?im)^[^#\n]*\bWaitTime[ \t]*=[ \t]*\"?([0-9]{1,5})")
 _INCLUDE = re.compile(rb"(?im)^[ \t]*include[ \t]+([^\s#]+)")
 _DEEPEST_INCLUDE = 4
 
@@ -21,6 +24,15 @@ def srun_port_range() -> tuple[int, int] | None:
 
 def tracks_by_process_group() -> bool:
     return _setting(_TRACKING) == b"pgid"
+
+
+def may_kill_on_bad_exit() -> bool:
+    """Also where the file cannot be read."""
+    return bool(int(_setting(_KILL) or 0)) or not _setting(_CONTROLLER)
+
+
+def wait_time_seconds() -> int:
+    return int(_setting(_WAIT) or 0)
 
 
 def _setting(line: re.Pattern[bytes]) -> bytes:

@@ -6,6 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -25,6 +26,9 @@ from stepwire.schemas.frames import Exit, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
 from stepwire.schemas.messages import InputChunk, JoinStep
 from stepwire.schemas.wire import Codec
+
+if TYPE_CHECKING:
+    from stepwire.daemons.slurm.unread_input import UnreadInput
 
 _CHECK_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 0.3
@@ -116,9 +120,13 @@ class NodePublisher:
         self._tasks: dict[int, _ServedTask] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
-        self._held: set[int] = set()
-        """Tasks that have succeeded, and whose parent stays to discard their input."""
-        self._holds_tasks = link.holds_tasks and join.task_count > 1
+        self._last_exit: TaskExited | None = None
+        self._has_peers = join.source_count > 1
+        self._unread: UnreadInput | None = None
+        if link.holds_tasks and join.task_count > 1:
+            from stepwire.daemons.slurm import unread_input
+
+            self._unread = unread_input.UnreadInput(source.readers)
         self._typed = TypedInput(join.step, join.source, join.tasks)
         self._stepd = stepd
         self._killer = KillTimer(self._task_processes)
@@ -143,26 +151,30 @@ class NodePublisher:
                 self._diversion.pump()
             else:
                 publisher.diverted.clear()
-        if self._held:
-            self._hold_node()
-        for number in self._held | self._ended.keys():
+        if self._unread and self._has_peers and self._last_exit and self._last_exit.task in self._ended:
+            self._hold_node(self._unread, self._last_exit)
+        for number in self._ended:
             self._tasks[number].tell(EXIT_LAST)
 
-    def _hold_node(self) -> None:
-        """Until the collector lets go, or falls silent. Slurm hears of failures at once, for -K."""
+    def _hold_node(self, unread: "UnreadInput", last: TaskExited) -> None:
+        """By its last task's parent, at most until the input or all tasks have ended."""
         source = self._source
-        while self._ended:
-            self._tasks[self._ended.popitem()[0]].tell(EXIT)
-        while not (source.abandoned or self._publisher.diverting):
-            if source.silent_seconds() > PATIENCE_SECONDS:
+        for number in self._ended.keys() - {last.task}:
+            del self._ended[number]
+            self._tasks[number].tell(EXIT)
+        stay = unread.stay_after(last.exit.failed, self._link)
+        began = heard_at = reassure_at = time.monotonic()
+        while not (source.abandoned or unread.ended):
+            now = time.monotonic()
+            if not self._publisher.diverting and source.silent_seconds() <= PATIENCE_SECONDS:
+                heard_at = now
+            if stay.is_over(now - began, now - heard_at, flowing=unread.flowing):
                 return
-            self._reassure_held()
-            source.turn(time.monotonic() + _CHECK_SECONDS)
-
-    def _reassure_held(self) -> None:
-        for number in self._held:
-            with suppress(OSError):
-                self._tasks[number].link.send(STAY, socket.MSG_DONTWAIT)
+            if now >= reassure_at:
+                reassure_at = now + _CHECK_SECONDS
+                with suppress(OSError):
+                    self._tasks[last.task].link.send(STAY, socket.MSG_DONTWAIT)
+            source.turn(reassure_at)
 
     def _accept(self) -> None:
         link = self._listener.accept()[0]
@@ -173,11 +185,15 @@ class NodePublisher:
         try:
             hello, fds, _, _ = socket.recv_fds(link, 64, 5)
             number, parent = map(int, hello.split())
-            link.send(b"%b %d" % (STAY if self._holds_tasks else RUN, os.getpid()))
+            link.send(b"%b %d" % (RUN, os.getpid()))
         except (OSError, ValueError):  # its parent has been killed, or has waited in vain
             return
         self._tasks[number] = _ServedTask(link, fds[2:4])
-        self._typed.add(number, fds[4])
+        self._typed.add(number, f"/proc/self/fd/{fds[4]}")
+        if self._unread:
+            self._unread.add(number, fds[4])
+        else:
+            os.close(fds[4])
         if self._diversion is None and not self._link.mirrored:
             self._diversion = _Diversion(self._source, self._publisher, self._identity, fds[2])
         for channel in (STDOUT, STDERR):
@@ -201,10 +217,10 @@ class NodePublisher:
             event = TaskExited(number, Exit(*map(int, link.recv(64).split(b" "))), time.time_ns())
         self._typed.close(number)
         self._source.pipes.task_exited(number, event)
-        if self._holds_tasks and event and not event.exit.failed:
-            self._held.add(number)
-        else:
-            self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+        if self._unread:
+            self._unread.discard(number)
+        self._last_exit = event
+        self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
         self._finish_if_last()
 
     def _finish_if_last(self) -> None:
@@ -226,7 +242,6 @@ class NodePublisher:
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
-        self._reassure_held()
         if self._expected and not self._source.pids:
             # Slurm forks all of a node's tasks before any starts, so those that are gone will not come.
             children = processes.process_tree().get(self._stepd, ())

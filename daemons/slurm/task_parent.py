@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 # What the publisher says. A channel's number means that nobody reads that any more.
-# STAY in place of RUN, and now and then later: after a success, discard the input until told to exit.
+# STAY comes now and then while it keeps the task's end from Slurm for long.
 RUN, STAY, EXIT, EXIT_LAST = b"run", b"stay", b"exit", b"exit last"
 _START_SECONDS = 20.0
 """A publisher that loads from a stalled file server must not hold the task up for longer."""
@@ -136,20 +136,17 @@ class _Parent:
         self._ours = {0: stdout[0], 1: stderr[0]}
         self._theirs = stdout[1], stderr[1]
         self._pid = self._publisher = 0
-        self._drains_input = False
         self._returncode: int | None = None
 
     def join(self) -> None:
         """Raises OSError unless the publisher has taken the pipes."""
         assert self._link
-        stdin = os.open("/proc/self/fd/0", os.O_PATH)
-        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2, stdin))
+        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2, 0))
         hello = b"%d %d" % (int(os.environ["SLURM_PROCID"]), os.getpid())
         self._link.settimeout(_START_SECONDS)
         self._link.sendmsg([hello], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
         word, _, pid = self._link.recv(64).partition(b" ")
-        self._drains_input = word == STAY
-        if word not in (RUN, STAY):
+        if word != RUN:
             raise ConnectionError
         self._link.settimeout(None)
         self._publisher = int(pid)
@@ -166,9 +163,8 @@ class _Parent:
             _become_task(argv, environment)
         for fd in self._theirs:
             os.close(fd)
-        if not self._drains_input:
-            os.close(0)
-            os.open(os.devnull, os.O_RDONLY)
+        os.close(0)
+        os.open(os.devnull, os.O_RDONLY)
         woken, wake = os.pipe2(os.O_NONBLOCK)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in CATCHABLE - {_signal.SIGPIPE}:
@@ -239,19 +235,6 @@ class _Parent:
                 return
         os.close(self._ours.pop(channel))
 
-    def _drain_input(self, link: _socket.socket) -> None:
-        """Until the publisher speaks."""
-        waiter = select.poll()
-        for fd in (0, link.fileno()):
-            waiter.register(fd, select.POLLIN)
-        while self._drains_input and link.fileno() not in (ready := dict(waiter.poll(_END_SECONDS * 1000))):
-            if not ready:
-                raise TimeoutError
-            try:
-                self._drains_input = bool(os.read(0, 65536))
-            except OSError:
-                self._drains_input = False
-
     def _await_publisher(self, news: bytes) -> None:
         word = b""
         try:
@@ -262,8 +245,6 @@ class _Parent:
                 except ConnectionError:
                     pass
             while self._link and word not in (EXIT, EXIT_LAST):
-                if self._drains_input:
-                    self._drain_input(self._link)
                 word = self._hear()
         except TimeoutError:
             return

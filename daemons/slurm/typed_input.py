@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -18,13 +19,13 @@ class TypedInput:
         self._open = set(tasks)
         self._pipes: dict[int, int] = {}
 
-    def add(self, task: int, handle: int) -> None:
-        """`handle` is an O_PATH descriptor of the task's input, which counts as no reader or writer."""
-        if stat.S_ISFIFO(os.fstat(handle).st_mode):
-            self._pipes[task] = handle
-        else:
-            os.close(handle)
-            self.close(task)
+    def add(self, task: int, path: str) -> None:
+        """`path` leads through /proc to the task's input. Our handle counts as no reader or writer."""
+        with suppress(OSError):
+            if stat.S_ISFIFO(os.stat(path).st_mode):
+                self._pipes[task] = os.open(path, os.O_PATH)
+                return
+        self.close(task)
 
     def close(self, task: int) -> None:
         if task in self._open:

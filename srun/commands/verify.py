@@ -13,6 +13,7 @@ from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable, size_text
+from stepwire.srun.backends.slurm.unseen import why_unseen
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.arrays import indexes_text
@@ -138,13 +139,17 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
         for names in missing:
             click.echo(f"step {job.display_id}.{names}: NOT WHOLE: {_NO_JOURNAL}")
             results.add(INCOMPLETE)
+        unseen = why_unseen(found.catalog, job.id, wanted) if found.step is None else ""
+        if unseen:
+            click.echo(f"job {job.display_id}: NOT WHOLE: a step is in no journal: {printable(unseen)}")
+            results.add(INCOMPLETE)
         for key in keys:
             name = f"{job.display_id}.{key.step_name}"
             results.add(_verify_step(found, key, name, runs and key.attempt >= job.attempt))
         if runs and found.step is None and wanted >= job.attempt - (attempt is None):
             click.echo(f"job {job.display_id} is still {job.state.lower()}")
             results.add(RUNNING)
-        elif missing:
+        elif missing or unseen:
             continue
         elif not keys and job.started_ns and job.kind != "salloc":
             click.echo(f"job {job.display_id}: NOT WHOLE: it was started, but no journal of it is kept")

@@ -60,6 +60,14 @@ def is_heterogeneous(options: Options) -> bool:
     return b":" in options.argv or real_flag(options, "het-group") is not None
 
 
+def redirects_a_later_part(options: Options) -> bool:
+    """Of a heterogeneous job. The words of the parts' programs do not count."""
+    words = [os.fsdecode(word) for word in options.argv]
+    parts = (words[index + 1 :] for index, word in enumerate(words) if word == ":")
+    flags = (flag for part in parts for flag, _ in scanner_of("srun").scan(part, tolerant=True)[0])
+    return any(flag and flag.names[0] in ("output", "error") for flag in flags)
+
+
 def _is_spur(environ: Mapping[str, str]) -> bool:
     return "SPUR_JOB_ID" in environ or os.path.basename(os.path.realpath(require_real("srun"))) == "spur"
 

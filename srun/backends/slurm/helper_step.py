@@ -1,6 +1,6 @@
 """A second step that looks at tasks which have no publisher, from outside their containers.
 
-It takes a step number from the job, so it is started only to forward files or to answer `why`.
+It takes a step number from the job, so it is started only to forward files, or for `why` or `sattach`.
 """
 
 import subprocess

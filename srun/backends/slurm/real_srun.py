@@ -67,9 +67,9 @@ def _job_facts(options: Options, environ: Mapping[str, str], job: int | None, na
 
 
 def _may_get_much_input(options: Options) -> bool:
-    """More than Slurm buffers, for all tasks. With --wait, Slurm must hear of each end at once."""
+    """More than Slurm buffers, for all tasks."""
     name = options.input or b"all"
-    if options.wait_seconds or name == b"none" or name.isdigit() or b"%" in name:
+    if name == b"none" or name.isdigit() or b"%" in name:
         return False
     try:
         status = os.fstat(0) if name == b"all" else os.stat(name)
@@ -127,6 +127,8 @@ class Launched:
             listens_everywhere=listening.everywhere,
             mirrored=self.route.mirrored,
             holds_tasks=self.route.published and not self.route.held and _may_get_much_input(options),
+            kills_on_bad_exit=options.kill_on_bad_exit,
+            wait_seconds=options.wait_seconds,
         )
         self._argv, self._environment = real_srun(options, self.route, link, environ)
         self._process: Owner | None = None
@@ -159,8 +161,13 @@ class Launched:
         self.record(detached=not self.plan.wiring.owned)
 
     def idle_input(self) -> int:
-        """Slurm 22.05 hangs if srun's own input ends while tasks read from files of their own."""
-        return os.pipe()[0] if b"%" in (self._options.input or b"") else 0
+        """Slurm 22.05's slurmstepd crashes if srun's input ends while tasks read from files of their own.
+
+        This pipe's reader is its writer too, so it does not end even if we are killed.
+        """
+        if b"%" not in (self._options.input or b""):
+            return 0
+        return os.open(f"/proc/self/fd/{os.pipe()[0]}", os.O_RDWR)
 
     def record(self, *, detached: bool) -> None:
         assert self._process

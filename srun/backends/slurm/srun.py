@@ -21,6 +21,7 @@ from stepwire.srun.backends.slurm.command import (
     Unseen,
     plain_srun_arguments,
     real_flag,
+    redirects_a_later_part,
     restore_rays_forwarding,
 )
 from stepwire.srun.backends.slurm.real_srun import Launched, plan_output
@@ -43,15 +44,19 @@ def _only_asks_slurm(options: Options) -> bool:
 
 def _left_to_slurm(options: Options) -> str | None:
     if options.pty:
-        return "--pty"
-    later_parts = options.argv[options.argv.index(b":") :] if b":" in options.argv else ()
-    redirects = any(word.startswith((b"-o", b"-e", b"--output", b"--error")) for word in later_parts)
-    return "-o or -e in a later part of a heterogeneous job" if redirects else None
+        return "--pty gives its task a terminal of Slurm's"
+    return "a later part of it has -o or -e" if redirects_a_later_part(options) else None
 
 
-def _become_plain_srun(options: Options) -> NoReturn:
+def _become_plain_srun(options: Options, unseen_because: str = "") -> NoReturn:
     if options.detach:
         raise UsageError("this step cannot be on the fabric, which --detach needs: use sbatch")
+    if unseen_because and not options.quiet:
+        say("stepwire", f"this step will be in no journal: {unseen_because}")
+    if unseen_because and options.jobid:
+        from stepwire.srun.backends.slurm.unseen import note_unseen
+
+        note_unseen(options.jobid, unseen_because)
     os.environb.update(options.set_env)
     restore_rays_forwarding(os.environb)
     exec_real("srun", plain_srun_arguments(options))
@@ -156,9 +161,7 @@ def _leave_to_slurm_if_needed(options: Options) -> None:
     if _only_asks_slurm(options):
         _become_plain_srun(options)
     if reason := _left_to_slurm(options):
-        if not options.quiet:
-            say("srun", f"with {reason}, output takes Slurm's own path")
-        _become_plain_srun(options)
+        _become_plain_srun(options, reason)
 
 
 def run_detached(options: Options) -> StepKey:
@@ -175,6 +178,5 @@ def run_attached(options: Options, summarize: Summarize) -> int:
     try:
         launched = Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd)
     except Unseen as error:
-        say("stepwire", f"warning: output takes Slurm's own path: {printable(str(error))}")
-        _become_plain_srun(options)
+        _become_plain_srun(options, printable(str(error)))
     return _attend(launched, options, summarize)

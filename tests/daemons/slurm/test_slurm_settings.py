@@ -1,6 +1,10 @@
+from math import inf
+
 import pytest
 
+from stepwire.daemons.slurm.link import NodeLink
 from stepwire.daemons.slurm.ports import srun_port_range, tracks_by_process_group
+from stepwire.daemons.slurm.unread_input import Stay, UnreadInput
 
 
 @pytest.mark.parametrize(
@@ -15,3 +19,24 @@ def test_settings_in_an_included_file(tmp_path, monkeypatch, text, ports, by_gro
     (tmp_path / "site.conf").write_text(text)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     assert (srun_port_range(), tracks_by_process_group()) == (ports, by_group)
+
+
+@pytest.mark.parametrize(
+    ("text", "after_success", "after_failure"),
+    [
+        ("SlurmctldHost=head\n#KillOnBadExit=1\nWaitTime=0\n", Stay(inf, inf), Stay(3, inf)),
+        ("SlurmctldHost=head\nKillWait=30 KillOnBadExit=1\n", Stay(inf, inf), Stay(0, 0)),
+        ("SlurmctldHost=head\nWaitTime=8\n", Stay(2, 8), Stay(2, 8)),
+        ("", Stay(inf, inf), Stay(0, 0)),
+    ],
+)
+def test_an_end_on_which_the_site_acts_is_not_kept_for_input(
+    tmp_path, monkeypatch, text, after_success, after_failure
+):
+    (tmp_path / "slurm.conf").write_text(text)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    link = NodeLink(launch=1, contact=None, home=b"")
+    assert [UnreadInput.stay_after(failed, link) for failed in (False, True)] == [
+        after_success,
+        after_failure,
+    ]

@@ -1,0 +1,39 @@
+"""Steps that run on the real srun alone. Their job's record says so, or a last one would not be missed."""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.store.catalog import Catalog
+from stepwire.fabric.journal.disk import replace_file
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.wire import FileFormat
+
+_REASON: FileFormat[str] = FileFormat("unseen", 1, str)
+_READ_BYTES = 65536
+
+
+def note_unseen(job: int, reason: str) -> None:
+    """In a process that is nobody's child, since the state folder may hang."""
+    with suppress(OSError):
+        write = partial(_write, job, reason)
+        os.waitpid(processes.fork("srun", lambda: processes.fork("srun", write) and 0), 0)
+
+
+def _write(job: int, reason: str) -> None:
+    processes.let_go_of_caller()
+    folder = f"{slurm_root()}/jobs/{job}"
+    if os.path.isdir(folder):  # in a job without a record, a later step's number shows the gap
+        attempt = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        replace_file(f"{folder}/unseen.{attempt}", _REASON.dumps(reason))
+
+
+def why_unseen(catalog: Catalog, job: int, attempt: int) -> str:
+    """Of the attempt's latest such step. Empty if it had none."""
+    path = f"{job}/unseen.{attempt}"
+    with suppress(StepwireError):
+        if data := catalog.files.read(path, 0, _READ_BYTES):
+            return _REASON.loads(data, path)
+    return ""
