@@ -17,6 +17,7 @@ _CODE = re.compile(rb"Exited with exit code ([0-9]{1,3})")
 CANCELLATION = re.compile(rb"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT [^\n]* \*\*\*")
 _ABORTED = re.compile(rb"^srun: (?:Job step aborted|forcing job termination|sending Ctrl-C)", re.MULTILINE)
 _GAVE_UP = re.compile(rb"^srun: error: (?:Timed out waiting|Node failure|Application launch)", re.MULTILINE)
+LINK_RESET = re.compile(rb"srun: error: (?:_server_read|_server_write|step_launch_notify_io_failure)")
 OUT_OF_MEMORY = b"Out Of Memory"
 
 
@@ -34,6 +35,8 @@ class Endings:
         self.aborted = False
         self.forced = False
         """The real srun was told to end the step."""
+        self.foregone = False
+        """All tasks had ended before Slurm aborted the step, so what it says of that does not count."""
         self._interrupted = False
         self._gave_up = self._waited = False
 
@@ -45,6 +48,8 @@ class Endings:
 
     def read(self, text: bytes, task_offset: int = 0) -> dict[int, Exit]:
         """Returns the failures that these lines report."""
+        if self.foregone:
+            return {}
         cancellation = CANCELLATION.search(text)
         if cancellation and b"DUE TO TIME LIMIT" in cancellation[0]:
             self.verdict = "TIMEOUT", "time limit"
@@ -68,8 +73,14 @@ class Endings:
         self.exits |= failures
         return failures
 
+    def forego(self, exits: dict[int, Exit]) -> None:
+        self.foregone = True
+        self.exits = {task: exit for task, exit in exits.items() if exit.failed}
+
     def of_srun(self, exit: Exit) -> Exit:
         """After a double Ctrl-C, SIGKILL follows so closely that it meets the tasks' parents instead."""
+        if self.foregone:
+            return Exit(code=max((each.shell_code for each in self.exits.values()), default=0))
         killed = exit == Exit(code=128 + signal.SIGKILL)
         return Exit(code=128 + signal.SIGINT) if killed and self._interrupted else exit
 

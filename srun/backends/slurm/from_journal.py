@@ -12,6 +12,7 @@ from stepwire.fabric.net import sockets
 from stepwire.fabric.subscriber import Delivery, Subscriber
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.frames import Exit
 from stepwire.schemas.steps import StepState
 from stepwire.srun.backends.slurm.attended_step import AttendedStep
 from stepwire.srun.backends.slurm.real_srun import Launched
@@ -39,6 +40,15 @@ class FromJournal:
     @property
     def finished(self) -> bool:
         return self._subscriber is None or self._subscriber.finished
+
+    def all_exits(self) -> dict[int, Exit]:
+        """Empty unless every task has ended."""
+        self.catch_up(lambda delivery: False)
+        if self._subscriber is None:
+            return {}
+        state = self._subscriber.state
+        exits = {task: known.exit for task, known in state.tasks.items() if known.exit}
+        return exits if len(exits) == state.info.task_count else {}
 
     def suspect_loss(self) -> None:
         if self._subscriber:

@@ -14,7 +14,7 @@ from stepwire.schemas.messages import JoinStep
 from stepwire.schemas.steps import StepInfo
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.attended_step import AttendedStep
-from stepwire.srun.backends.slurm.endings import CANCELLATION, OUT_OF_MEMORY
+from stepwire.srun.backends.slurm.endings import CANCELLATION, LINK_RESET, OUT_OF_MEMORY
 from stepwire.srun.backends.slurm.from_journal import FromJournal
 from stepwire.srun.backends.slurm.launch_log import LaunchLog
 from stepwire.srun.backends.slurm.real_srun import Launched
@@ -111,9 +111,17 @@ class FromSlurm:
         early, self._early = self._early, []
         self._take_pieces(early)
 
+    def _is_void(self, text: bytes) -> bool:
+        """A node that leaves amid input resets its link, and Slurm kills those that we still hold."""
+        endings = self._step.endings
+        if self._launched.link.holds_tasks and LINK_RESET.search(text):
+            if exits := self._journal.all_exits():
+                endings.forego(exits)
+        return endings.foregone and b"Exited with exit code" not in text
+
     def _pass_on_unread(self, fd: int, data: bytes) -> None:
         with suppress(OSError):
-            write_all(2, [data])
+            write_all(2, [b"" if self._is_void(data) else data])
         for piece in self.readers[fd].feed(data):
             if isinstance(piece, SlurmText | TaskText):
                 self._step.report_exits(self._step.endings.read(piece.data))
@@ -188,6 +196,8 @@ class FromSlurm:
     def _take_slurms_words(self, words: SlurmText, now_ns: int) -> None:
         """They follow what the tasks wrote before."""
         text, log = words.data, self._log
+        if self._is_void(text):
+            return
         if log:
             # A lone task's last line may be unfinished and still on its way, so its exit comes at the end.
             if (completed := log.completed(text)) and self._launched.route.labelled:
