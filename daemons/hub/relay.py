@@ -39,13 +39,17 @@ class InputRelay:
         if len(step.senders) > _REMEMBERED_FEEDERS:
             del step.senders[next(iter(step.senders))]
         message = zmq.Frame(wire.encode(Reply(0, input_chunk)))
+        # Where srun speaks for a node, that stays open after its tasks' end. The sender's polls find out.
+        reading = None if input_chunk.data else {t.source for t in step.state.tasks.values() if not t.exit}
         for source, known in enumerate(step.state.sources):
-            if not known.open:
+            if not known.open or (known.joined_ns and reading is not None and source not in reading):
                 self._server.reply(
                     call.peer.route, 0, InputReceipt(step.key, source, input_chunk.sender, 0, closed=True)
                 )
             elif route := step.routes.get(source):
                 self._server.send(route, message)
+            else:
+                step.ready_for_probe()  # has a helper started where tasks have no publisher
 
     def _fed(self, call: Call, receipt: InputReceipt) -> None:
         step = self._step_table.running(receipt.step)
