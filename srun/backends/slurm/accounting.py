@@ -3,6 +3,8 @@
 import os
 import re
 
+from msgspec.structs import replace
+
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.srun.backends.slurm.queue import Queued, indexes_in, limit_in, number_in, run_real, state_in
@@ -19,6 +21,15 @@ def ask_accounting(job: int) -> list[Queued]:
     except StepwireError:
         return []
     return [_entry(row) for row in rows if len(row) == _FIELDS.count(",") + 1 and row[0].isdecimal()]
+
+
+def with_end(seen: Queued, accounted: Queued) -> Queued:
+    """What the controller had said of a job, with what only the accounts still know."""
+    if not seen.active:
+        return seen
+    return replace(
+        accounted, attempt=seen.attempt, batch_host=seen.batch_host, stdout=seen.stdout, stderr=seen.stderr
+    )
 
 
 def _entry(row: list[str]) -> Queued:

@@ -40,6 +40,7 @@ _RELIST_SECONDS = 2.0
 _CONNECTIONS = 32
 _CLOCK_SLACK_SECONDS = 2
 _LAST_WORD_LINES = 200
+_ACCOUNTING_QUESTIONS = 8
 _NO_TRACE = "it was cancelled before it started, or Slurm has forgotten it"
 
 
@@ -60,6 +61,7 @@ class SlurmCatalog(CatalogWithFiles):
         self._arrays: dict[int, int] = {}
         self._log_files: dict[int, FileJournals] = {}
         self._journalled: set[int] = set()
+        self._accounted: set[int] = set()
         super().__init__(self._disk)
 
     def known_ids(self, ended: bool = False) -> list[int]:
@@ -96,6 +98,17 @@ class SlurmCatalog(CatalogWithFiles):
 
     def job(self, job: int) -> Job:
         """The fabric tells of starts and ends. Slurm is asked about what no collector has seen."""
+        found = self._job(job)
+        if found.reason == standing.FORGOTTEN and job not in self._accounted:
+            if (
+                len(self._accounted) < _ACCOUNTING_QUESTIONS
+            ):  # answers are kept, so the next list gets further
+                self._accounted.add(job)
+                self._ask_accounting(job)
+                return self._job(job)
+        return found
+
+    def _job(self, job: int) -> Job:
         first = job not in self._met
         self._met.add(job)
         now = time.time()
@@ -144,10 +157,13 @@ class SlurmCatalog(CatalogWithFiles):
         return listing.jobs.get(job, kept)
 
     def _ask_accounting(self, job: int) -> None:
-        from stepwire.srun.backends.slurm.accounting import ask_accounting
+        from stepwire.srun.backends.slurm.accounting import ask_accounting, with_end
 
         if may_be_configured() and (entries := ask_accounting(job)):
-            self._facts.add(entries[0].array, facts_of(entries))
+            head = entries[0].array
+            seen = self._facts.get(head, self._queue.last_listing()).jobs
+            ends = [with_end(seen[each.id], each) if each.id in seen else each for each in entries]
+            self._facts.add(head, facts_of(ends))
 
     def _unrecorded(self, job: int, listing: Listing) -> Job:
         queued = self._entry(job, listing)

@@ -328,6 +328,19 @@ def test_slurms_last_line_tells_a_time_limit_from_scancel(cause, state):
     assert standing.by_last_word(stored_job(7, **SIGNALLED).job, line.encode()).state == state
 
 
+def test_accounting_tells_the_end_of_a_job_that_nobody_watched(inside, slurm):
+    records.record_submission(Home.slurm(), stored_job(7, token=7, state="PENDING"))
+    then = int(time.time())
+    fields = f"7|7|CANCELLED by 0|0:0|{then}|None|{then + 60}|01:00:00|None assigned|main|/|old"
+    (slurm.folder / "sacct").write_text("#!/bin/sh\necho '" + fields.replace("|", "\x1f") + "'\n")
+    (slurm.folder / "sacct").chmod(0o755)
+    wait_until(lambda: "PENDING" not in inside.out("jobs"))
+    first = json.loads(inside.out("jobs", "--json"))
+    assert (first["state"], first["exit_code"]) == ("CANCELLED", None)
+    (slurm.folder / "sacct").unlink()
+    assert json.loads(inside.out("jobs", "--json")) == first
+
+
 def test_accounting_finds_the_file_of_a_job_that_the_controller_has_forgotten(inside, slurm, tmp_path):
     (tmp_path / "slurm-7.out").write_text("last week\n")
     fields = [
