@@ -27,7 +27,7 @@ class Errand(Struct, frozen=True, kw_only=True):
     backend: str
     step: StepKey
     job_name: str
-    """As commands take it: 12, or 7_3."""
+    """As commands take it: 12, or 7_3. To Slurm, one member's own id means the whole array."""
     hooks: list[Hook]
     action: Literal["report", "cancel", "requeue"] = "report"
     whole_job: bool = False

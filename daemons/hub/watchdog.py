@@ -6,7 +6,7 @@ from typing import Any
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.errands import Errands
 from stepwire.daemons.hub.relay import ProbeRelay
-from stepwire.daemons.hub.silence import Look, Silence, is_held
+from stepwire.daemons.hub.silence import Look, Silence, is_held, is_starting
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.sockets import new_token
@@ -49,6 +49,7 @@ class Watchdog:
         self._watched: dict[HubStep, _Watched] = {}
         self._diverged: dict[StepKey, None] = {}
         self._errands = Errands(self._remark)
+        self._ticked = time.monotonic()
         step_table.on_event.append(self._event)
         step_table.on_ended.append(self._ended)
 
@@ -57,8 +58,9 @@ class Watchdog:
         return self._errands.busy
 
     def tick(self, seconds: float) -> None:
+        before, self._ticked = self._ticked, time.monotonic()
         try:
-            self._watch_steps(seconds)
+            self._watch_steps(seconds, self._ticked - before)
         except Exception as error:  # watching must never cost a step its collector
             processes.log_failure("the watchdog", error)
         self._errands.tick(seconds, self._is_wanted)
@@ -66,7 +68,8 @@ class Watchdog:
     def _is_wanted(self, errand: Errand) -> bool:
         return errand.event != "divergence" or errand.step not in self._diverged
 
-    def _watch_steps(self, seconds: float) -> None:
+    def _watch_steps(self, seconds: float, elapsed_seconds: float) -> None:
+        """`elapsed_seconds` includes time for which we were frozen ourselves."""
         running = [
             step for step in self._step_table.steps.values() if step.stored.launched and not step.outcome
         ]
@@ -80,7 +83,7 @@ class Watchdog:
                 watched.silence.restart()
                 watched.look = None
             else:
-                self._watch_silence(step, watched, seconds)
+                self._watch_silence(step, watched, elapsed_seconds)
             self._watch_failure(step, watched, seconds)
             watched.next_search_seconds -= seconds
             if watched.next_search_seconds <= 0 and not self._errands.has(step.key.job):
@@ -97,9 +100,10 @@ class Watchdog:
     def _watch_silence(self, step: HubStep, watched: _Watched, seconds: float) -> None:
         live, sources = step.live, step.state.sources
         unheard = not live.relayed and max(step.silences, default=0) >= _AWAY_SECONDS
-        started = any(source.joined_ns and source.open for source in sources)
-        counts = started and not (live.stalled or live.trouble or unheard or step.stored.verdict)
-        if watched.silence.advance(seconds, watched.written, counts=counts) or not counts:
+        present = [step.silences[n] for n, source in enumerate(sources) if source.joined_ns and source.open]
+        counts = bool(present) and not (live.stalled or live.trouble or unheard or step.stored.verdict)
+        heard = 0 in present or not step.routes  # output that takes Slurm's path has no heartbeats
+        if not watched.silence.advance(seconds, watched.written, counts=counts, heard=heard):
             watched.look = None
             return
         if watched.look is None and (due := watched.silence.due()):
@@ -107,7 +111,8 @@ class Watchdog:
         if watched.look and isinstance(report := self._probes.gather(watched.look[1]), ProbeReport):
             look, watched.look = watched.look[0], None
             # Without a publisher nobody can answer. The errand then asks Slurm.
-            if watched.silence.looked(look, bool(step.routes) and is_held(report.tasks)):
+            held = bool(step.routes) and is_held(report.tasks)
+            if watched.silence.looked(look, held, is_starting(report.tasks, watched.written > 0)):
                 self._save(step, watched.silence.seconds, look == "hang", report.tasks)
 
     def _save(self, step: HubStep, seconds: float, hung: bool, probes: list[TaskProbe]) -> None:

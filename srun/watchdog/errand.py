@@ -22,6 +22,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import backend_called
+from stepwire.srun.backends.slurm.queue import run_real
 from stepwire.srun.progress.journals import frames_between, recent_progress
 from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
@@ -37,13 +38,19 @@ def _remark(kind: str, text: str) -> None:
     os.write(1, msgspec.json.encode(Remark(kind, printable(text))) + b"\n")
 
 
+def _has_running_steps(backend: Backend, errand: Errand) -> bool:
+    key, catalog = errand.step, backend.catalog()
+    keys = catalog.steps(key.job) if key.step == BATCH else []
+    return any(not catalog.state(each).outcome for each in keys if each.attempt == key.attempt)
+
+
 def _await_journal(backend: Backend, errand: Errand) -> StepState | None:
-    """On Slurm, readers see a copy that is a moment behind."""
+    """On Slurm, readers see a copy that is a moment behind, and steps may outlast their script."""
     deadline, state = time.monotonic() + _JOURNAL_SECONDS, None
     while time.monotonic() < deadline:
         with suppress(StepwireError, OSError):
             state, end = backend.catalog().reader(errand.step).state_at()
-            if end >= errand.end:
+            if end >= errand.end and not (errand.ended and _has_running_steps(backend, errand)):
                 break
         time.sleep(0.1)
     return state
@@ -80,20 +87,21 @@ def _notify(errand: Errand, state: StepState | None) -> None:
     report = _explanation(errand) | {"event": errand.event}
     if state and state.outcome and (errand.step.step == BATCH or len(report.get("steps", ())) == 1):
         report["state"] = state.outcome.state  # Slurm calls the job running for as long as we are
+        restarts = _ask_slurm(errand, "RestartCnt") if state.outcome.state == "CANCELLED" else ""
+        if restarts.isdecimal() and int(restarts) > errand.step.attempt:  # its signals are the same for both
+            report["state"] = "REQUEUED"
     variables = {"STEPWIRE_EVENT": errand.event, "STEPWIRE_EVENT_JOB": errand.job_name}
     for hook in errand.hooks:
         if trouble := run_hook(hook, variables, json.dumps(report).encode() + b"\n"):
             _remark("notify", f"step {errand.step}: the --notify command for the {errand.event} {trouble}")
 
 
-def _is_suspended(errand: Errand) -> bool:
+def _ask_slurm(errand: Errand, field: str) -> str:
     if errand.backend != "slurm":
-        return False
-    from stepwire.srun.backends.slurm.queue import run_real
-
+        return ""
     with suppress(StepwireError):
-        return run_real("squeue", "-h", "-o%T", f"-j{errand.step.job}").strip() in ("SUSPENDED", "STOPPED")
-    return False
+        return run_real("squeue", "-h", f"-O{field}", f"-j{errand.job_name}").strip()
+    return ""
 
 
 def _is_still_hung(backend: Backend, errand: Errand) -> bool:
@@ -105,9 +113,7 @@ def _is_still_hung(backend: Backend, errand: Errand) -> bool:
 
 def _requeue(backend: Backend, errand: Errand) -> None:
     if errand.backend == "slurm":
-        from stepwire.srun.backends.slurm.queue import run_real
-
-        run_real("scontrol", "requeue", str(errand.step.job))
+        run_real("scontrol", "requeue", errand.job_name)
     else:
         with backend.client(errand.step) as client:
             client.call(Requeue(new_token(), errand.step.job), Done)
@@ -132,7 +138,10 @@ def act(backend: Backend, errand: Errand) -> None:
         except StepwireError as error:
             reason = f"it cannot be requeued: {error}"
     _announce(f"cancelling {f'job {errand.job_name}' if errand.whole_job else f'step {key}'} ({reason})")
-    backend.cancel(key.job, None if errand.whole_job else key.step)
+    if errand.whole_job and errand.backend == "slurm":
+        run_real("scancel", errand.job_name)
+    else:
+        backend.cancel(key.job, None if errand.whole_job else key.step)
 
 
 def run(errand: Errand) -> None:
@@ -142,7 +151,7 @@ def run(errand: Errand) -> None:
         if not (state and (text := _divergence(backend, errand))):
             return
         _remark("divergence", f"step {errand.step} has diverged: {text}")
-    if errand.event == "hang" and _is_suspended(errand):
+    if errand.event == "hang" and _ask_slurm(errand, "State") in ("SUSPENDED", "STOPPED"):
         return
     if errand.hooks:
         _notify(errand, state)

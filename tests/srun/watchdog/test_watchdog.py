@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from stepwire.daemons.hub.silence import Silence, is_held
+from stepwire.daemons.hub.silence import Silence, is_held, is_starting
 from stepwire.fabric.journal import ledger
 from stepwire.schemas import wire
 from stepwire.schemas.errands import Errand, Hook
@@ -52,6 +52,36 @@ def test_time_suspended_or_held_up_does_not_count():
     assert not is_held([*probes, TaskProbe(task=1, pid=2, activity="sleeping")])
 
 
+@pytest.mark.parametrize("ticks", [[8], [1] * 8], ids=["frozen with the job", "outside the job"])
+def test_a_suspension_between_two_looks_does_not_count(ticks):
+    silence = Silence(600)
+    saves(silence, 100)
+    before = silence.seconds
+    for seconds in ticks:
+        silence.advance(seconds, 1, counts=True, heard=False)
+    assert not silence.advance(1, 1, counts=True)
+    assert before - 3 <= silence.seconds <= before
+    assert saves(silence, 600)[-1][1] == "hang"
+
+
+def test_a_slow_start_gets_more_time_but_not_for_ever():
+    def caught_after(limit, starting):
+        silence = Silence(limit, evidence_saved=True)
+        for second in range(1, 2000):
+            silence.advance(1, 0, counts=True)
+            if (look := silence.due()) and silence.looked(look, False, starting):
+                return second
+
+    assert [caught_after(10, False), caught_after(10, True), caught_after(600, True)] == [10, 60, 600]
+    importing = [["_find_and_load (<frozen importlib._bootstrap>:1178)"]]
+    busy = TaskProbe(task=0, pid=1, activity="computing")
+    assert is_starting([busy], has_written=False) and not is_starting([busy], has_written=True)
+    for activity in ("disk", "sleeping"):
+        worker = TaskProbe(task=0, pid=2, activity=activity, samples=importing)
+        launcher = TaskProbe(task=0, pid=1, activity="computing", workers=[worker])
+        assert is_starting([launcher], has_written=True) == (activity == "disk")
+
+
 def test_evidence_is_bounded_and_outlasts_other_notices():
     probes = [
         TaskProbe(task=n, pid=n, activity="sleeping", stacks=[[os.urandom(8).hex() for _ in range(100)]])
@@ -72,6 +102,8 @@ def test_a_hook_has_a_deadline_and_its_failure_is_told(tmp_path):
 
     assert run(b"sleep 600", 0.1) == "was killed after 0.1 s"
     assert run(b"echo no mail >&2; exit 3", 60) == "exited with 3: no mail"
+    flood = b"ulimit -f 100; yes | head -c 10000000 >&2 && echo done >&2; exit 1"
+    assert run(flood, 60) == "exited with 1: done"
 
 
 def events(fabric, last="end", count=1):
