@@ -17,6 +17,7 @@ from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import LISTENING, JobFolder, Listening, ScriptEnd
 from stepwire.daemons.slurm.ports import srun_port_range
 from stepwire.daemons.slurm.records import HubAddress
+from stepwire.daemons.slurm.script_alarms import leave_alarm
 from stepwire.daemons.slurm.slurm_steps import SlurmSteps
 from stepwire.daemons.slurm.spool import SEGMENT_BYTES, Spool
 from stepwire.daemons.slurm.surroundings import add_surroundings
@@ -152,6 +153,8 @@ class JobCollector:
         self._archiver.describe(stored, HubAddress(processes.this_process(), self._hub.contact, remote))
 
     def _recorded(self, step: HubStep, event: Frame) -> None:
+        if step.key.step == BATCH:
+            leave_alarm(self._folder, event)
         if isinstance(event, TaskExited) and step.key.step == BATCH:
             self._watch_script(0)
             if self._script_end and self._script_end.by_slurm:

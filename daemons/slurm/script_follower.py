@@ -12,6 +12,7 @@ from stepwire.daemons.node.echo import ECHO_VARIABLE, Echo, echo_folder, reopen_
 from stepwire.daemons.node.script_output import ScriptOutput
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.job_folder import SCRIPT_LAUNCH, JobFolder, JobSetup, ScriptSetup
+from stepwire.daemons.slurm.script_alarms import AlarmCopier
 from stepwire.daemons.slurm.slurm_path import parse_identity
 from stepwire.fabric.diverting import DivertingPublisher
 from stepwire.fabric.journal import ledger
@@ -113,6 +114,7 @@ def follow_script(folder: JobFolder) -> None:
         source, output = started
         with suppress(OSError):
             replace_file(folder.follower_mark, b"")
+        alarms = AlarmCopier(folder, setup.script.parent.pid)
         check_at: float | None = 0
 
         def script_has_ended() -> None:
@@ -125,6 +127,7 @@ def follow_script(folder: JobFolder) -> None:
             timer.postpone()
             if check_at is not None and time.monotonic() >= check_at:
                 check_at = time.monotonic() + _CHECK_SECONDS
+                alarms.copy()
                 if not source.pids and (pid := read_file(folder.script_pid_path)):
                     source.pids[0] = int(pid)
                 if end := folder.script_end():
