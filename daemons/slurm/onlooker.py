@@ -67,7 +67,7 @@ class Onlooker:
         self._source.readers[0] = self._hear_srun
         self._source.on_input = self._type
         self._typed: TypedInput | None = None
-        if index == 0:
+        if os.environ["SLURM_NODEID"] == "0":
             number = os.environ["SLURM_STEP_ID"]
             text = f"step {key.job}.{number} is Stepwire's: it looks at the files and processes of step {key}"
             self._source.publisher.add(Notice(HELPER_NOTICE + number, text, time.time_ns()))

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from tests.clusters.conftest import free_port_run
 from tests.e2e.jobs.test_console import Terminal
-from tests.support import REPO, STEPWIRE, alive, need, wait_until
+from tests.support import BIN, REPO, STEPWIRE, alive, need, wait_until
 
 # One cluster serves them all, so they stay on one worker.
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -396,3 +397,27 @@ def test_sattach_types_beside_the_input_of_srun(cluster):
     rest = srun.communicate(b"own\n", timeout=60)[0]
     assert sorted(rest.splitlines()) == [b"end", b"end", b"got own", b"got own"]
     assert srun.returncode == attached.wait(60) == 0
+
+
+def test_the_dashboard_shows_each_node_of_steps_in_containers(cluster):
+    cluster.user = {}  # the terminal is root's
+    cluster.env["PATH"] = f"{BIN}:{REPO}/tests/peers/lookalikes/pyxis:/usr/bin:/bin"
+    task = "sh -c 'echo up-$SLURMD_NODENAME; sleep 99'"
+    step = f"srun --overlap -N1 -n1 -w $node --container-image=no-python {task}"
+    script = f"for node in n1 n2; do {step} & done; wait"
+    job = cluster.out("sbatch", "--parsable", "-w", "n1,n2", "--wrap", script).strip()
+    terminal = Terminal(cluster)
+    terminal.type(f"stepwire dashboard {job}; echo code=$?\n")
+    shown = bytearray()
+
+    def has_both():
+        while select.select([terminal.fd], [], [], 0)[0]:
+            shown.extend(os.read(terminal.fd, 65536))
+        return b"up-n1" in shown and b"up-n2" in shown
+
+    wait_until(has_both)
+    terminal.type("q")
+    terminal.expect("code=0")
+    cluster.run("scancel", job)
+    cluster.await_job_end(job)
+    os.close(terminal.fd)

@@ -120,7 +120,8 @@ class Attendant:
             self._may_start_helper = False
             state = self.merge.state
             nodes = [source.node for source in state.sources]
-            self._helper = HelperStep(state.info.key, nodes, launched.link, launched.environ)
+            parts = self._slurm.nodes_by_job
+            self._helper = HelperStep(state.info.key, nodes, parts, launched.link, launched.environ)
 
     def _finish_helper(self) -> None:
         self._may_start_helper = False

@@ -57,6 +57,10 @@ class FromSlurm:
         """What has come since the launch began, while the log has not given the whole layout."""
         self._early_bytes = self._ticks = self._known_nodes = 0
 
+    @property
+    def nodes_by_job(self) -> dict[int, set[str]]:
+        return self._log.nodes_by_job if self._log else {}
+
     def tick(self) -> None:
         """A step whose nodes are slow to start it, as while they fetch an image, is placed all the same."""
         if self._log and self._early:

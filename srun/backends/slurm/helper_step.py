@@ -26,33 +26,44 @@ def without_step_settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class HelperStep:
-    def __init__(self, key: StepKey, nodes: list[str], link: NodeLink, environ: Mapping[str, str]) -> None:
-        """`nodes` are in the order of the step's sources."""
-        self._node_count = count = len(nodes)
-        names = ",".join(nodes)
-        place = [f"--jobid={key.job}", f"--nodelist={names}", f"--nodes={count}", f"--ntasks={count}"]
+    def __init__(
+        self,
+        key: StepKey,
+        nodes: list[str],
+        parts: dict[int, set[str]],
+        link: NodeLink,
+        environ: Mapping[str, str],
+    ) -> None:
+        """`nodes` are in the order of the step's sources, and `parts` has them by job.
+
+        A heterogeneous job gets a step in each part, whose id follows from its place.
+        """
+        self._node_count = sum(map(len, parts.values()))
+        self._processes: list[subprocess.Popen[bytes]] = []
         manner = ["--job-name=stepwire", "--quiet", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
         program = [node_python(), "-E", "-c", bootstrap("stepwire.daemons.slurm.onlooker")]
-        environment = without_step_settings(environ)
-        self._process: subprocess.Popen[bytes] | None = None
-        with suppress(OSError):
-            self._process = subprocess.Popen(
-                [require_real("srun"), *place, *TAKES_NOTHING, *manner, *program]
-                + [str(key.job), str(key.step), str(key.attempt), names],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=environment | {LINK_VARIABLE: to_text(link)},
-                start_new_session=True,
-            )
+        program += [str(key.job), str(key.step), str(key.attempt), ",".join(nodes)]
+        for job, own in parts.items():
+            place = [f"--nodelist={','.join(own)}", f"--nodes={len(own)}", f"--ntasks={len(own)}"]
+            if len(parts) > 1 or "SLURM_HET_SIZE" in environ:
+                place.append(f"--het-group={job - key.job}")
+            with suppress(OSError):
+                process = subprocess.Popen(
+                    [require_real("srun"), f"--jobid={key.job}", *place, *TAKES_NOTHING, *manner, *program],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=without_step_settings(environ) | {LINK_VARIABLE: to_text(link)},
+                    start_new_session=True,
+                )
+                self._processes.append(process)
 
     def finish(self) -> bool:
         """Once the tasks have ended. Returns whether every node has read its files to their end."""
-        if self._process is None:
-            return False
-        try:
-            reports = self._process.communicate(b"over\n", _END_SECONDS)[0]
-        except subprocess.TimeoutExpired:
-            self._process.terminate()
-            return False
-        return reports.count(b"complete\n") == self._node_count
+        complete = 0
+        for process in self._processes:
+            try:
+                complete += process.communicate(b"over\n", _END_SECONDS)[0].count(b"complete\n")
+            except subprocess.TimeoutExpired:
+                process.terminate()
+        return 0 < complete == self._node_count

@@ -56,6 +56,14 @@ class LaunchLog:
         earlier = (nodes for part, nodes in self._parts.items() if self._exiting and part < self._exiting)
         return sum(len(tasks) for nodes in earlier for _, tasks in nodes)
 
+    @property
+    def nodes_by_job(self) -> dict[int, set[str]]:
+        """Each part of a heterogeneous job has an id of its own."""
+        found: dict[int, set[str]] = {}
+        for (job, _, _), nodes in self._parts.items():
+            found.setdefault(job, set()).update(node for node, _ in nodes)
+        return found
+
     def learn_layout(self, line: bytes) -> None:
         if found := _LAUNCHING.match(line):
             tasks = list(parse_ranks(found[5].decode()))

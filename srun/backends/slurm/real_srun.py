@@ -25,7 +25,6 @@ from stepwire.schemas.specs import Owner
 from stepwire.srun.backends.slurm.command import (
     Unseen,
     choose_route,
-    is_heterogeneous,
     real_flag,
     real_srun,
     step_name,
@@ -89,7 +88,7 @@ class Launched:
         self.token = new_token() | 2
         self.route = choose_route(options, plan.wiring.logger, environ)
         self.verbose = real_flag(options, "verbose") is not None or "SLURM_DEBUG" in environ
-        self.may_have_helper = not (self.route.published or is_heterogeneous(options))
+        self.may_have_helper = not self.route.published
         self.environ = environ
         self.pipes: dict[int, int] = {}
         """The reading ends of the real srun's stdout and stderr."""
