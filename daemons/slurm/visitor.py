@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.stand_in import first_environment
 from stepwire.daemons.node.probe import probe_tasks
+from stepwire.schemas.ids import BATCH
 from stepwire.schemas.status import TaskProbe
 
 
@@ -18,13 +19,13 @@ class Visit(Struct, frozen=True):
 
 
 def _tasks_by_step() -> dict[int, dict[int, int]]:
-    """The oldest process of each task, in all of the job's steps but ours."""
+    """The oldest process of each task, in the job's script and all of its steps but ours."""
     here = {name: os.environb.get(name) for name in (b"SLURM_JOB_ID", b"SLURMD_NODENAME")}
     steps: dict[int, dict[int, int]] = defaultdict(dict)
     for pid in sorted(processes.all_pids(), key=lambda pid: processes.start_time(pid) or sys.maxsize):
         variables = first_environment(pid)
-        step, task = (variables.get(name, b"") for name in (b"SLURM_STEP_ID", b"SLURM_PROCID"))
-        if here.items() <= variables.items() and step.isdigit() and task.isdigit():
+        step, task = variables.get(b"SLURM_STEP_ID", b"%d" % BATCH), variables.get(b"SLURM_PROCID", b"")
+        if here.items() <= variables.items() and step.removeprefix(b"-").isdigit() and task.isdigit():
             if step != os.environb[b"SLURM_STEP_ID"]:
                 steps[int(step)].setdefault(int(task), pid)
     return steps

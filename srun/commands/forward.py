@@ -3,13 +3,15 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 
 import click
 from msgspec.structs import replace
 
+from stepwire.daemons.host import processes
+from stepwire.daemons.host.home import Home
 from stepwire.fabric.render.labels import SLURM_LABEL
 from stepwire.schemas.errors import NotFound, UsageError
+from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.console.wiring import file_route
@@ -25,25 +27,43 @@ _PER_MEMBER = re.compile(r"%[0-9]*[ajJ]")
 _QUEUE_PAUSE_SECONDS = 1.0
 
 
-def _as_they_start(found: Target, attempt: int | None) -> Iterator[Target]:
+class _Forwarding:
     """A logger needs its job's id, which the members of a Slurm array get only when they start."""
-    served: set[int] = set()
-    told = False
-    while True:
+
+    def __init__(self, found: Target, spec: LoggerSpec, *, wait: bool) -> None:
+        self._found, self._spec, self._wait = found, spec, wait
+        self._served: set[int] = set()
+
+    def serve_started(self) -> list[Job]:
+        """Returns the members that are still queued."""
+        found = self._found
         members = found.members() if found.whole_array else [found.current()]
         for job in members:
-            if job.id not in served and not found.lacks_id(job):
-                served.add(job.id)
-                same = job.id == found.job.id or attempt is not None
+            if job.id not in self._served and not found.lacks_id(job):
+                self._served.add(job.id)
+                same = job.id == found.job.id or found.one_attempt
                 member = replace(found, job=job, attempt=found.attempt if same else job.attempt)
                 if job.active or member.steps():
-                    yield member
-        if not (waiting := [job for job in members if job.active and found.lacks_id(job)]):
-            return
-        if not told:
-            told = True
-            click.echo(f"stepwire: waiting for {waiting[0].id}_[{indexes_text(waiting)}] to start", err=True)
-        time.sleep(_QUEUE_PAUSE_SECONDS)
+                    self._serve(member)
+        return [job for job in members if job.active and found.lacks_id(job)]
+
+    def serve_rest(self) -> None:
+        while self.serve_started():
+            processes.reap()
+            time.sleep(_QUEUE_PAUSE_SECONDS)
+
+    def serve_rest_unattended(self) -> None:
+        processes.log_to(Home.slurm().log)
+        self._found = replace(self._found, catalog=self._found.backend.catalog())  # sockets do not fork
+        self.serve_rest()
+
+    def _serve(self, member: Target) -> None:
+        if member.step is None:
+            running = member.catalog.may_grow(member.job.id)
+        else:
+            running = member.catalog.state(member.single_step()).outcome is None
+        wait = self._wait or not running
+        member.backend.forward(member.job.id, member.step, member.attempt, self._spec, wait=wait)
 
 
 @click.command()
@@ -72,7 +92,7 @@ def forward(
     """Have a logger write all output of a step or job to files.
 
     For one that has ended, this returns when the files are complete. Otherwise the logger goes on by itself.
-    An array needs %a or %j in the pattern. On Slurm, this returns only when all of its tasks have started.
+    An array needs %a or %j in the pattern.
     """
     found = resolve(target, backend, attempt=attempt)
     array = found.job.array if found.whole_array else None
@@ -92,9 +112,12 @@ def forward(
     text = parse_label_format(label_format) if label_format else SLURM_LABEL if label else ""
     spec = LoggerSpec(stdout=stdout, stderr=stderr, label_format=text, umask=current_umask())
     ours = any(route.pattern.startswith(b"/proc/%d/" % os.getpid()) for route in (stdout, stderr))
-    for each in _as_they_start(found, attempt):
-        if each.step is None:
-            running = each.catalog.may_grow(each.job.id)
+    forwarding = _Forwarding(found, spec, wait=wait or ours)
+    if queued := forwarding.serve_started():
+        names = f"{queued[0].id}_[{indexes_text(queued)}]"
+        if wait or ours:
+            click.echo(f"stepwire: waiting for {names} to start", err=True)
+            forwarding.serve_rest()
         else:
-            running = each.catalog.state(each.single_step()).outcome is None
-        each.backend.forward(each.job.id, each.step, each.attempt, spec, wait=wait or ours or not running)
+            click.echo(f"stepwire: {names} will be forwarded from this host as they start", err=True)
+            processes.fork("forward", forwarding.serve_rest_unattended)

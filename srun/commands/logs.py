@@ -11,6 +11,7 @@ from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection, select
 from stepwire.srun.reading.targets import Attempt, Target, resolve
 from stepwire.srun.views.completion import complete_target
@@ -97,7 +98,7 @@ def logs(
     """Print the output of a step or a job, during or after it.
 
     JOB is an id, an array task such as 7_3, or a name. Without it, the latest job is shown.
-    FILE is any log file, or - for a pipe.
+    FILE is any log file, or - for standard input. A pipe needs no name.
     """
     fold = fold or fold_similar
     if errors and (fold or as_json or clean or follow or grep is not None):
@@ -175,7 +176,7 @@ def logs(
 
         read_all_jobs(backend, selection, show)
         return
-    found = resolve(target, backend, attempt=attempt, to_come=follow)
+    found = resolve(target or piped_log(), backend, attempt=attempt, to_come=follow)
     if found.job.state == "PENDING" and not (found.whole_array or as_json):
         reason = printable(found.current().reason)
         click.echo(

@@ -12,6 +12,7 @@ from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.findings import diagnose
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.report.page import ReportPage
@@ -29,6 +30,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
 
     It has the verdict, a timeline, plots, errors, stacks, and the ends of each log. Default: the latest job.
     """
+    target = target or piped_log()
     with tempfile.TemporaryDirectory() as folder:
         names = [_rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
         found = resolve(names, backend, attempt=attempt)

@@ -8,6 +8,7 @@ import click
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.findings import diagnose
 from stepwire.srun.diagnosis.report import as_data, screen
+from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.completion import complete_target
 
@@ -26,9 +27,9 @@ def why(
 ) -> None:
     """Say which rank is to blame for a failure or a hang, and why.
 
-    After the verdict come the tasks, those that behave alike as one. Default: the latest job.
+    After the verdict come the tasks, those that behave alike as one. Default: a pipe, or the latest job.
     """
-    job, findings = diagnose(resolve(target, backend, attempt=attempt), stacks=stacks)
+    job, findings = diagnose(resolve(target or piped_log(), backend, attempt=attempt), stacks=stacks)
     if as_json:
         click.echo(json.dumps(as_data(job, findings)))
     else:

@@ -28,6 +28,8 @@ class ArrayFindings(Struct, frozen=True, kw_only=True):
     id: int
     failed: str
     """All that have ended and not completed, as --array takes them."""
+    failed_or_unknown: str
+    """With those of which nothing is known, which may never have run."""
     groups: list[MemberGroup]
 
     def lines(self, columns: int) -> list[str]:
@@ -38,7 +40,11 @@ class ArrayFindings(Struct, frozen=True, kw_only=True):
             lines.append(clip(text, columns))
         if hidden := self.groups[_SHOWN_GROUPS:]:
             lines.append(f"  and {sum(group.count for group in hidden)} more: see --json")
-        return lines + ([f"  to run the failed ones again: --array={self.failed}"] if self.failed else [])
+        if self.failed:
+            lines.append(f"  to run the failed ones again: --array={self.failed}")
+        if self.failed and self.failed_or_unknown != self.failed:
+            lines.append(f"  with the unknown ones too: --array={self.failed_or_unknown}")
+        return lines
 
 
 def _has_failed(member: Job) -> bool:
@@ -77,4 +83,9 @@ def group_members(members: Sequence[Job], cause_of: Callable[[Job], str]) -> Arr
         )
         for own in ordered
     ]
-    return ArrayFindings(id=array.job, failed=indexes_text(filter(_has_failed, members)), groups=groups)
+    return ArrayFindings(
+        id=array.job,
+        failed=indexes_text(filter(_has_failed, members)),
+        failed_or_unknown=indexes_text(job for job in members if _has_failed(job) or job.state == UNKNOWN),
+        groups=groups,
+    )

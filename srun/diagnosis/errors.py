@@ -44,7 +44,7 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
         if start < read_to:
             continue
         record = [text[start:end][:_LINE_CHARACTERS]]
-        if record[0].endswith(_TRACEBACK):
+        if record[0].rstrip().endswith(_TRACEBACK):
             record, end = _traceback(transcript, end)
             message = recognize(record[-1]) if len(record) > 1 else None
             ignored = text.startswith("Exception ignored", transcript.line_around(max(0, start - 1))[0])

@@ -32,7 +32,7 @@ from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
 from stepwire.srun.diagnosis.verdict import Verdict
-from stepwire.srun.diagnosis.without_journal import look_without_journal
+from stepwire.srun.diagnosis.without_journal import first_error, look_without_journal
 from stepwire.srun.diagnosis.wording import clip, job_list
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.arrays import overall
@@ -81,7 +81,7 @@ Probes = Mapping[StepKey, Sequence[TaskProbe]]
 
 def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findings]:
     """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows."""
-    saved, notes = look_without_journal(target, visit=bool(stacks))
+    saved, notes = look_without_journal(target, visit=stacks is not False)
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
         keys += replace(
@@ -91,7 +91,7 @@ def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findin
     job = target.current() if target.job.state == "PENDING" else target.job
     backend = None if notes or saved else target.backend
     findings = examine(target.catalog, keys, backend=backend, stacks=stacks if backend else None, saved=saved)
-    findings.notes[:0] = notes
+    findings.notes[:0] = first_error(target, findings.verdict.lines) + notes
     if target.whole_array and len(members := target.members()) > 1:
         job, findings.array = overall(members), group_members(members, partial(_cause, target.catalog, keys))
     return job, findings

@@ -82,6 +82,10 @@ class Timeline:
         later = error.transcript.text[error.end : error.end + _RECENT_CHARACTERS * 4]
         if len({match[0] for match in _STEP.finditer(later)}) > 2:
             return True
+        if not self.timed and error.certain and error.record[-1] == rank.last_line:
+            # In a log file, a rank that reported its steps and then only this has not got over it.
+            if any(_STEP.search(each.text) for each in rank.transcripts):
+                return False
         if error is rank.errors[-1] and rank.state == "failed" and rank.signal in (0, 6):
             # Others may work on for long while it uploads its logs. Only its own word counts.
             return any(

@@ -13,11 +13,14 @@ from collections import deque
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.text import printable
+from stepwire.srun.logfiles.sieve import Sieve
 
 STDIN = b"-"
 _PIECE_BYTES = limits.MIB
 _LONGEST_LABEL_BYTES = 256
 _PIPE_SECONDS = 0.02
+_SEARCHED_PER_READ = 64
+_READ_PER_EXCERPT = 4
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -29,6 +32,8 @@ class LogInput:
         self.path = path
         self.channel = channel
         self.skipped_bytes = 0
+        self.searched_bytes = 0
+        """Of those that were skipped."""
         self.troubles: list[str] = []
         """What a reader has yet to be told."""
         self.closed = False
@@ -41,6 +46,7 @@ class LogInput:
         self._is_pipe = False
         self.changed_ns = time.time_ns()
         self._ahead: deque[bytes] = deque()
+        self._excerpts: deque[bytes] = deque()
         self._offset = 0
         self._rest = b""
         self._at_start = True
@@ -58,11 +64,18 @@ class LogInput:
     def name(self) -> str:
         return "stdin" if self.path == STDIN else printable(self.path)
 
-    def skip_to_last(self, size: int) -> None:
-        """What cannot seek is read to its end for this."""
+    def skip_to_last(self, size: int, *, keep_errors: bool = False) -> None:
+        """What cannot seek is read to its end for this. `keep_errors` spares the parts around errors."""
         file = self._decoded()
+        sieve = Sieve(size // _READ_PER_EXCERPT if keep_errors else 0)
         if file and self.seekable:
-            self.skipped_bytes = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            start = max(0, file.seek(0, os.SEEK_END) - size)
+            file.seek(0)
+            while not sieve.is_full and (left := min(start, size * _SEARCHED_PER_READ) - file.tell()):
+                if not (data := self._read(wait=True, size=min(left, _PIECE_BYTES))):
+                    break
+                sieve.add(data)
+            self.skipped_bytes = file.seek(start)
             self._rest = b""
             self._release()
         elif file:
@@ -71,12 +84,16 @@ class LogInput:
                 self._ahead.append(data)
                 held += len(data)
                 while held - len(self._ahead[0]) >= size:
-                    held -= len(self._ahead[0])
-                    self.skipped_bytes += len(self._ahead.popleft())
+                    sieve.add(skipped := self._ahead.popleft())
+                    held -= len(skipped)
+                    self.skipped_bytes += len(skipped)
+        self.searched_bytes, self._excerpts = sieve.searched_bytes, deque(sieve.kept)
         self._at_start, self._within_line = not self.skipped_bytes, bool(self.skipped_bytes)
 
     def take(self, *, wait: bool) -> bytes:
         """Empty if there is nothing for now. Without `wait`, a pipe is not waited for."""
+        if self._excerpts:
+            return self._plain(self._excerpts.popleft().replace(b"\0", b"").removeprefix(codecs.BOM_UTF8))
         while data := self._ahead.popleft() if self._ahead else self._read(wait):
             if self._within_line:  # whose label we have not seen
                 self._within_line, data = False, data[data.find(b"\n") + 1 :]
@@ -126,7 +143,7 @@ class LogInput:
                 self._file.seek(self._offset)
         return self._file
 
-    def _read(self, wait: bool) -> bytes:
+    def _read(self, wait: bool, size: int = _PIECE_BYTES) -> bytes:
         file = self._decoded()
         if file is None or self.closed:
             return b""
@@ -137,7 +154,7 @@ class LogInput:
         if unread and not select.select([file], [], [], _PIPE_SECONDS)[0]:
             return b""
         try:
-            data = file.read1(_PIECE_BYTES)
+            data = file.read1(size)
         except (OSError, EOFError, zlib.error) as error:
             self.troubles.append(f"{self.name} cannot be read to its end: {printable(str(error))}")
             self.closed = True

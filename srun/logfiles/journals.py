@@ -22,11 +22,13 @@ from stepwire.schemas.text import size_text
 from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.labels import Author, LabelReader
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
+from stepwire.srun.logfiles.sieve import Sieve
 
 _END_BYTES = 16 * limits.MIB
 _LEAST_END_BYTES = 256 * limits.KIB
 _TAIL_BYTES = (_LEAST_END_BYTES, 2 * limits.MIB, _END_BYTES, 64 * limits.MIB)
 _ROUND_BYTES = 512 * limits.KIB
+_FIRST_ERRORS_BYTES = 256 * limits.KIB
 _KEPT_TROUBLES = 8
 _FRAMES_PER_RECORD = 256
 
@@ -45,10 +47,11 @@ class _Log:
         self.labels = LabelReader()
         self.exits: dict[int, Exit] = {}
         self.unfinished: dict[LogInput, Author | None] = {}
+        self.sieves = {each: Sieve(_FIRST_ERRORS_BYTES) for each in inputs}
 
 
 class FileJournals:
-    """Unless told otherwise before its first use, it covers the end of large files."""
+    """Unless told otherwise before its first use, it covers the end of large files and their errors."""
 
     def __init__(
         self,
@@ -83,6 +86,11 @@ class FileJournals:
     def is_read_whole(self) -> bool:
         return self.finished and not any(each.skipped_bytes for each in self.inputs)
 
+    @property
+    def is_empty(self) -> bool:
+        sizes = (stream.size for each in self._journals.values() for stream in each.state.streams.values())
+        return all(each.found for each in self.inputs) and not any(sizes)
+
     def name_of(self, key: StepKey) -> str:
         return self._journals[key].state.info.name
 
@@ -112,7 +120,7 @@ class FileJournals:
         with self._lock:
             if not self._journals:
                 for each in self.inputs:
-                    each.skip_to_last(self._end_bytes)
+                    each.skip_to_last(self._end_bytes, keep_errors=True)
                 self._read_end()
             open_ended = self._is_planned and not self.finished  # its reader looks for steps only once
             keys = [key for key, each in self._journals.items() if open_ended or each.state.tasks]
@@ -123,11 +131,18 @@ class FileJournals:
             raise NotFound(f"{self.inputs[0].name} has no lines of step {key.step_name}")
         return _Reader(self._journals[key], key, self._reach)
 
-    def add_tasks(self, nodes: Mapping[int, str]) -> StepKey:
+    def around_first_errors(self) -> Iterator[tuple[LogInput, list[tuple[Author | None, bytes]]]]:
+        """For each file, runs of lines without their labels."""
+        self.steps()
+        for log in self._logs:
+            for each, sieve in log.sieves.items():
+                yield each, [*log.labels.split(b"".join(sieve.kept))]
+
+    def add_tasks(self, nodes: Mapping[int, str], *, of_script: bool) -> StepKey:
         """Tasks that were seen running. Returns their step."""
         with self._lock:
             self.steps()
-            journal = self._logs[0].labelled
+            journal = self._unlabelled if of_script else self._logs[0].labelled
             for task, node in nodes.items():
                 journal.place(task, node)
             self._append(journal, [])
@@ -160,14 +175,13 @@ class FileJournals:
             for each in log.inputs:
                 while text := each.take(wait=not self._follow):
                     texts.append((log, each, text))
+                    if not self._is_planned:
+                        log.sieves[each].add(text)
         self._add(texts)
         satisfied = enough_lines is not None and min(self._lines.values(), default=0) >= enough_lines
         for each in self.inputs:
             if each.skipped_bytes and not satisfied:
-                each.troubles.append(
-                    f"the first {size_text(each.skipped_bytes)} of {each.name} were not read: "
-                    "`stepwire logs` without --tail reads all of it"
-                )
+                each.troubles.append(_left_out(each))
         self._advance()
 
     def _reach(self, journal: MemoryJournal, position: int) -> None:
@@ -239,6 +253,8 @@ class FileJournals:
         if not text.endswith(b"\n"):
             log.unfinished[source] = [author for author, data in parts if data or not cut][-1]
         for author, data in filter(itemgetter(1), parts):
+            if author is None and not self._is_planned and log.labels.are_known and data.isspace():
+                continue  # or an editor's last blank line would count as one more writer
             if author is None:
                 self._unlabelled.place(log.task, log.node)
                 self._lines[log.task if self.several else BATCH] += data.count(b"\n")
@@ -271,6 +287,15 @@ class FileJournals:
             self._time_ns += 1
             unknown = Outcome(state=UNKNOWN, exit=journal.state.worst_exit(), ended_ns=self._time_ns)
             journal.finish(own or unknown, self._time_ns)
+
+
+def _left_out(source: LogInput) -> str:
+    unread = source.skipped_bytes - source.searched_bytes
+    if not source.searched_bytes:
+        what = f"the first {size_text(unread)} of {source.name} were not read"
+        return f"{what}: `stepwire logs` without --tail reads all of it"
+    what = f"the first {size_text(source.searched_bytes)} of {source.name} were only searched for errors"
+    return what + (f", and the next {size_text(unread)} not read: try `logs --errors`" if unread else "")
 
 
 class _Reader(JournalReader):

@@ -101,6 +101,10 @@ class LabelReader:
         self._authors: dict[bytes, Author | None] = {}
         self._numbers: dict[tuple[bytes, bytes], int] = {}
 
+    @property
+    def are_known(self) -> bool:
+        return self._form is not None
+
     def learn(self, text: bytes) -> None:
         """Settles which form the labels have, if this text shows it."""
         if self._form not in (None, _TORCH):

@@ -1,6 +1,7 @@
 """Arrays, Slurm's facts and plain sbatch jobs, on a real Slurm."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -66,12 +67,34 @@ def test_a_plain_array_is_read_from_its_files(cluster):
     assert cluster.run("verify", array, check=False).returncode == 1
 
 
-def test_why_looks_into_a_plain_job_only_if_asked(cluster):
+def test_why_looks_into_a_plain_job_unless_told_not_to(cluster):
     job = cluster.real(
         "sbatch", "--parsable", "-N2", "--wrap", "srun sh -c 'echo up; exec sleep 600'"
     ).strip()
     wait_until(lambda: cluster.read(f"slurm-{job}.out").count(b"up") == 2)
-    assert "--stacks" in cluster.out("why", job)
-    groups = json.loads(cluster.out("why", job, "--stacks", "--json"))["groups"]
+    assert "sleeping" not in cluster.out("why", job, "--no-stacks")
+    groups = json.loads(cluster.out("why", job, "--json"))["groups"]
     sleeping = [task for group in groups if group["activity"] == "sleeping" for task in group["tasks"]]
     assert sorted((task["task"], task["node"]) for task in sleeping) == [(0, "n1"), (1, "n2")]
+
+
+def test_why_looks_at_the_script_of_a_plain_job_without_steps(cluster):
+    job = cluster.real("sbatch", "--parsable", "--wrap", "echo up; exec sleep 600").strip()
+    cluster.await_text(f"slurm-{job}.out", b"up")
+    wait_until(lambda: re.search(r"batch script on n\d: sleeping", cluster.out("why", job)))
+
+
+def test_forward_returns_while_an_array_is_queued(cluster):
+    script = "echo sample $SLURM_ARRAY_TASK_ID"
+    array = cluster.out("sbatch", "--parsable", "--hold", "--array=0-1", "--wrap", script).strip()
+    assert b"as they start" in cluster.run("forward", array, "-o", "copy.%a").stderr
+    cluster.real("scontrol", "release", array)
+    for index in range(2):
+        cluster.await_text(f"copy.{index}", b"sample %d\n" % index)
+
+
+def test_a_member_that_left_no_trace_is_offered_for_another_run(cluster):
+    array = cluster.out("sbatch", "--parsable", "--hold", "--array=1-3", "--wrap", "true").strip()
+    for name in (f"{array}_2", array):
+        cluster.real("scancel", name)
+    wait_until(lambda: "with the unknown ones too: --array=1-3\n" in cluster.out("why", array))

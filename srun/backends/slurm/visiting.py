@@ -10,6 +10,7 @@ import msgspec
 from stepwire.daemons.slurm.link import bootstrap, node_python
 from stepwire.daemons.slurm.visitor import Visit
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.text import printable
@@ -20,8 +21,8 @@ _START_SECONDS = 10
 _ANSWER_SECONDS = 45
 
 
-def visit(job: Job) -> list[tuple[str, TaskProbe]]:
-    """The tasks of the job's largest step, each with its node. It takes a step number from the job."""
+def visit(job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
+    """The job's largest step, or else its script, and each task with its node. This takes a step number."""
     count = len(job.nodes)
     place = [f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
     manner = ["--job-name=stepwire", "--chdir=/", "--time=1", f"--immediate={_START_SECONDS}"]
@@ -44,5 +45,6 @@ def visit(job: Job) -> list[tuple[str, TaskProbe]]:
                 steps[step] += [(found.node, probe) for probe in probes]
     if not steps:
         said = printable(done.stderr.strip().rpartition(b"\n")[2]) if done.returncode else ""
-        raise StepwireError(said or "the job runs no step now")
-    return steps[max(steps, key=lambda step: (len(steps[step]), step))]
+        raise StepwireError(said or "none of them was found")
+    largest = max(steps, key=lambda step: (step != BATCH, len(steps[step]), step))
+    return largest, steps[largest]

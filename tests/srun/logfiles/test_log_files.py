@@ -132,3 +132,57 @@ def test_a_jobs_name_wins_over_its_script(fabric):
     fabric.run("sbatch", "--wait", "job.sh")
     assert fabric.out("logs", "job.sh") == "ran\n"
     assert fabric.out("logs", "./job.sh") == "#!/bin/sh\necho ran\n"
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\nValueError: bad shard\n'
+
+
+def steps(label, count):
+    return "".join(f"{label}step {number} {'x' * 1000}\n" for number in range(count))
+
+
+@pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 1)], ids=["plain", "gzip"])
+def test_why_finds_a_rank_that_failed_long_before_the_end(fabric, pack):
+    failure = "".join(f"1: {line}\n" for line in TRACEBACK.splitlines())
+    text = steps("0: error: cache miss at ", 3000) + steps("1: ", 3) + failure + steps("0: ", 20_000)
+    (fabric.cwd / "log").write_bytes(pack(text.encode()))
+    said = fabric.out("why", "log")
+    assert said.startswith("rank 1 failed: ValueError: bad shard\n") and "only searched for errors" in said
+
+
+@pytest.mark.parametrize("later_steps", [200, 20_000])
+def test_why_names_a_first_error_after_which_the_program_went_on(fabric, later_steps):
+    (fabric.cwd / "log").write_text(TRACEBACK + steps("", later_steps))
+    assert "note: the first error in log: ValueError: bad shard\n" in fabric.out("why", "log")
+
+
+def test_why_on_an_empty_file_and_one_with_blanks(fabric):
+    (fabric.cwd / "log").touch()
+    assert "log is empty" in fabric.out("why", "log")
+    (fabric.cwd / "log").write_text(
+        "0: a\n" + "".join(f"1: {line}  \n" for line in TRACEBACK.splitlines()) + "\n"
+    )
+    said = fabric.out("why", "log")
+    assert "log: 2 writers" in said and 'raised at File "t.py"' in said and "first error" not in said
+
+
+@pytest.mark.parametrize(
+    "script, said",
+    [
+        ("cat log | stepwire logs", "from the file\n"),
+        ("(sleep 0.5; gzip <log) | timeout 60 stepwire logs", "from the file\n"),
+        ("stepwire logs <log; true", "from the file\n"),
+        ("stepwire logs <(cat log)", "from the file\n"),
+        ("printf 'stepwire logs\\necho more\\n' | bash", "from the job\nmore\n"),
+        ("cat log log | while read -r line; do stepwire logs; done", "from the job\n" * 2),
+    ],
+)
+def test_a_pipe_needs_no_name_but_an_inherited_input_is_left_alone(fabric, script, said):
+    (fabric.cwd / "log").write_text("from the file\n")
+    fabric.run("sbatch", "--wait", "--wrap", "echo from the job")
+    assert fabric.bash(script).stdout.decode() == said
+
+
+def test_an_idle_pipe_from_the_caller_is_not_waited_for(fabric):
+    fabric.run("sbatch", "--wait", "--wrap", "echo from the job")
+    assert fabric.start("logs", stdin=subprocess.PIPE).stdout.read() == b"from the job\n"

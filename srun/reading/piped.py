@@ -1,0 +1,60 @@
+"""Telling `cat x.out | stepwire why` from a standard input that was only inherited."""
+
+import fcntl
+import os
+import select
+import stat
+import sys
+import termios
+from contextlib import suppress
+from glob import glob
+
+from stepwire.daemons.host.processes import stat_fields
+
+_PIPELINE_SECONDS = 10
+_CALLER_SECONDS = 0.2
+
+
+def piped_log() -> tuple[str, ...]:
+    """The target that stands for standard input if a log comes there, or else none."""
+    try:
+        status = os.fstat(0)
+    except OSError:
+        return ()
+    if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISREG(status.st_mode)):
+        return ()
+    held = _descriptors_of_caller(status)
+    if held and "0" in held:  # the rest of a script, or the list that its loop reads
+        return ()
+    # A program may hold our input open without a thought, as sshd does. A shell keeps no end of a pipeline.
+    in_pipeline = held == []
+    select.select([0], [], [], _PIPELINE_SECONDS if in_pipeline else _CALLER_SECONDS)
+    if any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+        return ("-",)
+    if in_pipeline:
+        print(
+            "stepwire: no input has come, so this is the latest job; name - to wait for it", file=sys.stderr
+        )
+    return ()
+
+
+def _descriptors_of_caller(status: os.stat_result) -> list[str] | None:
+    """Those for this file, or None if we may not look. Wrappers such as `timeout` are not the caller."""
+    ours = b"\0".join(map(os.fsencode, ["", *sys.argv[1:], ""]))
+    pid = os.getppid()
+    try:
+        while _command_line(pid).endswith(ours) and (fields := stat_fields(pid)):
+            pid = int(fields[1])
+    except OSError:
+        return None
+    held, paths = [], glob(f"/proc/{pid}/fd/*")
+    for path in paths:
+        with suppress(OSError):
+            if os.path.samestat(os.stat(path), status):
+                held.append(os.path.basename(path))
+    return held if paths else None
+
+
+def _command_line(pid: int) -> bytes:
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read()
