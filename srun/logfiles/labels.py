@@ -15,6 +15,7 @@ from stepwire.schemas.ids import STDERR, STDOUT
 from stepwire.schemas.ranks import parse_ranks
 
 _COLOURS = rb"(?:\x1b\[[0-9;]*m)*"
+_COLON = rb":(?: |\xc2\xa0|(?=\n))"  # a log copied from a web page has no-break spaces
 _SAMPLE_BYTES = 64 * limits.KIB
 _LONGEST_ROW_OF_TASKS = 64
 _SRUN_PIECE_BYTES = 1024
@@ -44,15 +45,15 @@ class _Form:
         return self.sign in text and bool(self.label.search(text))
 
 
-_SRUN = _Form(rb"(?P<padded> {0,4}(?P<task>0|[1-9][0-9]{0,4})):(?: |(?=\n))", b": ")
+_SRUN = _Form(rb"(?P<padded> {0,4}(?P<task>0|[1-9][0-9]{0,4}))" + _COLON, b":")
 _OPEN_MPI = _Form(
     rb"\[[\w.@-]+,(?P<task>[0-9]{1,5})\](?:\[(?P<node>[\w.-]+):[0-9]+\])?<(?P<channel>std[a-z]{3,4})>: ?",
     b"]<std",
 )
 _HOST = _Form(
     rb"(?P<node>localhost|[0-9]{1,3}(?:\.[0-9]{1,3}){3}|(?!" + _COUNTED_THING + rb"[-_]?[0-9])"
-    rb"[a-z][a-z_-]{0,60}[0-9][a-z0-9_-]{0,60}(?:\.(?!(?:py|sh|so|c|cc|cpp|h):)[a-z0-9-]+)*):(?: |(?=\n))",
-    b": ",
+    rb"[a-z][a-z_-]{0,60}[0-9][a-z0-9_-]{0,60}(?:\.(?!(?:py|sh|so|c|cc|cpp|h):)[a-z0-9-]+)*)" + _COLON,
+    b":",
 )
 _RAY = _Form(
     rb"\((?P<process>raylet|[^\n]{0,100}?pid=[0-9]+)(?:, ip=(?P<node>[0-9a-f.:]+))?\)" + _COLOURS + b" ?",

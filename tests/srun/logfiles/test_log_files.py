@@ -61,8 +61,9 @@ def test_what_only_looks_like_a_label_stays_text(tmp_path, text):
         b"\xef\xbb\xbf" + SRUN,
         SRUN.replace(b"11: K", b"\0" * 5000 + b"11: K"),
         SRUN[:-1],
+        SRUN.replace(b"11: ", b"11:\xc2\xa0"),
     ],
-    ids=["gzip", "crlf", "bom", "nul", "no-newline"],
+    ids=["gzip", "crlf", "bom", "nul", "no-newline", "no-break-space"],
 )
 def test_files_as_they_are_saved_read_like_clean_ones(tmp_path, data):
     assert read(tmp_path, data) == read(tmp_path, SRUN)
