@@ -55,5 +55,5 @@ class TaskProbe(Struct, frozen=True, kw_only=True):
     """If the task is a launcher such as torchrun: the same for each of its workers."""
     rank: int | None = None
     woke: bool = False
-    """Between the samples, its main thread was now at rest and now not: it is not stuck in one call."""
+    """Between the samples, its main thread read, wrote or woke now and then: it is not stuck in one call."""
     """Of a worker."""

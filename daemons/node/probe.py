@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,11 +18,13 @@ from stepwire.schemas.status import TaskProbe
 
 _SAMPLE_SECONDS = 0.25
 _BUSY_SHARE = 0.1
-_STACKS_SECONDS = 6.0
-_LOOKS = 8
-_SECONDS_BETWEEN_LOOKS = 0.37
+_STACKS_SECONDS = 5.5
+"""From the start of a probe. A tool gets a second more, and the asker waits for 8."""
+_LOOKS = 14
+_LOOKING_SECONDS = 4.0
+_LEAST_LOOKS = 5
+_SECONDS_BETWEEN_LOOKS = 0.21
 """No round number, so that the looks do not fall in step with a loop."""
-_NATIVE_LOOKS = 5
 _NATIVE_SPREAD_SECONDS = 0.15
 """A debugger pauses a rank, and the others then wait for it. So no rank may always be the first."""
 _SPIED_PROCESSES = 64
@@ -29,6 +32,8 @@ _TOOLS_AT_ONCE = 4
 _OUR_FRAME = re.compile(r"/srun/(front|entry)\.py:|/daemons/(slurm|local|node)/\w+\.py:")
 """An srun that a script waits for says nothing about the job."""
 _AWAITS_CHILD = re.compile(r"/subprocess\.py:|/multiprocessing/(spawn|resource_tracker)\.py:\d+\)$")
+_SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s+(\d+)")
+_TRAFFIC = re.compile(rb"[rw]char: (\d+)")
 _WORKER_VARIABLES = {
     b"TORCHELASTIC_RUN_ID": b"RANK",
     b"CROSS_RANK": b"RANK",
@@ -43,6 +48,8 @@ class _Subject(Struct):
     probe: TaskProbe
     pids: list[int]
     main: int = 0
+    sleeps: list[int] = []
+    """At each look, how often its main thread had gone to sleep."""
 
 
 def probe_tasks(
@@ -52,6 +59,7 @@ def probe_tasks(
 
     `roots` has each task's process; `held_up` are tasks that we keep waiting.
     """
+    deadline = time.monotonic() + _STACKS_SECONDS
     children = processes.process_tree()
     families = {task: _family(pid, children, ignored) for task, pid in roots.items()}
     before = {pid: _cpu_ticks(pid) for pids in families.values() for pid in pids}
@@ -70,7 +78,7 @@ def probe_tasks(
         for task, pids in families.items()
     }
     if stacks:
-        _add_stacks([each for task in tasks for each in workers[task.probe.task] or [task]])
+        _add_stacks([each for task in tasks for each in workers[task.probe.task] or [task]], deadline)
     return [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
 
 
@@ -114,7 +122,7 @@ def _activity(pids: list[int], ticks: int, held_up: bool) -> str:
     states = {fields[0] for pid in pids if (fields := processes.stat_fields(pid))} - {b"Z"}
     if not states:
         return "gone"
-    if states & {b"T", b"t"}:
+    if b"T" in states or (b"t" in states and any(map(stack_tools.held_by_a_debugger, pids))):
         return "stopped"
     if ticks >= _BUSY_SHARE * _SAMPLE_SECONDS * os.sysconf("SC_CLK_TCK") or _stays(b"R", pids):
         return "computing"
@@ -133,10 +141,9 @@ def _stays(state: bytes, pids: list[int]) -> bool:
     return True
 
 
-def _add_stacks(subjects: list[_Subject]) -> None:
+def _add_stacks(subjects: list[_Subject], deadline: float) -> None:
     """Looks at every process once, and then again and again at the main ones."""
     began = time.monotonic()
-    deadline = began + _STACKS_SECONDS
     languages = {pid: stack_tools.language(pid) for each in subjects for pid in each.pids}
 
     def look(pid: int) -> list[str]:
@@ -160,20 +167,32 @@ def _add_stacks(subjects: list[_Subject]) -> None:
         subject.probe = replace(subject.probe, stacks=stacks, samples=stacks[:1], stack_error=error)
 
     def look_again(subject: _Subject) -> None:
-        native = languages[subject.main] == "native"
-        if not native or len(subject.probe.samples) < _NATIVE_LOOKS:
-            time.sleep(random.uniform(0, _NATIVE_SPREAD_SECONDS) if native else 0)
-            try:
-                subject.probe.samples.extend(filter(None, [look(subject.main)]))
-            except stack_tools.NoStack:
-                pass  # it has ended, or time is up
+        if languages[subject.main] == "native":
+            time.sleep(random.uniform(0, _NATIVE_SPREAD_SECONDS))
+        try:
+            subject.probe.samples.extend(filter(None, [look(subject.main)]))
+            subject.sleeps.append(_counted(subject.main, "status", _SLEEPS))
+        except stack_tools.NoStack:
+            pass  # it has ended, or time is up
 
     with ThreadPoolExecutor(_TOOLS_AT_ONCE) as pool:
         list(pool.map(look_at_all, subjects))
         visible = [each for each in subjects if each.main]
+        traffic = [_counted(each.main, "io", _TRAFFIC) for each in visible]
         for number in range(1, _LOOKS if visible else 0):
+            if number >= _LEAST_LOOKS and time.monotonic() > began + _LOOKING_SECONDS:
+                break
             time.sleep(max(0, began + number * _SECONDS_BETWEEN_LOOKS - time.monotonic()))
             list(pool.map(look_again, visible))
+    for each, before in zip(visible, traffic, strict=True):
+        # A thread that polls goes to sleep between any two looks, and so does one that a debugger pauses.
+        in_bursts = {a < b for a, b in pairwise(each.sleeps)} == {True, False}
+        each.probe = replace(each.probe, woke=in_bursts or _counted(each.main, "io", _TRAFFIC) > before)
+
+
+def _counted(pid: int, file: str, counters: re.Pattern[bytes]) -> int:
+    """Of the main thread."""
+    return sum(map(int, counters.findall(processes.read_proc(pid, f"task/{pid}/{file}"))))
 
 
 def _is_task_parent(pid: int) -> bool:

@@ -19,6 +19,7 @@ _SCIENTIFIC = re.compile(rb"/lib(mpi|mpich|mpi_cray|gfortran|ifcore|nccl)[.-]")
 _LAUNCHERS = re.compile(r"srun|mpirun|mpiexec|orte(d|run)|prte(d|run)?|hydra|(ba|da|z)?sh$")
 _GDB_FRAME = re.compile(r"^#\d+ +(?:0x\w+ in )?(.+?) \(.*?\)(?: at (\S+)| from (\S+))?$", re.MULTILINE)
 _ELFUTILS_FRAME = re.compile(r"^#\d+ +0x\w+ +(\S*?) ?(?:- (\S+))?$(?:\n +(\S+?:\d+))?", re.MULTILINE)
+_OUR_TOOL = re.compile(rb"py-spy\0|eu-stack\0|gdb\0-nx\0-batch")
 _FORBIDDEN = re.compile(r"(?i)permission|not permitted")
 _WAY_OUT = (
     "stacks are not permitted: ask an administrator for `sysctl kernel.yama.ptrace_scope=0`,"
@@ -77,6 +78,8 @@ def python_stack(pid: int, deadline: float) -> list[str]:
             else f"{frame.name} ({frame.filename})"
             for frame in main.frames[:_FRAMES]
         ]
+    if uses_mpi and "find a python interpreter" in complaint:  # it has ended, and waits in MPI_Finalize
+        return native_stack(pid, deadline)
     raise NoStack(_explained("py-spy", complaint))
 
 
@@ -101,6 +104,12 @@ def native_stack(pid: int, deadline: float) -> list[str]:
     if not frames:
         raise NoStack(_explained(os.path.basename(tool), complaint))
     return frames
+
+
+def held_by_a_debugger(pid: int) -> bool:
+    """By a user's, and not for a moment by another look of ours."""
+    tracer = re.search(rb"TracerPid:\s+([1-9]\d*)", processes.read_proc(pid, "status"))
+    return tracer is not None and not _OUR_TOOL.search(processes.read_proc(int(tracer[1]), "cmdline"))
 
 
 def _explained(tool: str, complaint: str) -> str:

@@ -23,6 +23,7 @@ CONSEQUENCES = (Meaning.TERMINATED, Meaning.TIMED_OUT, Meaning.LOST_PEER)
 class Error(Struct, frozen=True, kw_only=True):
     meaning: Meaning
     certain: bool
+    source: str
     text: str
     """The line that matters."""
     record: list[str]
@@ -65,6 +66,7 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
                 Error(
                     meaning=message.meaning,
                     certain=message.certain,
+                    source=message.source,
                     text=shown(record[-1].strip()),
                     record=[shown(line) for line in record],
                     time_ns=transcript.time_at(start),

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ranks import format_ranks
@@ -64,6 +65,10 @@ def _gave_up(rank: Rank) -> bool:
     return rank.state == "failed" and rank.signal in (0, signal.SIGABRT)
 
 
+def _crashed(rank: Rank) -> bool:
+    return rank.signal not in (0, *_SENT_BY_OTHERS, signal.SIGABRT) and rank.number is not None
+
+
 def _decisive(errors: list[Error]) -> Error:
     """Of a rank's last errors, the one that started its end."""
     # One that went on to wait for its peers has got over what came before.
@@ -86,12 +91,17 @@ def _signal_text(rank: Rank, out_of_memory: Collection[int]) -> str:
     return text
 
 
+def _reason_for_abort(rank: Rank, error: Error) -> str:
+    """What it said last before the library's banner, on either stream."""
+    other = [each for each in rank.transcripts if each is not error.transcript]
+    fresh = [each.since(error.time_ns - SECOND_NS) for each in other]
+    said = error.record[:-1] or [line for each in fresh for line in each.lines_before(each.size, 1)]
+    return ": ".join([error.text, *said[-1:]])
+
+
 def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _Fault | None:
     """What a rank has against it, leaving aside signals that may have been sent because of another."""
-    crashed = (
-        rank.signal and rank.signal not in (*_SENT_BY_OTHERS, signal.SIGABRT) and rank.number is not None
-    )
-    if crashed and not (error and error.consequence and error.certain):
+    if _crashed(rank) and not (error and error.consequence and error.certain):
         time_ns = error.time_ns if error and error.meaning == Meaning.SIGNAL else rank.ended_ns
         return _Fault(rank, "killed", _signal_text(rank, ()), time_ns)
     if error and error.meaning == Meaning.SIGNAL:
@@ -102,7 +112,7 @@ def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _
             return None
         last_words = rank.state in ("lost", "ended") and error.record[-1] == rank.last_line
         if error.certain or aborts or last_words or _gave_up(rank):
-            cause = ": ".join(reversed(error.record)) if error.meaning == Meaning.ABORT else error.text
+            cause = _reason_for_abort(rank, error) if error.meaning == Meaning.ABORT else error.text
             return _Fault(rank, "error", cause, error.time_ns, error)
     if error or rank.number is None or not _gave_up(rank):
         return None
@@ -182,6 +192,7 @@ def find_failure(
     ]
     accused = {fault.rank for fault in faults}
     killed = [fault for fault in _killed_first(ranks, errors, out_of_memory) if fault.rank not in accused]
+    at_once = len(killed) * 2 > len(ranks) > 1 and not out_of_memory
     faults += [fault for fault in killed if len(killed) * 2 <= len(ranks) or not faults]
     if ending_ns is not None:
         faults = [fault for fault in faults if fault.time_ns < limit_ns]
@@ -198,9 +209,21 @@ def find_failure(
         grace_ns = 0 if timeout else _OUTLIVED_NS
         faults = [fault for fault in faults if fault.time_ns <= certain_ns + grace_ns]
     blame = _of_faults(_first_alike(faults), ranks) if faults else _of_complaints(ranks, errors, complaints)
+    if blame and at_once and blame.guilty[:1] and blame.guilty[0] not in accused and len(blame.guilty) > 1:
+        words = f"{len(blame.guilty)} ranks died together of {blame.cause}"
+        return Blame(
+            "killed", [], words, blame.cause, ["no rank was first: look at who sent it"], blame.time_ns
+        )
     if blame:
         blame.evidence += _fates(ranks, errors, set(blame.guilty)) if blame.guilty else []
     return blame
+
+
+def _among_launchers_lines(fault: _Fault, ranks: Sequence[Rank]) -> Error | None:
+    """The error that a worker wrote before it exited, if its lines cannot be told apart."""
+    mixed = (rank for rank in ranks if rank.task == fault.rank.task and rank.number is None)
+    errors = [error for rank in mixed for error in rank.errors if not error.consequence]
+    return next((each for each in errors[::-1] if 0 <= fault.time_ns - each.time_ns <= _OUTLIVED_NS), None)
 
 
 def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
@@ -208,9 +231,12 @@ def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
     if first.rank.number is None:
         # The workers' lines are mixed. If the launcher saw just one of them fail, it is that one's error.
         failed = [rank for rank in ranks if rank.task == first.rank.task and rank.number is not None]
-        failed = [rank for rank in failed if _gave_up(rank) and not rank.errors]
+        failed = [rank for rank in failed if (_gave_up(rank) or _crashed(rank)) and not rank.errors]
         mixed = any(error.consequence for error in first.rank.errors)
-        guilty = failed if len(failed) == len(faults) == 1 and not mixed and first.error else guilty
+        alone = len(failed) == len(faults) == 1 and (not mixed or len(ranks) == 2)
+        guilty = failed if alone else guilty
+    elif first.kind == "error" and not first.rank.errors and (told := _among_launchers_lines(first, ranks)):
+        first = replace(first, cause=f"{first.rank.exit}, after: {told.text}".removeprefix("Exited with "))
     record = first.error.record[:-1] if first.error and first.error.meaning == Meaning.ERROR else []
     frames = [line.strip() for line in record if line.lstrip().startswith('File "')]
     own = [line for line in frames if "-packages/" not in line and "/lib/python" not in line] or frames
@@ -227,6 +253,16 @@ def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
     )
 
 
+def left_early(gone: list[Rank], ranks: Sequence[Rank], errors: dict[Rank, Error], evidence: str) -> Blame:
+    """For ranks that exited with code 0 while the others still needed them."""
+    first = gone[0]
+    error = errors.get(first)
+    if error and not error.consequence and (error.certain or error.text in first.last_line):
+        return _of_faults([_Fault(first, "error", error.text, error.time_ns, error)], ranks)
+    cause = "left early, with exit code 0"
+    return Blame("hang", gone, cause, cause, [evidence], first.ended_ns)
+
+
 def _of_complaints(
     ranks: Sequence[Rank], errors: dict[Rank, Error], complaints: dict[Rank, Error]
 ) -> Blame | None:
@@ -241,10 +277,7 @@ def _of_complaints(
         rank for rank in silent if rank.state == "completed" and rank.ended_ns <= first.time_ns + _OUTLIVED_NS
     ]
     if gone and len(gone) * 2 <= len(ranks) and (first.certain or len(complaints) > len(gone)):
-        if (error := errors.get(gone[0])) and error.certain and not error.consequence:
-            return _of_faults([_Fault(gone[0], "error", error.text, error.time_ns, error)], ranks)
-        cause = "left early, with exit code 0"
-        return Blame("hang", gone, cause, cause, [quote], first.time_ns)
+        return left_early(gone, ranks, errors, quote)
     killed = [rank for rank in silent if rank.signal == signal.SIGKILL]
     if first.meaning == Meaning.LOST_PEER and first.certain and len(killed) == 1:
         return _of_faults([_Fault(killed[0], "killed", _signal_text(killed[0], ()), first.time_ns)], ranks)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN, Job
@@ -13,7 +15,7 @@ from stepwire.srun.diagnosis import stalls
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.divergence import divergence
 from stepwire.srun.diagnosis.errors import Error
-from stepwire.srun.diagnosis.failures import find_failure, last_errors
+from stepwire.srun.diagnosis.failures import find_failure, last_errors, left_early
 from stepwire.srun.diagnosis.messages import Meaning
 from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
@@ -30,6 +32,7 @@ _ENDINGS = {
 }
 _DUE_TO = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "JOB REQUEUE": "REQUEUED"}
 _CANCELLATION = re.compile(r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT .*")
+_PMIX_DEPARTURE = re.compile(r"mpi/pmix.*Error handler invoked.*\[slurm\.pmix\.[\d.]+:(\d{1,9})\]")
 _URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknown", "healthy")
 
 
@@ -38,14 +41,15 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
     errors = last_errors(ranks, progress)
     diverged = divergence(ranks)
     if state.outcome and state.outcome.state == "COMPLETED" and not any(r.state == "failed" for r in ranks):
-        return diverged or Blame("healthy", [], "all ranks completed")
+        return _behind_exit_code_0(ranks, errors) or diverged or Blame("healthy", [], "all ranks completed")
     ending, ending_ns = _ending(job, state, ranks)
     if ending == "CANCELLED" and job.state != "CANCELLED" and _ended_itself(ranks, errors, ending_ns or 0):
         ending_ns = None
     if ending_ns is not None and not progress.timed:
         ending_ns += SECOND_NS  # order is all there is to go by
     starved = {task for notice in state.notices if "Out Of Memory" in notice.text for task in notice.tasks}
-    blame = _lost_node(state, ranks, errors) or find_failure(ranks, errors, starved, ending_ns)
+    blame = _lost_node(state, ranks, errors) or _left_mpi(state, ranks, errors)
+    blame = blame or find_failure(ranks, errors, starved, ending_ns)
     if not blame and ending:
         blame = Blame("ended", [], f"the step {_ENDINGS[ending]}", _ENDINGS[ending].removeprefix("was "))
     if not state.outcome and not (blame and (blame.guilty or ending)):
@@ -70,6 +74,31 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
     return blame
 
 
+def _behind_exit_code_0(ranks: Sequence[Rank], errors: dict[Rank, Error]) -> Blame | None:
+    """A pipe into `tee` hides exit codes. But a job whose ranks end by losing their peers has failed."""
+    final = {rank: error for rank, error in errors.items() if error.record[-1].strip() in rank.last_line}
+    lost = [each for each in final.values() if each.certain and each.consequence and len(each.record) > 1]
+    if len(lost) * 2 < len(ranks):
+        return None
+    twins = {rank: replace(rank, state="ended", exit=None) if rank in errors else rank for rank in ranks}
+    return find_failure(list(twins.values()), {twins[rank]: errors[rank] for rank in errors}, (), None)
+
+
+def _left_mpi(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]) -> Blame | None:
+    """Slurm kills a step when a rank exits without MPI_Finalize, even with code 0, and names that rank."""
+    for notice in sorted(state.notices, key=lambda notice: notice.time_ns):
+        if named := _PMIX_DEPARTURE.search(notice.text):
+            failed = [rank for rank in ranks if rank.state == "failed"]
+            gone = [rank for rank in ranks if rank.task == int(named[1]) and rank.state == "completed"]
+            if gone and failed and all(rank.ended_ns > gone[0].ended_ns for rank in failed):
+                return left_early(
+                    gone, ranks, errors, "Slurm killed the step, since it did not call MPI_Finalize"
+                )
+        if named or notice.kind == "cancel":
+            break
+    return None
+
+
 def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int | None]:
     """Whether the step was ended from outside, as a key of _ENDINGS, and when."""
     said = [(notice.time_ns, notice.text) for notice in state.notices if notice.kind == "cancel"]
@@ -90,7 +119,7 @@ def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int
 
 def _ended_itself(ranks: Sequence[Rank], errors: dict[Rank, Error], ending_ns: int) -> bool:
     """Slurm speaks of a cancellation after MPI_Abort, -K and -W too."""
-    if any(error.meaning == Meaning.ABORT for rank in ranks for error in rank.errors):
+    if any(each.meaning == Meaning.ABORT or each.source == "MPI" for rank in ranks for each in rank.errors):
         return True
     early = [rank for rank in ranks if rank.state == "failed" and rank.ended_ns < ending_ns]
     told = [error for error in errors.values() if not error.consequence and error.time_ns < ending_ns]
@@ -107,6 +136,10 @@ def _lost_node(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error
     return Blame("killed", lost, f"went down with the node: {cause}", cause)
 
 
+def _too_long(seconds: float, usual_pause_seconds: float) -> bool:
+    return seconds >= max(LEAST_STALL_SECONDS, USUAL_PAUSES * usual_pause_seconds)
+
+
 def _judge_running(
     state: StepState, everybody: Sequence[Rank], errors: dict[Rank, Error], progress: Timeline, now_ns: int
 ) -> Blame:
@@ -117,35 +150,48 @@ def _judge_running(
             "unknown", [], "tasks wait until their output is taken", evidence=["see `stepwire status`"]
         )
     seconds = max(0, now_ns - max(progress.last_ns, state.info.started_ns)) / SECOND_NS
-    stalled = seconds >= max(LEAST_STALL_SECONDS, USUAL_PAUSES * progress.usual_pause_seconds())
-    # A rank may print that it is still waiting. Then only the stacks show that nothing moves.
+    pause_seconds = progress.usual_pause_seconds()
+    stalled = silent = _too_long(seconds, pause_seconds)
+    waited = seconds
+    if not silent and any(map(stalls.waits, running)):
+        news_ns, news_pause_seconds = progress.last_news()
+        waited = max(0, now_ns - max(news_ns, state.info.started_ns)) / SECOND_NS
+        stalled = _too_long(waited, news_pause_seconds)
     frozen = any(stalls.activity(rank) == "stopped" for rank in running)
-    if (stalled or frozen) and (hang := stalls.find_hang(ranks, seconds)):
+    if (stalled or frozen) and (hang := stalls.find_hang(ranks, waited)):
         error = errors.get(hang.guilty[0])
         if error and error.certain and error.meaning == Meaning.ERROR and len(hang.guilty) == 1:
             then = f"then it {hang.words}"
             return Blame("error", hang.guilty, f"failed: {error.text}", error.text, [then, *hang.evidence])
         return hang
+    if silent and pause_seconds and (hang := stalls.find_hang_without_stacks(running, seconds)):
+        return hang
     if stalled and len(running) > 1 and (places := stalls.all_wait(running)):
         advice = "look at the network, and at whether all ranks call the same collectives"
         return Blame(
-            "hang", [], f"all ranks have waited for {age_text(seconds)}", places[0], [*places, advice]
+            "hang", [], f"all ranks have waited for {age_text(waited)}", places[0], [*places, advice]
         )
     if straggler := stalls.find_straggler(running):
         return straggler
-    pause_ns = max(LEAST_STALL_SECONDS, USUAL_PAUSES * progress.usual_pause_seconds()) * SECOND_NS
+    pause_ns = max(LEAST_STALL_SECONDS, USUAL_PAUSES * pause_seconds) * SECOND_NS
     writing = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns < pause_ns]
     fallen = [rank for rank in running if rank.heard_ns and progress.last_ns - rank.heard_ns >= pause_ns]
-    if not stalled and 0 < len(fallen) < len(writing):
+    if not silent and 0 < len(fallen) < len(writing):
         numbers = clip(format_ranks(rank.number for rank in fallen if rank.number is not None), 32)
         return Blame("unknown", [], "most ranks write, but not all", evidence=[f"look at rank {numbers}"])
-    if progress.last_ns and not stalled:
+    if progress.last_ns and not silent and (not stalled or all(map(stalls.moves, running))):
         return Blame("healthy", [], f"the step runs, and wrote {age_text(seconds)} ago")
-    if running and all(map(stalls.moves, running)):
+    # A rank that computes is at work, unless the step used to write often: then it may be in an endless loop.
+    busy = {rank for rank in running if stalls.computes(rank) and not pause_seconds}
+    served = [stalls.moves(rank) for rank in running if stalls.waits(rank)]
+    if (served and all(served)) or (running and all(rank in busy or stalls.moves(rank) for rank in running)):
         return Blame("healthy", [], f"all ranks are at work, though silent for {age_text(seconds)}")
     advice = "compare the groups below, and ask again in a while"
     return Blame(
-        "unknown", [], f"no output for {age_text(seconds)}, and no rank stands out", evidence=[advice]
+        "unknown",
+        [],
+        f"no {'output' if silent else 'progress'} for {age_text(waited)}, and no rank stands out",
+        evidence=[advice],
     )
 
 

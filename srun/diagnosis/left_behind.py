@@ -43,6 +43,8 @@ def find_left_behind(ranks: Sequence[Rank], now_ns: int) -> Blame | None:
         ahead = passed[form]
         if len(ahead) < max(2 * len(stuck), len(running) / 2) or any(map(stalls.moves, stuck)):
             continue
+        if any(map(stalls.waits, stuck)):
+            continue
         # One that has been there before is only at another point of a loop.
         next_forms = {following for following, _, _ in ahead.values()}
         if any(line[0] in next_forms for rank in stuck for line in said[rank]):

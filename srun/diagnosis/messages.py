@@ -38,18 +38,19 @@ NOISE, TERMINATED, TIMED_OUT, LOST_PEER, SIGNAL, ABORT, ERROR = Meaning
 MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] = (
     (NOISE, "Stepwire, Slurm", r"^(stepwire: (?!error: execve)|s(run|batch|alloc): )"),
     (NOISE, "Slurm", r"^(\[[-0T:.]+\] |slurmstepd\S*: )error: (?!execve)"),
-    (NOISE, "warnings", r"^\[?W0{3,4} |\w*Warning\b|\bWARN(ING)?\b|^warning\b"),
-    (NOISE, "remarks", r"^\[?I0{3,4} |\b(INFO|DEBUG)\b|^wandb: |^Exception ignored"),
+    (NOISE, "warnings", r"^\[?W0{3,4} |\w*Warning\b|\bWARN(ING)?\b|^warning\b", False),
+    (NOISE, "remarks", r"^\[?I0{3,4} |(?<!_DEBUG=)\b(INFO|DEBUG)\b|^wandb: |^Exception ignored", False),
     (NOISE, "Python", r"^During handling of the above|^The above exception was"),
     (NOISE, "torchrun", r"ChildFailedError|failed \(exitcode: |^\S+ FAILED$|\belastic[/.]"),
     (NOISE, "torchrun", r"^ +(error_file|traceback|exitcode) *: |^Root Cause |^Failures:"),
     (NOISE, "torch.multiprocessing", r"Process(Raised|Exited)Exception"),
-    (NOISE, "accelerate", r"CalledProcessError: Command .*(torchrun|distributed|python)"),
+    (NOISE, "accelerate", r"CalledProcessError: Command .*(torchrun|torch.distributed|deepspeed)"),
     (NOISE, "PyTorch", r"Caught \w+ in (DataLoader worker|pin memory|replica)"),
     (NOISE, "PyTorch", r"^Exception raised from |^frame #|^CUDA kernel errors might be"),
     (NOISE, "libstdc++", r"^terminate called after throwing"),
     (NOISE, "Open MPI", r"^with errorcode|invoking MPI_ABORT|(End of|see all help /) error mes"),
     (NOISE, "Open MPI", r"MPI_ERRORS_ARE_FATAL|An error occurred in MPI|\] (Signal code|\[ ?0+\])"),
+    (NOISE, "MPICH", r"^(P?MPI|internal)\w+\(0+\)\.*: "),
     (NOISE, "gfortran", r"^Backtrace for this error|^Error termination"),
     # The rank that hangs prints the first of these too, and any failure of NCCL the second.
     (NOISE, "PyTorch, NCCL", r"(?i)dump signal|signal dumping|dump (the )?debug info|flight ?recorder"),
@@ -59,9 +60,14 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (TIMED_OUT, "PyTorch, NCCL", r"Timeout at (NCCL work|collective)"),
     (TIMED_OUT, "Gloo", r"Timed out waiting 0+ms for|Application timeout caused pair closure"),
     (TIMED_OUT, "PyTorch", r"failed to pass monitoredBarrier|wait timeout after|Socket Timeout"),
+    (TIMED_OUT, "PyTorch", r"(successfully reached|timed out in|successfully processed in) monitoredBarrier"),
     (TIMED_OUT, "PyTorch", r"Timed out after 0+ seconds waiting for clients|client socket has timed"),
     (LOST_PEER, "Gloo", r"Connection closed by peer|gloo.*(Read error|Connection re|Broken pipe)"),
-    (LOST_PEER, "Gloo", r"connectFullMesh failed|gloo.*Socket (unexpectedly )?closed"),
+    (LOST_PEER, "Gloo", r"connectFullMesh failed|gloo.*(Socket (unexpectedly )?closed|failed to connect)"),
+    # Whoever notices that the ranks disagree need not be the one that is wrong.
+    (LOST_PEER, "Gloo, PyTorch", r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives"),
+    (LOST_PEER, "PyTorch", r"Failed to (recv|send), (got|sent) 0 bytes"),
+    (LOST_PEER, "MPICH", r"Fatal error in (P?MPI|internal)_(?!Init)\w+: Other MPI error"),
     (LOST_PEER, "NCCL", r"ncclRemoteError|remote process exit|NCCL communicator was aborted"),
     (LOST_PEER, "PyTorch", r"DistNetworkError(?!.*listen)|Rendezvous(Connection|Closed)Error"),
     (LOST_PEER, "Open MPI", r"btl_tcp.*failed|MPI_ERR_PROC_|PMIX ERROR: (UNREACH|LOST)"),
@@ -73,15 +79,17 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (ABORT, "Open MPI, MPICH", r"MPI_ABORT was invoked on rank|application called MPI_Abort"),
     (ERROR, "CUDA", r"CUDA (error|out of memory)|(CUBLAS|CUDNN)_STATUS_|OutOfMemoryError"),
     (ERROR, "Fortran", r"forrtl: (severe|error)|Fortran runtime error|^ERROR STOP"),
-    (ERROR, "MPI", r"\*\*\* MPI_ERR_|Fatal error in P?MPI_"),
+    (ERROR, "gfortran", r"^Operating system error|Error allocating 0+ bytes"),
+    (ERROR, "gfortran", r"^STOP \S", False),
+    (ERROR, "MPI", r"\*\*\* MPI_ERR_|Fatal error in (P?MPI|internal)_"),
     (ERROR, "C, Rust", r"Assertion .* failed|panicked at|double free|stack smashing detected"),
-    (NOISE, "settings", r"(?i)\b(timeout|errors?|failed|failures?)['\"]?( ?=|: +[-0.e]+\b(?! \w))"),
+    (NOISE, "settings", r"(?i)\b(timeout|errors?|failed|failures?)['\"]?( ?=|: +[-0.e]+\b(?! \w))", False),
     (TIMED_OUT, "any", r"(?i)timed out|timeout ?(error|expired|after|while|waiting)", False),
     (LOST_PEER, "any", r"(?i)connection ?(reset|refused|closed|lost|aborted|error)", False),
     (LOST_PEER, "any", r"(?i)broken ?pipe|\b(lost|by) (a |the )?peer|peer (died|closed)", False),
     (ERROR, "C++", r"^ *what\(\): "),
     (ERROR, "Python, Java", r"^[\w.]*(Error|Exception)(: |$)"),
-    (NOISE, "counts", r"(?i)\b(0|no|without) (errors?|failed|failures?)\b"),
+    (NOISE, "counts", r"(?i)\b(0|no|without) (errors?|failed|failures?)\b", False),
     (ERROR, "any", r"\b(ERROR|FATAL|CRITICAL)\b|^\[?[EF]0{3,4} ", False),
     (ERROR, "any", r"(?i)\b(error|fatal)( in \S+)?:|out of memory|no space left", False),
     (ERROR, "any", r"(?i)command not found|no such file|permission denied|quota exceeded", False),
@@ -91,7 +99,8 @@ HINTS = (
     "error", "exception", "traceback", "fatal", "critical", "fail", "timeout", "timed out", "connection",
     "peer", "pipe", "sig", "abort", "killed", "fault", "illegal", "memory", "what():", "forrtl", "mpi_err",
     "nccl", "gloo", "_status_", "panicked", "double free", "smashing", "no space", "not found", "no such",
-    "denied", "quota", "interrupt", "[e0", "\ne0", "[f0", "\nf0",
+    "denied", "quota", "interrupt", "stop ",
+    "barrier", "mismatch", "[e0", "\ne0", "[f0", "\nf0",
 )  # fmt: skip
 """In lower case. Looking for these first spares nearly all lines the patterns."""
 
@@ -101,16 +110,25 @@ LAUNCHER_FRAME = re.compile(
 )
 IDLE_FRAME = re.compile(r"/multiprocessing/(resource_tracker|forkserver)\.py|/_inductor/compile_worker/")
 LOADER_WAIT = re.compile(r"\b_try_get_data \(")
+CHILD_WAIT = re.compile(r"/multiprocessing/(pool|popen_fork|connection)\.py|/concurrent/futures/")
+CHORE = re.compile(r"(?i)checkpoint|save|eval|validat|compile|download|prepare|preprocess")
+"""A function in which one rank may work for long while the others wait."""
+FAREWELL = re.compile(r"(?i)\b(done|finished|completed?|success\w*)\W*$")
 COLLECTIVE = re.compile(
     r"(?i)^([\w<>]+(\.|::))*"
-    r"(p?mpi_(?!wtime|file)\w+|\w*(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)\w*) \("
-    r"| \(.*/torch/distributed/distributed_c10d\.py"
+    r"((ompi_|p)?mpi_(?!wtime|file)\w+|ompi_(?!wtime|file)\w+_f"
+    r"|\w*(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)\w*) \("
+    r"|^[a-z]\w* \(.*/mpi4py/MPI\.| \(.*/torch/distributed/distributed_c10d\.py"
     r"|\b(_engine_run_backward|synchronize|_sync_\w+|_distributed_broadcast\w+|_pre_forward) \(.*/torch/"
 )
 """A frame in which a rank waits for others. DDP does so at both ends of a step."""
 
 POINT_TO_POINT = re.compile(r"(?i)(mpi_)?[a-z]?(send|recv|wait|probe)")
 """Of those calls, the ones in which a rank may only be waiting for a neighbour."""
+
+ONE_PEER = re.compile(r"(?i)(mpi_)?(s?send|recv|probe)")
+ROOTED = re.compile(r"(?i)(mpi_)?(reduce|gatherv?)")
+MEETING = re.compile(r"(?i)barrier|finalize")
 
 OPERATION = re.compile(r"OpType=(\w+)")
 """The collective that a timeout names."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from stepwire.srun.diagnosis.errors import Error
+from stepwire.srun.diagnosis.likeness import without_clocks
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript
 
@@ -37,6 +38,12 @@ def _moments(times_ns: Sequence[int]) -> list[int]:
     return moments
 
 
+def _usual_pause_seconds(times_ns: Sequence[int]) -> float:
+    """Of late. The longest is left out: it may be the start, or a checkpoint."""
+    pauses = sorted(b - a for a, b in pairwise(_moments(times_ns)[-_RECENT_MOMENTS:]))
+    return pauses[-2] / SECOND_NS if len(pauses) > 1 else 0
+
+
 class Timeline:
     def __init__(self, ranks: Sequence[Rank]) -> None:
         self._transcripts = [each for rank in ranks for each in rank.transcripts]
@@ -60,10 +67,26 @@ class Timeline:
         return sorted(firsts.values())
 
     def usual_pause_seconds(self) -> float:
-        """Of late. The longest is left out: it may be the start, or a checkpoint."""
         newest = max(self._transcripts, key=lambda each: each.times_ns[-1], default=Transcript())
-        pauses = sorted(b - a for a, b in pairwise(_moments(newest.times_ns)[-_RECENT_MOMENTS:]))
-        return pauses[-2] / SECOND_NS if len(pauses) > 1 else 0
+        return _usual_pause_seconds(newest.times_ns)
+
+    def last_news(self) -> tuple[int, float]:
+        """When the output last told of a new step, and the usual pause between those.
+
+        Without steps, any line counts that does not repeat an earlier one, as heartbeats and retries do.
+        """
+        steps, news = [], []
+        for each in sorted(self._transcripts, key=lambda each: -each.times_ns[-1])[:_SEARCHED_TRANSCRIPTS]:
+            last, seen = "", set()
+            for line, time_ns in each.split(max(0, each.size - _RECENT_CHARACTERS * 4))[1].lines():
+                if (step := step_in(line)) and step != last:
+                    last = step
+                    steps.append(time_ns)
+                if (words := without_clocks(line)) not in seen:
+                    seen.add(words)
+                    news.append(time_ns)
+        times = steps if len(_moments(steps)) > 2 else news
+        return max(times, default=0), _usual_pause_seconds(times)
 
     def last_step(self, *, timed: bool = True) -> str:
         """Such as `the last progress was step 1200, at 03:14:07`, or empty."""

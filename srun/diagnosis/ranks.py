@@ -11,11 +11,18 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.backends.slurm.endings import Endings
 from stepwire.srun.diagnosis.errors import Error, find_errors
 from stepwire.srun.diagnosis.groups import task_state
+from stepwire.srun.diagnosis.messages import LAUNCHER_FRAME
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 
 _PREFIX = re.compile(r"^(?:\[[a-z]+\d+\]:)?\[rank(\d{1,9})\]: ?", re.MULTILINE)
 _TABLE_ROW = re.compile(r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) ")
-_LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)")
+_LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)|torch\.multiprocessing\.spawn\.Process")
+_MPIRUN = re.compile(r"\b(mpirun|mpiexec|prterun) (noticed|detected|has exited)|BAD TERMINATION OF ONE")
+_MPIRUN_EXIT = re.compile(
+    r"(?:noticed that process rank |Process name: \[\S+,|MPI_ABORT was invoked on rank )(\d{1,9})"
+    r"(?: with PID .*\s+exited on\s+signal (\d\d?)|\]\s+Exit code: +(\d{1,3})"
+    r"| in communicator MPI_COMM_WORLD)"
+)
 _SUSPICIOUS_LINES = 100
 _SIGNALS_OF_SHELLS = (4, 6, 7, 8, 9, 11, 15)
 
@@ -117,9 +124,20 @@ def _of_task(
             owner = named if number is None else number
             (whole if owner is None else worker(owner)).transcripts.append(part)
     launches = any(_LAUNCHER.search(each.text) for each in whole.transcripts)
+    launches |= any(
+        LAUNCHER_FRAME.search(each) for stack in (probe.stacks if probe else ()) for each in stack
+    )
+    tabled = False
     for each in whole.transcripts:
         for row in _TABLE_ROW.finditer(each.text):
+            tabled = True
             _note_exit(worker(int(row[1])), Exit.from_returncode(int(row[3])), each.time_at(row.start()))
+    for each in whole.transcripts if state.info.task_count == 1 and how != "completed" else ():
+        launches = launches or bool(_MPIRUN.search(each.text))
+        # Of mpirun's ranks, only the first that failed is known.
+        if said := _MPIRUN_EXIT.search(each.text):
+            exit = Exit(signal=int(said[2])) if said[2] else Exit(code=int(said[3] or 1))
+            _note_exit(worker(int(said[1])), exit, each.time_at(said.start()))
     for number, seen in state.workers.items():
         if seen.task == task:
             launches, rank = True, worker(number)
@@ -128,6 +146,12 @@ def _of_task(
             if seen.ended_ns:
                 rank.state = "ended"
                 _note_exit(rank, seen.exit or rank.exit, seen.ended_ns)
+    listed = [each.ended_ns for each in workers.values() if each.state == "failed"]
+    for rank in workers.values():
+        # Torchrun's table has every worker that failed. The exit of another may have escaped us.
+        unlisted = tabled and listed and rank.ended_ns < min(listed)
+        if rank.state == "ended" and not rank.exit and (how == "completed" or unlisted):
+            rank.state = "completed"
     for found in probe.workers if probe else ():
         if found.rank is not None:
             launches, rank = True, worker(found.rank)

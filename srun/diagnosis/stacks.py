@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from stepwire.schemas.text import printable
@@ -11,7 +12,9 @@ Stack = Sequence[str]
 
 _LIBRARY = re.compile(
     r"/lib(64)?/python[0-9.]+/|/(site|dist)-packages/|\(<frozen |\.so[.0-9]*\)$|\((\.\.|\./\w+)/.*|^\?\? "
+    r"|^(_start|__libc_start_\w+)\b"
 )
+_MPI_CALL = re.compile(r"(?i)(?:ompi_mpi|[op]?mpi)_(\w+?)(?:_f|_f08)?_*")
 _FRAME = re.compile(r"(.*?) \((.*)\)", re.DOTALL)
 
 
@@ -37,9 +40,9 @@ def collective(stack: Stack) -> str:
     """The call in which the rank waits for others, or empty."""
     names = [function(frame) for frame in stack if COLLECTIVE.search(frame)]
     name = names[-1].rpartition(".")[2] if names else ""
-    return {"_engine_run_backward": "backward", "_pre_forward": "forward"}.get(
-        name, re.sub("^PMPI_", "MPI_", name)
-    )
+    if mpi := _MPI_CALL.fullmatch(name):
+        return f"MPI_{mpi[1].capitalize()}"
+    return {"_engine_run_backward": "backward", "_pre_forward": "forward"}.get(name, name)
 
 
 def own_frames(stack: Stack) -> list[str]:
@@ -55,6 +58,15 @@ def place(stack: Stack) -> tuple[str, ...]:
     if call or not own:
         return (call, *own)
     return ("", function(own[0]), *own[1:])
+
+
+def usual_frames(looks: Sequence[Stack], share: float) -> Stack:
+    """From the innermost function of the program that this share of the looks is in, or below."""
+    tails = [own[at:] for own in map(own_frames, looks) for at in range(len(own))]
+    counts = Counter(map(place, tails))
+    return max(
+        (each for each in tails if counts[place(each)] >= share * len(looks)), key=len, default=looks[-1]
+    )
 
 
 def describe(stack: Stack) -> str:

@@ -31,7 +31,7 @@ def ns(seconds):
     return int((1000 + seconds) * 1e9)
 
 
-def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(), helpers=None):
+def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(), helpers=None, **probed):
     """Of four ranks. `said` has (second, rank, text), and `exits` (second, exit) by rank."""
     info = StepInfo(key=StepKey(1, 0), name="train", task_count=4, started_ns=ns(0))
     step = first_state(info, [Placement("n1", (0, 1)), Placement("n2", (2, 3))])
@@ -49,7 +49,7 @@ def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(
         TaskProbe(
             task=rank,
             pid=1,
-            activity="sleeping",
+            **{"activity": "sleeping"} | probed,
             stacks=looks[:1] + (helpers or {}).get(rank, []),
             samples=looks,
         )
@@ -167,6 +167,112 @@ def test_a_rank_that_waits_for_its_data_loader_hangs_where_that_does():
     assert found == ("hang", [1], "load (train.py:5), called from main")
 
 
+def mpi(call, caller="main (solver.c:9)"):
+    return ["poll (/lib/libc.so.6)", f"{call} (/usr/lib/libmpi.so.40)", caller]
+
+
+HALO, SUM, RECEIVE = mpi("PMPI_Waitall"), mpi("ompi_allreduce_f"), mpi("PMPI_Recv")
+BARRIER, END, GATHER = mpi("PMPI_Barrier"), mpi("ompi_mpi_finalize"), mpi("PMPI_Gather")
+
+
+@pytest.mark.parametrize(
+    "places, guilty",
+    [
+        ([SUM, HALO, RECEIVE, HALO], [2]),
+        ([SUM, RECEIVE, RECEIVE, SUM], [1, 2]),
+        ([SUM, RECEIVE, BARRIER, SUM], [2]),
+        ([END, END, END, RECEIVE], [3]),
+        ([END, HALO, HALO, HALO], [0]),
+        ([SUM, HALO, HALO, HALO], []),
+        ([GATHER, BARRIER, HALO, BARRIER], []),
+    ],
+)
+def test_among_ranks_that_all_wait_in_mpi_the_one_in_the_wrong_call_is_named(places, guilty):
+    assert verdict(samples={rank: [at] * 8 for rank, at in enumerate(places)})[:2] == ("hang", guilty)
+
+
+def looping(name):
+    return [[f"{leaf} (solver.c:1)", f"{name} (solver.c:5)", "main (solver.c:8)"] for leaf in "fgfgfgff"]
+
+
+def test_a_loop_through_several_functions_is_a_hang_unless_it_is_a_chore():
+    rest = dict.fromkeys(range(4), [SUM] * 8)
+    found = verdict(samples=rest | {1: looping("converge")})
+    assert found == ("hang", [1], "converge (solver.c:5), called from main")
+    assert verdict(samples=rest | {1: looping("evaluate")})[0] != "hang"
+
+
+def test_ranks_that_wake_in_their_collective_wait_for_a_straggler():
+    samples = {0: [REDUCE] * 8, 1: [REDUCE] * 8, 2: [LOAD] * 8, 3: [REDUCE] * 8}
+    assert verdict(samples=samples, woke=True)[:2] == ("straggler", [2])
+    assert verdict(samples={0: [RECEIVE] * 8, 1: [LOAD] * 8}, woke=True)[1] == []
+
+
+def test_a_difference_that_chance_explains_makes_no_straggler():
+    samples = dict.fromkeys(range(4), [SUM] * 5 + [WORK] * 3) | {2: [WORK] * 6 + [SUM] * 2}
+    assert verdict(STEPS, samples=samples, now=9.5)[:2] == ("healthy", [])
+
+
+def test_heartbeats_are_no_progress():
+    beats = [(second, 2, f"10:00:{second} still waiting for the lock\n") for second in range(10, 60)]
+    samples = {0: [REDUCE] * 8, 1: [REDUCE] * 8, 2: [LOAD] * 8, 3: [REDUCE] * 8}
+    assert (
+        verdict([*STEPS, *beats], samples=samples)[:2] == verdict(beats, samples=samples)[:2] == ("hang", [2])
+    )
+
+
+def test_quiet_computing_is_healthy_unless_the_job_used_to_write_often():
+    samples = dict.fromkeys(range(4), [WORK] * 8)
+    assert verdict(samples=samples, activity="computing")[0] == "healthy"
+    assert verdict(STEPS, samples=samples, activity="computing")[0] == "unknown"
+
+
+def test_a_rank_that_is_done_early_is_not_blamed_for_that():
+    said = [(1, rank, "working\n") for rank in range(4)]
+    samples = dict.fromkeys(range(1, 4), [WORK] * 8)
+    assert verdict([*said, (2, 0, "done\n")], {0: (2, Exit())}, samples)[1] == []
+
+
+def test_a_rank_that_leaves_without_mpi_finalize_has_the_others_killed():
+    words = (
+        "error:  mpi/pmix_v4: _errhandler: Error handler invoked: status = -61, source = [slurm.pmix.1.0:3]"
+    )
+    notices = [Notice("slurm", words, ns(11)), Notice("cancel", "*** STEP 1.0 ON n1 CANCELLED AT", ns(11.1))]
+    exits = everybody(11.2, KILLED, r3=(10, Exit()))
+    assert verdict(STEPS, exits, notices=notices)[:2] == ("hang", [3])
+    said = [*STEPS, (10, 3, "STOP no pressure\n")]
+    assert verdict(said, exits, notices=notices) == ("error", [3], "STOP no pressure")
+
+
+def test_ranks_that_are_all_killed_at_once_are_not_to_blame():
+    assert verdict(STEPS, everybody(10, KILLED))[:2] == ("killed", [])
+
+
+def test_a_failure_shows_though_a_pipe_hides_the_exit_codes():
+    own = [*STEPS, (10, 1, traceback("KeyError: 'x'"))]
+    exits = everybody(11, Exit())
+    assert verdict([*own, *victims(10.5, LOST, but=1)], exits, state="COMPLETED")[:2] == ("error", [1])
+    assert verdict(own, exits, state="COMPLETED")[0] == "healthy"
+
+
+@pytest.mark.parametrize(
+    "own, echo",
+    [
+        (traceback("DistBackendError: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"), LOST),
+        (traceback("ValueError: cannot use timeout=0"), LOST),
+        (traceback("UserWarning: raised under -W error"), LOST),
+        (traceback("subprocess.CalledProcessError: Command 'python fetch.py' returned 1"), LOST),
+        (
+            "Operating system error: Cannot allocate memory\n",
+            "Fatal error in internal_Wait: Other MPI error\n",
+        ),
+    ],
+)
+def test_an_error_with_harmless_words_in_it_still_counts(own, echo):
+    found = verdict([(10, 1, own), *victims(9.9, echo, but=1)], everybody(11, FAILED))
+    assert found == ("error", [1], own.splitlines()[-1])
+
+
 def labelled(label, text):
     return "".join(f"{label} {line}\n" for line in text.splitlines())
 
@@ -201,6 +307,31 @@ LOG_FILES = {
 def test_log_files(kind, tmp_path):
     text, ranks = LOG_FILES[kind]
     (tmp_path / "job.out").write_text(text)
+    found = stepwire.why(tmp_path / "job.out")
+    assert (found.kind, found.ranks) == (kind, ranks)
+
+
+@pytest.mark.parametrize(
+    "text, kind, ranks",
+    [
+        (
+            "mpirun noticed that process rank 2 with PID 0 on node n1 exited on signal 9 (Killed).",
+            "killed",
+            [2],
+        ),
+        (
+            "[n1:7] Signal: Segmentation fault (11)\n"
+            "mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 11.",
+            "killed",
+            [3],
+        ),
+        ("no mesh\nMPI_ABORT was invoked on rank 5 in communicator MPI_COMM_WORLD", "error", [5]),
+        ("Error: no mesh\n  Process name: [[4711,1],6]\n  Exit code:    2", "error", [6]),
+        ("Fortran runtime error: End of file\n=   BAD TERMINATION OF ONE OF YOUR APPLICATION", "error", []),
+    ],
+)
+def test_under_mpirun_the_one_writer_is_not_rank_0(text, kind, ranks, tmp_path):
+    (tmp_path / "job.out").write_text(f"{PROGRESS}{text}\n")
     found = stepwire.why(tmp_path / "job.out")
     assert (found.kind, found.ranks) == (kind, ranks)
 
