@@ -213,10 +213,20 @@ def choose(job: Job, judged: Sequence[tuple[StepState, Blame]]) -> int:
             for later, _ in steps
         )
 
+    unexplained = any(
+        blame.kind == "unknown"
+        and state.outcome
+        and state.outcome.state == "FAILED"
+        and not superseded(state)
+        for state, blame in steps
+    )
+
     def weight(each: tuple[StepState, Blame]) -> tuple[float, ...]:
         state, blame = each
         script = state.info.key.step == BATCH
         trouble = urgency(blame) < _URGENCY.index("ended")
+        if script and unexplained and not blame.record:
+            trouble = False  # it only passes that step's exit code on
         # A script that waits for its steps is silent, and a step that the script outlives is cancelled.
         return (
             not trouble,

@@ -145,6 +145,13 @@ def test_tasks_are_compared_across_the_steps_of_a_job(cluster):
     assert lines[5].startswith("  batch script on n1")
 
 
+def test_a_script_is_not_blamed_for_a_step_that_cannot_be_explained(cluster):
+    step = "srun -n2 sh -c 'echo Connection closed by peer >&2; exit 1'"
+    job = int(cluster.run("sbatch", "--parsable", "--wait", "-n2", "--wrap", step, check=False).stdout)
+    found = why(cluster, job)["verdict"]
+    assert (found["kind"], found["step"]) == ("unknown", f"{job}.0")
+
+
 def test_the_jobs_of_an_array_are_compared(cluster):
     script = "echo result $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID != 2 ]"
     done = cluster.run("sbatch", "--parsable", "--wait", "--array=0-4", "--wrap", script, check=False)
