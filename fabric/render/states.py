@@ -31,6 +31,12 @@ def last_states(text: bytes) -> bytes:
     return _REDRAWN_LINE.sub(lambda line: last_state(line[0]), text) if b"\r" in text else text
 
 
+def matching_states(text: bytes, pattern: re.Pattern[str]) -> list[bytes]:
+    return [
+        each for each in text.splitlines() if each.strip() and pattern.search(each.decode(errors="replace"))
+    ]
+
+
 class StateCutter:
     """Cuts one stream where a state ends. It holds the newest state only, however long the line gets."""
 

@@ -3,7 +3,7 @@
 import re
 
 from stepwire.fabric.render.lines import Sink, Writer
-from stepwire.fabric.render.states import StateCutter, last_state, last_states
+from stepwire.fabric.render.states import StateCutter, last_state, last_states, matching_states
 from stepwire.fabric.render.terminal import TerminalSink
 from stepwire.schemas import limits
 from stepwire.schemas.wire import Buffer
@@ -65,12 +65,7 @@ class CleanSink:
 
     def _take(self, writer: Writer, stream: _CleanStream, states: bytes) -> None:
         if self._pattern:
-            search = self._pattern.search
-            lines = b"".join(
-                state + b"\n"
-                for state in states.splitlines()
-                if state.strip() and search(state.decode(errors="replace"))
-            )
+            lines = b"".join(state + b"\n" for state in matching_states(states, self._pattern))
         elif states:
             whole, newline, rest = (stream.drawn + states).rpartition(b"\n")
             lines = last_states(whole + newline)
