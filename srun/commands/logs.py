@@ -128,8 +128,6 @@ def logs(
         grep=grep,
     )
     by_line = fold or as_json or grep is not None
-    if clean and (fold or as_json):
-        raise UsageError("--clean cannot be combined with --fold or --json: choose one")
     if clean is None:
         clean = (
             os.isatty(1) and (tail is not None or grep is not None) and not (fold or as_json or with_context)
@@ -150,11 +148,12 @@ def logs(
 
             print_errors(found, selection)
             return
-        if clean or not by_line:
+        if (clean or not by_line) and not (fold or as_json):
             print_frames(Following(found, selection, follow=follow), style)
             return
         from stepwire.srun.reading.output import Reading
         from stepwire.srun.views import listing
+        from stepwire.srun.views.clean_lines import CleanReading
 
         if with_context and selection.pattern:
             from stepwire.srun.views.context import Context
@@ -163,7 +162,8 @@ def logs(
             reading = Reading(found, replace(selection, pattern=None), follow=follow, cursors=False)
             listing.print_with_context(reading, style, Context(selection.pattern, *lines))
             return
-        reading = Reading(found, selection, follow=follow, cursor=cursor, cursors=as_json)
+        kind = CleanReading if clean else Reading
+        reading = kind(found, selection, follow=follow, cursor=cursor, cursors=as_json)
         if as_json:
             listing.print_json(reading)
         elif fold:
