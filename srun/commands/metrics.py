@@ -104,7 +104,7 @@ def _show(runs: dict[str, RunProgress], wanted: tuple[str, ...], running: set[st
 
     for name in shown:
         click.echo(name)
-        for row in draw(Chart.of([run.series(name) for run in runs.values()]), columns - 1, height):
+        for row in draw(Chart.of(name, [run.series(name) for run in runs.values()]), columns - 1, height):
             if len(runs) > 1 and not coloured:  # dots would all look alike
                 row = [
                     (text if number is None or text == "x" else mark(number), number) for text, number in row

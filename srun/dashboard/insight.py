@@ -83,7 +83,7 @@ class InsightModel:
             request,
             run.standing() if run else Standing(),
             [str(each) for each in (run.divergence_text(), run.slowdown()) if each] if run else [],
-            {name: Chart.of([run.series(name)]) for name in plotted if run},
+            {name: Chart.of(name, [run.series(name)]) for name in plotted if run},
             findings,
         )
         rest = max(_LEAST_INTERVAL_SECONDS, (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from stepwire.fabric.render.remarks import gap_text
 from stepwire.fabric.subscriber import Delivery, Gap
 from stepwire.schemas.frames import Output
@@ -19,6 +21,8 @@ def samples_of(following: Following, on_gap: Callable[[str], None]) -> Iterator[
             state = news.state
             for item in news.items:
                 if isinstance(item, Output) and following.selection.covers(state, item.stream):
+                    if state.info.key.job in following.from_files:
+                        item = replace(item, time_ns=0)
                     yield from scanner.feed(state.info.key, item)
                 elif isinstance(item, Gap) and following.selection.covers(state, item.stream):
                     on_gap(gap_text(state, item))

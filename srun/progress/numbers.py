@@ -6,19 +6,28 @@ from msgspec import Struct
 
 _LINE_CHARACTERS = 2000
 _NAMES = 64
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+_NUMBER = (
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)\.?\d*|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+)
 _AMOUNT = r"\d{1,15}(?:\.\d+)?[kMGT]?"
 _SCALES = {"k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _BAR = re.compile(
     rf"(?:\|\s*(?P<step>{_AMOUNT})/(?P<total>{_AMOUNT})|(?<![\w./])(?P<count>{_AMOUNT})[A-Za-z]{{1,12}})"
     rf" \[[\d:]+(?:<[\d:?]+)?, +(?:\?[^,\]]*|(?P<rate>{_AMOUNT})(?P<unit>[^,\]]*))(?P<rest>[^\]]*)\]"
 )
+# Those of Keras, and of Rich as Lightning draws them.
+_OTHER_BAR = re.compile(
+    r"(?<![\d/])(?<!Epoch )(?=\d+/\d+ (?:\[[=>.]+\]|━|- \d+s - ))(\d{1,15})/(\d{1,15})"
+    r"|[━╸] +(\d{1,15})/(\d{1,15})"
+)
+_PACE = re.compile(r"(?<![\w.])(\d{1,15}(?:\.\d+)?)(it/s|s/it|[mu]?s/step)")
+_PACE_SECONDS = {"s/it": 1, "s/step": 1, "ms/step": 1e-3, "us/step": 1e-6}
 _STEP = re.compile(
     r"(?<![\w/-])(?:global[_ ]|train/)?(?:step|iteration|iter)['\"]?\s*[:=#]?\s*\[?\s*"
-    r"(\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})(?![\d.]\d)(?:\s*(?:/|of)\s*(\d{1,15}))?",
+    r"(\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})(?![\d.e]\d)(?:\s*(?:/|of)\s*(\d{1,15}))?",
     re.IGNORECASE,
 )
-_VALUE = rf"['\"]?(?:tensor\()?({_NUMBER})(?:ms|s)?(?![\w/-]|[.:]\w)"
+_VALUE = rf"['\"]?(?:tensor\(|\[(?=[^\],]{{1,30}}\]))?({_NUMBER})(?:ms|s)?(?![\w/-]|[.:]\w|,\d{{3}}\b)"
 # Between bars a name may have spaces and a unit, as in `| lm loss: 2.1E+00 |`.
 _CELL = re.compile(rf"\s*([a-z][\w /()-]{{0,60}}?)\s*:\s*{_VALUE}\s*", re.IGNORECASE)
 _PAIR = re.compile(
@@ -27,12 +36,13 @@ _PAIR = re.compile(
     re.IGNORECASE,
 )
 _NOT_MEASURES = re.compile(
-    r"(\w+_)?(rank|pid|port|exitcode|errno|signal|world|world_size|line|seed|step|iter|iteration|total)"
+    r"(\w+_)?(rank|pid|port|exitcode|errno|signal|world|world_size|line|seed)|eta|v_num"
+    r"|((global|train|current|first|last|start|max|num)_)?(step|iter|iteration|total)"
     r"|job|task|time_ns|step_id|attempt|\w*error_code|train/step"
 )
 _NOT_IN_A_NAME = re.compile(r"[^a-z0-9/]+")
 _HINT = re.compile(r"[=:]|loss|step|iter", re.IGNORECASE)
-_LOSS = re.compile(r"(?:^|[_/])loss(?:$|/)")
+_LOSS = re.compile(r"(?:^|[_/])loss(?:_step|_epoch|_total)?(?:$|/)")
 _PERCENT = re.compile(r"\d+%\|")
 _DIGITS = re.compile(r"[\d\s:]+")
 
@@ -56,6 +66,8 @@ def read_numbers(text: str) -> Numbers | None:
         return None
     if " [" in text and (bar := _BAR.search(text)):
         return _of_bar(bar)
+    if ("/step" in text or "━" in text or "] - " in text) and (bar := _OTHER_BAR.search(text)):
+        return _of_other_bar(bar)
     step = _STEP.search(text)
     values = _values(text)
     if step is None:
@@ -79,10 +91,19 @@ def _of_bar(bar: re.Match[str]) -> Numbers:
     return Numbers(round(_amount(bar["step"] or bar["count"])), total, values, title)
 
 
+def _of_other_bar(bar: re.Match[str]) -> Numbers:
+    step, total = map(int, filter(None, bar.groups()))
+    head, rest = bar.string[: bar.start()], bar.string[bar.end() :]
+    values = _values(rest)
+    if (pace := _PACE.search(rest)) and (amount := float(pace[1])):
+        values["rate"] = amount if pace[2] == "it/s" else 1 / (amount * _PACE_SECONDS[pace[2]])
+    return Numbers(step, total, values, "".join(filter(str.isalpha, head))[:40])
+
+
 def _values(text: str) -> dict[str, float]:
     pairs: list[tuple[str, str]] = []
     for part in text.split("|"):
         cell = _CELL.fullmatch(part) if "|" in text else None
         pairs += [(cell[1], cell[2])] if cell else _PAIR.findall(part)
     named = ((_NOT_IN_A_NAME.sub("_", name.lower()).strip("_"), value) for name, value in pairs[:_NAMES])
-    return {name: float(value) for name, value in named if not _NOT_MEASURES.fullmatch(name)}
+    return {name: float(value.replace(",", "")) for name, value in named if not _NOT_MEASURES.fullmatch(name)}

@@ -16,14 +16,21 @@ _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
 _BRAILLE = 0x2800
 _LABEL_COLUMNS = 10
 _LARGEST = 1e300
+_LEAST_SPAN_NS = 100_000_000
 
 
 class Chart(Struct, frozen=True):
     curves: list[Curve]
     x_name: str
+    from_zero: bool = False
 
     @classmethod
-    def of(cls, series: Sequence[Sequence[Point]]) -> "Chart":
+    def of(cls, name: str, series: Sequence[Sequence[Point]]) -> "Chart":
+        """A rate's axis starts at zero, or a ripple would look like a collapse."""
+        return cls(*cls._curves(series), from_zero=name == "rate")
+
+    @staticmethod
+    def _curves(series: Sequence[Sequence[Point]]) -> tuple[list[Curve], str]:
         """Over steps; over time where those are unknown, or start again with each epoch."""
         known = [[point for point in each if point.step is not None] for each in series]
         if all(
@@ -31,17 +38,20 @@ class Chart(Struct, frozen=True):
             and all((a.step or 0) <= (b.step or 0) for a, b in pairwise(counted))
             for counted, each in zip(known, series, strict=True)
         ):
-            return cls([[(point.step or 0, point.value) for point in each] for each in known], "step")
-        if all(len({point.time_ns for point in each}) * 2 > len(each) for each in series if each):
-            return cls(
-                [[((p.time_ns - each[0].time_ns) / 1e9, p.value) for p in each] for each in series], "seconds"
+            return [[(point.step or 0, point.value) for point in each] for each in known], "step"
+        timed = any(each[-1].time_ns - each[0].time_ns > _LEAST_SPAN_NS for each in series if each)
+        if timed and all(len({point.time_ns for point in each}) * 2 > len(each) for each in series if each):
+            return (
+                [[((p.time_ns - each[0].time_ns) / 1e9, p.value) for p in each] for each in series],
+                "seconds",
             )
-        return cls([[(n, point.value) for n, point in enumerate(each)] for each in series], "sample")
+        return [[(n, point.value) for n, point in enumerate(each)] for each in series], "sample"
 
     def bounds(self) -> tuple[float, float, float, float]:
         """Left, right, bottom and top. No range is empty."""
         xs = [x for curve in self.curves for x, _ in curve] or [0]
         ys = [y for curve in self.curves for _, y in curve if drawable(y)] or [0]
+        ys += [0] * self.from_zero
         margin = 0 if max(ys) > min(ys) else abs(ys[0]) / 2 or 1
         return min(xs), max(max(xs), min(xs) + 1), min(ys) - margin, max(ys) + margin
 

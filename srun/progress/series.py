@@ -21,6 +21,8 @@ _NOTABLE_FALL = 2.0
 _NOTABLE_SECONDS = 3.0
 _SLOW_SAMPLES = 3
 _USUAL_SAMPLES = 5
+_SAME_MOMENT_NS = 100_000
+"""The lines of a log file have made-up times, nanoseconds apart, that only keep them in order."""
 
 
 class Point(Struct, frozen=True, gc=False):
@@ -211,7 +213,7 @@ class RunProgress:
         moments: list[tuple[int, int]] = []
         for sample in self._counted():
             step = sample.numbers.step or 0
-            if moments and sample.time_ns == moments[-1][0]:
+            if moments and sample.time_ns - moments[-1][0] < _SAME_MOMENT_NS:
                 moments[-1] = sample.time_ns, step
             elif not moments or step != moments[-1][1]:
                 moments.append((sample.time_ns, step))

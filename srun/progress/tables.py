@@ -19,7 +19,7 @@ def _record(job: str, sample: Sample) -> dict[str, object]:
     numbers = sample.numbers
     task = task_of(sample.stream)
     rank = task if sample.worker is None else sample.worker
-    origin = (job, sample.key.step_name, task, rank, round(sample.time_ns / 1e9, 6))
+    origin = (job, sample.key.step_name, task, rank, round(sample.time_ns / 1e9, 6) or None)
     record: dict[str, object] = dict(zip(_FIELDS, (*origin, numbers.step, numbers.total), strict=True))
     for name, value in numbers.values.items():
         record.setdefault(name, value if math.isfinite(value) else str(value))

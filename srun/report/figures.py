@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.text import age_text
 from stepwire.srun.progress.plot import Chart, Curve, drawable
 from stepwire.srun.progress.series import RunProgress
@@ -13,7 +14,8 @@ from stepwire.srun.report.survey import SLOTS, Log, Survey
 
 LANES = 64
 PLOTS = 6
-CURVES = 12
+_COLOURS = 6
+CURVES = 2 * _COLOURS
 _SEPARATE_LANES = 24
 _PLOT_COLUMNS = 400
 _SILENT_SHARE = 0.1
@@ -27,7 +29,9 @@ def ending(log: Log) -> tuple[str, str]:
         return str(exit) if exit.signal else f"exit {exit.code}", "bad" if exit.failed else "good"
     if log.worker is not None and log.state.outcome:
         return "ended", ""
-    return ("" if log.task is None else "no exit" if log.state.outcome else "running"), ""
+    if log.task is None or (log.state.outcome and log.state.outcome.state == UNKNOWN):
+        return "", ""
+    return ("no exit" if log.state.outcome else "running"), ""
 
 
 def _box(kind: str, left: float, right: float, title: str = "", inset: int = 2) -> Html:
@@ -37,6 +41,8 @@ def _box(kind: str, left: float, right: float, title: str = "", inset: int = 2) 
 
 
 def _span(survey: Survey, log: Log) -> tuple[float, float]:
+    if survey.files:
+        return 0, SLOTS
     outcome = log.state.outcome
     ended_ns = log.exit[1] if log.exit else outcome.ended_ns if outcome else survey.ended_ns
     return survey.share(log.state.info.started_ns) * SLOTS, survey.share(ended_ns) * SLOTS
@@ -49,10 +55,12 @@ def _lane(survey: Survey, logs: list[Log]) -> Html:
     slot_seconds = (survey.ended_ns - survey.started_ns) / 1e9 / SLOTS
     row = f"{slots:0{SLOTS}b}"[::-1]
     shapes = [_box("alive", left, right, inset=6)]
-    for pause in re.finditer("(?<=1)0+", row):
+    is_launcher = logs[0].worker is None and logs[0].state.workers
+    for pause in () if is_launcher else re.finditer("(?<=1)0+", row):
         length = min(right, pause.end()) - pause.start()
-        if length >= max(SLOTS * _SILENT_SHARE, _SILENT_SECONDS / slot_seconds):
-            title = f"silent for about {age_text(length * slot_seconds)}"
+        seconds = length * slot_seconds
+        if length >= SLOTS * _SILENT_SHARE and (survey.files or seconds >= _SILENT_SECONDS):
+            title = "only others wrote here" if survey.files else f"silent for about {age_text(seconds)}"
             shapes.append(_box("silent", pause.start(), pause.start() + length, title))
     shapes += [_box("wrote", *run.span()) for run in re.finditer("1+", row)]
     for time_ns, text in survey.marks[:8]:
@@ -66,7 +74,7 @@ def _lane(survey: Survey, logs: list[Log]) -> Html:
     )
 
 
-def lanes_of(survey: Survey) -> list[list[Log]]:
+def lanes_of(survey: Survey, blamed: set[Log]) -> list[list[Log]]:
     """A lane for each log. Of many, those that wrote and ended at about the same times share one."""
     logs = list(survey.logs.values())
     if len(logs) <= _SEPARATE_LANES:
@@ -78,28 +86,43 @@ def lanes_of(survey: Survey) -> list[list[Log]]:
             alike[
                 log.state.info.key.step,
                 log.worker is None,
+                log in blamed,
                 ending(log),
                 _span(survey, log)[1] // grain,
                 wrote,
             ].append(log)
         if len(alike) <= _SEPARATE_LANES:
             break
-    return sorted(alike.values(), key=lambda lane: (ending(lane[0])[1] != "bad", len(lane)))
+    return sorted(
+        alike.values(), key=lambda lane: (lane[0] not in blamed, ending(lane[0])[1] != "bad", len(lane))
+    )
 
 
-def timeline(survey: Survey, lanes: list[list[Log]], name: Callable[[list[Log]], str]) -> list[Html]:
+def timeline(
+    survey: Survey, lanes: list[list[Log]], name: Callable[[list[Log]], str], blamed: set[Log]
+) -> list[Html]:
     cells = []
     for lane in lanes[:LANES]:
         words, tone = ending(lane[0])
-        cells += [tag("div", name(lane)), _lane(survey, lane), tag(f"div.end.{tone}", words)]
+        cells += [
+            tag("div.blamed" if lane[0] in blamed else "div", name(lane)),
+            _lane(survey, lane),
+            tag(f"div.end.{tone}", words),
+        ]
     first, last = survey.started_ns / 1e9, survey.ended_ns / 1e9
     form = "%H:%M:%S" if last - first < 86400 else "%d %b %H:%M"
     start, middle, end = (time.strftime(form, time.localtime(t)) for t in (first, (first + last) / 2, last))
+    if survey.files:
+        start, middle, end = "first line", "in the file's order", "last line"
     cells += [tag("div"), tag("div.scale", tag("span", start), tag("span.middle", middle), tag("span", end))]
     keys = {"wrote": "output", "silent": "a silence", "exit.good": "exit 0", "exit.bad": "another exit"}
     keys |= {"saved": "stacks saved"} if survey.marks else {}
     legend = tag("p.legend", *(tag("span", tag(f"i.{kind}"), text) for kind, text in keys.items()))
     return [tag("div.lanes", *cells), legend]
+
+
+def curve_class(number: int) -> str:
+    return f"c{number % _COLOURS}" + ".dashed" * (number >= _COLOURS)
 
 
 def _path(curve: Curve, bounds: tuple[float, float, float, float]) -> str:
@@ -116,11 +139,11 @@ def _path(curve: Curve, bounds: tuple[float, float, float, float]) -> str:
 
 
 def plot(name: str, runs: list[RunProgress]) -> Html:
-    chart = Chart.of([run.series(name) for run in runs])
+    chart = Chart.of(name, [run.series(name) for run in runs])
     left, right, bottom, top = bounds = chart.bounds()
     shapes = [tag("path.grid", d="".join(f"M0 {y}H{_PLOT_COLUMNS}" for y in (0, 50, 100)))]
     for number, curve in enumerate(chart.curves):
-        shapes.append(tag(f"path.c{number % 6}", d=_path(curve, bounds)))
+        shapes.append(tag(f"path.{curve_class(number)}", d=_path(curve, bounds)))
         if (broken := next((x for x, y in curve if not drawable(y)), None)) is not None:
             at = (broken - left) / (right - left) * _PLOT_COLUMNS
             shapes.append(tag("path.broken", tag("title", "not finite from here"), d=f"M{at:.1f} 0V100"))

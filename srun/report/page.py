@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from importlib.resources import files
 
 from stepwire.fabric.render.labels import stream_name
@@ -45,6 +45,13 @@ class ReportPage:
         self._findings = findings
         self._survey = survey
         self._left_out = list(findings.notes)
+        ranks = set(findings.verdict.ranks)
+        self._blamed = {
+            log
+            for log in survey.logs.values()
+            if str(log.state.info.key) == findings.verdict.step
+            and (log.worker if log.state.workers else log.task) in ranks
+        }
 
     def html(self) -> str:
         script = _asset("page.js")
@@ -68,11 +75,11 @@ class ReportPage:
         return f"Array {array.job} · {name}" if array else f"Job {job.display_id} · {name}"
 
     def _header(self) -> Html:
-        survey, job = self._survey, self._job
+        survey = self._survey
         states = list(survey.states.values())
         steps = [state for state in states if state.info.key.step != BATCH] or states
         facts = {"Output": size_text(sum(log.size for log in survey.logs.values()))}
-        if states and job.kind != "file":
+        if states and not survey.files:
             attempt = max(key.attempt for key in survey.states)
             facts = {
                 "Started": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(survey.started_ns / 1e9)),
@@ -85,7 +92,10 @@ class ReportPage:
         running = not all(state.outcome for state in states)
         if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].standing().words(running)):
             facts["Progress"] = ", ".join(words)
-        badges = sorted({each.state for each in survey.jobs.values() if each.kind != "file"})
+        tally = Counter(each.state for each in survey.jobs.values() if each.kind != "file")
+        badges = [
+            f"{count} {state}" if len(survey.jobs) > 1 else state for state, count in sorted(tally.items())
+        ]
         return tag(
             "header",
             tag("h1", self._title(), *(Html(f" {tag('span.badge', state)}") for state in badges)),
@@ -117,22 +127,29 @@ class ReportPage:
         if key.step != BATCH and len({each.step for each in self._survey.states} - {BATCH}) > 1:
             who += f" of step {key.step}"
         if len(jobs) > 1:
-            return f"{clip(job_list([jobs[each.job].display_id for each in keys]), 32)} {who}"
+            members = clip(job_list([jobs[each.job].display_id for each in keys]), 32)
+            return f"{members} {who}" if any(each.step != BATCH for each in self._survey.states) else members
         nodes = {log.state.node_of(log.stream) for log in logs} - {""}
         return who + node_list(sorted(nodes, key=natural_key))
 
     def _timeline(self) -> Html:
-        if self._job.kind == "file":
-            self._left_out.append("A timeline: a log file does not say when its lines were written.")
-        if self._job.kind == "file" or not (lanes := figures.lanes_of(self._survey)):
+        files, lanes = self._survey.files, figures.lanes_of(self._survey, self._blamed)
+        if files:
+            self._left_out.append("Times: a log file does not say when its lines were written.")
+        if files > 1 or (files and len(self._survey.logs) < 2):
+            self._left_out.append("A timeline: that takes one file, whose lines name their ranks.")
+            return Html()
+        if not lanes:
             return Html()
         if len(lanes) > figures.LANES:
             self._left_out.append(f"{counted(len(lanes) - figures.LANES, 'row')} of the timeline.")
-        return tag("section", tag("h2", "Timeline"), *figures.timeline(self._survey, lanes, self._who))
+        return tag(
+            "section", tag("h2", "Timeline"), *figures.timeline(self._survey, lanes, self._who, self._blamed)
+        )
 
     def _plots(self) -> Html:
         survey = self._survey
-        runs = dict(sorted(survey.runs.items())[: figures.CURVES])
+        runs = dict([*survey.runs.items()][: figures.CURVES])
         names = [*dict.fromkeys(name for run in runs.values() for name in run.names())]
         # An array of jobs with one number each still has something to compare.
         names = [name for name in names if sum(len(run.series(name)) for run in runs.values()) > 1]
@@ -151,7 +168,7 @@ class ReportPage:
             return Html()
         labels = {job: f"{survey.jobs[job].display_id}: " if len(runs) > 1 else "" for job in runs}
         legend = [
-            tag("span", tag(f"i.curve.c{number % 6}"), survey.jobs[job].display_id)
+            tag("span", tag(f"i.curve.{figures.curve_class(number)}"), survey.jobs[job].display_id)
             for number, job in enumerate(runs if len(runs) > 1 else ())
         ]
         remarks = [
@@ -208,7 +225,9 @@ class ReportPage:
 
     def _logs(self) -> Html:
         logs = [log for log in self._survey.logs.values() if log.size]
-        chosen = set(sorted(logs, key=lambda log: figures.ending(log)[1] != "bad")[:_LOGS])
+        chosen = set(
+            sorted(logs, key=lambda log: (log not in self._blamed, figures.ending(log)[1] != "bad"))[:_LOGS]
+        )
         shown = [log for log in logs if log in chosen]
         room = _LOGS_BYTES // max(1, len(shown))
         entries = [self._log(log, room) for log in shown]

@@ -1,5 +1,6 @@
 """One pass over a run's output: who wrote when, each log's start and end, and the numbers."""
 
+import re
 import time
 from contextlib import closing
 
@@ -15,6 +16,7 @@ from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.reading.following import Following
 
 SLOTS = 120
+_FILE_SLOTS = 8 * SLOTS
 _LOGS_BYTES = 5 * limits.MIB
 _LOG_BYTES = 96 * limits.KIB
 _LEAST_LOG_BYTES = 512
@@ -22,6 +24,17 @@ _SCANNED_BYTES = 8 * limits.MIB
 _SAMPLED_BYTES = 2 * limits.KIB
 _REMARKS = 200
 _RUNS = 64
+
+
+def _span_of(first: int, stop: int) -> int:
+    return (1 << stop) - (1 << first)
+
+
+def _rescaled(slots: int, old: int, new: int) -> int:
+    result = 0
+    for run in re.finditer("1+", f"{slots:b}"[::-1]):
+        result |= _span_of(run.start() * new // old, -(-run.end() * new // old))
+    return result
 
 
 class Log:
@@ -95,6 +108,9 @@ class Survey:
         """When the watchdog saved evidence."""
         self.sampled = False
         """There was too much output to look for numbers in all of it."""
+        self.files = sum(len(each.inputs) for each in following.from_files.values())
+        """How many log files stand in for journals. They have no times, so slots are places in the file."""
+        self._read_bytes, self._slot_bytes = 0, 1
         self.started_ns = min((each.info.started_ns for each in finals), default=0)
         ends = (each.outcome.ended_ns if each.outcome else time.time_ns() for each in finals)
         self.ended_ns = max(self.started_ns + 1, max(ends, default=0))
@@ -137,13 +153,24 @@ class Survey:
             if isinstance(item, Output):
                 log = self._log(state, item.stream, item.rank)
                 log.add(item)
-                log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
+                if self.files:
+                    self._mark_place(log, len(item.data))
+                else:
+                    log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
                 self._scan(state.info.key, item)
                 continue
             if isinstance(item, Notice) and item.evidence and len(self.marks) < _REMARKS:
                 self.marks.append((item.time_ns, item.text))
             if len(self.remarks) < _REMARKS and (remark := remark_on(state, item)):
                 self.remarks.append(remark)
+
+    def _mark_place(self, log: Log, size: int) -> None:
+        first, self._read_bytes = self._read_bytes, self._read_bytes + size
+        while self._read_bytes > _FILE_SLOTS * self._slot_bytes:
+            self._slot_bytes *= 2
+            for each in self.logs.values():
+                each.slots = _rescaled(each.slots, 2, 1)
+        log.slots |= _span_of(first // self._slot_bytes, -(-self._read_bytes // self._slot_bytes))
 
     def _scan(self, key: StepKey, frame: Output) -> None:
         if key.job not in self.runs and len(self.runs) >= _RUNS:
@@ -166,6 +193,10 @@ class Survey:
         for sample in self._scanner.feed(key, frame):
             (self.runs.get(key.job) or self.runs.setdefault(key.job, RunProgress())).add(sample)
 
+    def _index(self, job: int) -> int:
+        array = self.jobs[job].array
+        return array.index if array else 0
+
     def _finish(self) -> None:
         for sample in self._scanner.finish():
             self.runs.setdefault(sample.key.job, RunProgress()).add(sample)
@@ -174,7 +205,10 @@ class Survey:
                 self._log(state, task_stream(task, 0))
             for rank, worker in state.workers.items():
                 self._log(state, task_stream(worker.task, 0), rank)
-        self.logs = dict(sorted(self.logs.items()))
+        self.logs = dict(sorted(self.logs.items(), key=lambda item: (self._index(item[0][0].job), item[0])))
+        self.runs = dict(sorted(self.runs.items(), key=lambda item: self._index(item[0])))
         for (key, _, _), log in self.logs.items():
             log.state = self.states[key]
             log.finish()
+            if self.files and log.slots:
+                log.slots = _rescaled(log.slots, -(-self._read_bytes // self._slot_bytes), SLOTS)

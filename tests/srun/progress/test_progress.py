@@ -39,6 +39,28 @@ from stepwire.srun.progress.series import RunProgress
         ("{'loss': 0.4, 'epoch': '0.25', 'step': 7}", 7, None, {"loss": 0.4, "epoch": 0.25}),
         ("iter 3: train loss 1.5, val loss -inf", 3, None, {"train_loss": 1.5, "val_loss": -math.inf}),
         ("[rank3] Step 1,200 of 9000 Loss: tensor(0.5) pid=7", 1200, 9000, {"loss": 0.5}),
+        (
+            "Epoch 3: 1%| | 9/938 [00:12<00:00, 4.00it/s, v_num=0, train_loss_step=0.03]",
+            9,
+            938,
+            {"rate": 4, "train_loss_step": 0.03},
+        ),
+        ("Epoch 0/9 ━━╺━━━ 45/938 0:00:06 • 0:00:07 7.50it/s loss: 0.3", 45, 938, {"rate": 7.5, "loss": 0.3}),
+        (
+            " 12/1875 ━━━━━━ 5s 250ms/step - accuracy: 0.8 - loss: 0.4",
+            12,
+            1875,
+            {"rate": 4, "accuracy": 0.8, "loss": 0.4},
+        ),
+        ("  32/1875 [>.......] - ETA: 3s - loss: 0.7", 32, 1875, {"loss": 0.7}),
+        ("1875/1875 - 4s - 2s/step - loss: 0.2", 1875, 1875, {"rate": 0.5, "loss": 0.2}),
+        (
+            "step: 10  loss:  8.5  tps: 5,432  sec_per_step: 2",
+            10,
+            None,
+            {"loss": 8.5, "tps": 5432, "sec_per_step": 2},
+        ),
+        ("step=10, lr=[0.001], mom=[0.9, 0.999]", 10, None, {"lr": 0.001}),
     ],
 )
 def test_numbers(line, step, total, values):
@@ -93,6 +115,21 @@ def test_only_a_loss_that_stays_bad_has_diverged():
         "loss became nan at step 7"
     )
     assert not run_of([1] * 9, lambda step: math.inf if step == 6 else 1).divergence_text()
+
+
+def test_clean_goes_with_json_and_fold(fabric):
+    bar = "print('\\033[32mstart'); print(*(f'\\rbar {n} of a long run' for n in range(120_000)), sep='')"
+    fabric.run("srun", "-n2", sys.executable, "-c", bar)
+
+    def texts(*flags):
+        events = map(json.loads, fabric.out("logs", "--clean", "--json", "--task=1", *flags).splitlines())
+        return [each["text"] for each in events if each["type"] == "line"]
+
+    assert texts() == ["start", "bar 119999 of a long run"]
+    assert texts("--grep=^bar") == [f"bar {n} of a long run" for n in range(120_000)]
+    assert [
+        line.partition("] ")[2] for line in fabric.out("logs", "--clean", "--fold").splitlines()
+    ] == texts()
 
 
 BAR = r"""

@@ -59,7 +59,7 @@ def test_a_failed_run_on_a_phone(fabric):
     assert page["title"].endswith("train") and "rank 1" in page["verdict"]
     assert HOSTILE in page["text"] and page["images"] == 0
     assert (page["logs"], set(page["marks"]), page["overflow"]) == (1, {"bad shard"}, 0)
-    assert page["curves"] >= 1
+    assert page["curves"] >= 1 and b'class="blamed">task 1' in fabric.read("run.html")
 
 
 def test_a_large_log_file_of_markup_stays_small_and_says_so(fabric):
@@ -69,6 +69,20 @@ def test_a_large_log_file_of_markup_stays_small_and_says_so(fabric):
     assert len(page) < 10_000_000 and page.count(b'<details class="log">') == 1024
     assert b"The middle of 1024 logs" in page and b"59 &amp;" in page
     assert fabric.run("report", "big.out", "-o", "big.out", check=False).returncode
+
+
+def test_a_log_file_has_a_timeline_in_the_order_of_its_lines(fabric):
+    lines = (
+        f"{rank}: step {n} loss=0.5\n"
+        for n in range(1000, 3000)
+        for rank in range(2)
+        if rank == 0 or n < 2000
+    )
+    (fabric.cwd / "run.out").write_text("".join(lines))
+    page = fabric.out("report", "run.out", "-o", "-")
+    [(left, width)] = re.findall(r'<rect x="([\d.]+)" width="([\d.]+)"[^>]* class="silent"', page)
+    assert 78 <= float(left) <= 82 and float(left) + float(width) == 120 and "last line" in page
+    assert "it/s" not in page and "rate" not in fabric.out("metrics", "run.out")
 
 
 def test_an_array_has_a_curve_for_each_job(fabric):
