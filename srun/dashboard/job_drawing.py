@@ -97,7 +97,8 @@ def pane_rows(
         line = level * (width - left.cell_length - right.cell_length)
         return Strip.join([strip((first, edge)), left, strip((line, edge)), right, strip((last, edge))])
 
-    facts = strip((f" {tile.flow} · {tile.age} ", theme.FAINT))
+    # Sizes and times are known by stream, which workers share.
+    facts = strip((f" {tile.flow} · {tile.age} " if tile.scope.worker is None else "", theme.FAINT))
     status = strip((f"{mark} {tile.status} ", colour))
     name = strip((f" {tile.name}", theme.STRONG))
     name = fit(name, min(name.cell_length, max(8, width - status.cell_length - 1)))

@@ -59,6 +59,8 @@ class Hit(Struct, frozen=True):
     query: Query
     line: Place
     member: PaneScope | None
+    state: str = ""
+    """What matched, if a bar has drawn over it since."""
 
 
 class Picture(Struct, frozen=True):
@@ -160,9 +162,9 @@ class JobModel:
             selected, tiles = self._request and self._request.selected, self._tiles
             self._tiles = []
             for tile in tiles:
-                has_pane = (
-                    self._has_output(tile) or tile.health in ("failed", "lost") or tile.scope == selected
-                )
+                # A cancellation, or a launcher that has lost one worker, sends SIGTERM to all alike.
+                stands_out = tile.health in ("failed", "lost") and tile.status != "SIGTERM"
+                has_pane = self._has_output(tile) or stands_out or tile.scope == selected
                 (self._tiles if has_pane else self._mute).append(tile)
 
     def _has_output(self, tile: Tile) -> bool:
@@ -255,8 +257,8 @@ class JobModel:
     def rewind(self, scope: PaneScope) -> None:
         self._pane(scope).rewind()
 
-    def jump(self, scope: PaneScope, line: Place) -> None:
-        self._pane(scope).jump(line)
+    def jump(self, scope: PaneScope, line: Place, state: str) -> None:
+        self._pane(scope).jump(line, state)
 
     def follow(self) -> None:
         self._paused, self._hit = False, None
@@ -309,7 +311,10 @@ class JobModel:
                         return
             yield
         if start in (FIRST, LAST) and query is not ERRORS and not line_filter.filter:
-            if state := (yield from first_state_with(self._steps, scope, query, line_filter.stderr_only)):
+            if found := (yield from first_state_with(self._steps, scope, query, line_filter.stderr_only)):
+                state, line_run, number = found
+                member = self._steps.member(line_run.step, line_run.stream or 0, line_run.worker)
+                self._hit = Hit(query, (*line_run.place, number), member, state)
                 self.say(f"a bar has drawn over it: {re.sub(r'[|][^|]*[|]', '|', state, count=1)}")
                 return
         which = "" if start in (FIRST, LAST) else "earlier " if backwards else "later "

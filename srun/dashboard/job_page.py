@@ -280,7 +280,7 @@ class JobPage:
         elif self._level.view.kind == "overview" or hit.query is ERRORS:
             self._enter(View("single", self._level.view.tile_of(hit.member)))
         scope = self._level.selected = self._level.view.tile_of(hit.member or PaneScope())
-        self._order(lambda model: model.jump(scope, hit.line))
+        self._order(lambda model: model.jump(scope, hit.line, hit.state))
 
     def _ask_to_cancel(self) -> None:
         if not (picture := self._picture):

@@ -202,12 +202,17 @@ class StepJournal:
             data = bytes(frame.data)
             if not (shows_rest or b"\n" in data):
                 continue
-            runs, rest = _runs(self._line_start(frame, stop.position) + data)
-            for number, run in enumerate(runs):
+            *others, (_, start) = self._line_start(frame, stop.position)
+            for number, (worker, part) in enumerate(others):
+                place = self.place(stop.time_ns, stop.position, index, number)
+                unfinished_at = 0 if b"\n" in data or not is_end else size
+                line_runs.append(LineRun(place, self.key, frame.stream, part, "", unfinished_at, worker))
+            runs, rest = _runs(start + data)
+            for number, run in enumerate(runs, len(others)):
                 place = self.place(stop.time_ns, stop.position, index, number)
                 line_runs.append(LineRun(place, self.key, frame.stream, run, worker=frame.rank))
             if rest and shows_rest:
-                place = self.place(stop.time_ns, stop.position, index, len(runs))
+                place = self.place(stop.time_ns, stop.position, index, len(others) + len(runs))
                 line_runs.append(
                     LineRun(place, self.key, frame.stream, rest, "", size if is_end else 0, frame.rank)
                 )
@@ -220,17 +225,18 @@ class StepJournal:
             line_runs.append(LineRun(place, self.key, gap.stream, f"gap of {text}".encode(), "gap"))
         return sorted(line_runs, key=lambda line_run: line_run.place)
 
-    def _line_start(self, frame: Output, position: int) -> bytes:
-        """What came before this frame, of the record at `position`, in the same line."""
-        start = b""
+    def _line_start(self, frame: Output, position: int) -> list[tuple[int | None, bytes]]:
+        """What came before this frame at `position` in the same line, by worker. Its own part is last."""
+        parts = {frame.rank: b""}
         for count, earlier in enumerate(frames_back(self.reader, frame.stream, position, frame.offset), 1):
             _, line_end, text = bytes(earlier.data[-LINE_BYTES:]).rpartition(b"\n")
-            start = text + start
+            start = parts[earlier.rank] = text + parts.get(earlier.rank, b"")
             if line_end or b"\r" in start.rstrip(b"\r")[:-8]:
                 break
             if len(start) >= LINE_BYTES or count == _LINE_RECORDS:
-                return _CUT + start
-        return start
+                parts[earlier.rank] = _CUT + start
+                break
+        return [(worker, text) for worker, text in reversed(parts.items()) if text or worker == frame.rank]
 
 
 def _runs(data: bytes) -> tuple[list[bytes], bytes]:

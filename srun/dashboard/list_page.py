@@ -53,7 +53,7 @@ def _table(rows: list[tuple[str, ...]], width: int) -> list[Strip]:
     widths = [max(map(len, column)) + 1 for column in zip(*rows, strict=True)]
     room = width - 1 - sum(widths[:1] + widths[2:-1])
     widths[1] = max(_NAME_WIDTHS[0], min(widths[1], _NAME_WIDTHS[1], room))
-    widths[-1] = widths[-1] if room - widths[1] >= _NAME_WIDTHS[0] else 0
+    widths[-1] = room - widths[1] if room - widths[1] >= _NAME_WIDTHS[0] else 0
     lines = []
     for row in rows:
         styles = [theme.STRONG, None, theme.state_style(row[2]), None, None, None, None, theme.FAINT]

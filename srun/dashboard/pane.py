@@ -58,6 +58,7 @@ class Pane:
         self._width = self._height = 0
         self._floors: dict[StepKey, int] = {}
         """For a pane that follows: how far it has read each journal."""
+        self._earlier_state: dict[Place, bytes] = {}
         self._moves: deque[Work] = deque()
         self._catching_up: Work | None = None
 
@@ -96,6 +97,7 @@ class Pane:
             self._catching_up = self._catch_up()
 
     def follow(self) -> None:
+        self._earlier_state = {}
         self._moves.clear()
         self.following, self.loaded, self._floors = True, False, {}
         self._catching_up = self._catch_up()
@@ -111,8 +113,9 @@ class Pane:
             self.pause()
             self._moves.append(self._up(-rows) if rows < 0 else self._down(rows))
 
-    def jump(self, line: Place) -> None:
-        """Puts a line in the middle, or as near to it as the output's ends allow."""
+    def jump(self, line: Place, state: str = "") -> None:
+        """Puts a line in the middle, as far as it can. `state` stands in for it during the search."""
+        self._earlier_state = {line: state.encode()} if state else {}
         self.following, self.loaded, self._catching_up = False, True, None
         self._moves = deque([self._centre(line)])
 
@@ -202,6 +205,8 @@ class Pane:
             yield
 
     def _rows(self, line_run: LineRun, number: int, line: bytes) -> list[Row]:
+        if self._line_filter.highlight:
+            line = self._earlier_state.get((*line_run.place, number), line)
         if line_run.remark:
             text = Strip([Segment(line.decode(), theme.REMARKS[line_run.remark])])
         else:

@@ -147,7 +147,9 @@ class Steps:
             return "all nodes" if scope.node is None else printable(scope.node) or "(node unknown)"
         if is_file(scope.stream):
             return f"{printable(scope.node or '')} {self._file_label(scope.step, scope.stream)}"
-        step = f" of {scope.step}" if len(self.journals) > 1 else ""
+        if scope.step.step == BATCH:
+            return f"batch script on {printable(scope.node or '')}"
+        step = f" of step {scope.step.step}" if sum(key.step != BATCH for key in self.journals) > 1 else ""
         who = f"task {task_of(scope.stream)}" if scope.worker in (None, LAUNCHER) else f"rank {scope.worker}"
         return f"{who}{step} on {printable(scope.node or '')}"
 

@@ -215,8 +215,23 @@ def test_one_printing_rank_gets_the_room_a_header_and_a_plot(tmp_path):
     async def use():
         async with seated(stage.backend, 1, size=(80, 24)) as seat:
             await seat.see("step 40/100 · loss 0.025 · 4 it/s · 15s left", "loss=0.025]", "● n[2-4] running")
-            await seat.see("drawn over", "8/100", after="/ = 0 . 1 2 5 enter")
+            await seat.see("drawn over", "loss=0.125]", without=["loss=0.025]"], after="/ = 0 . 1 2 5 enter")
+            await seat.see("loss=0.025]", after="escape")
             await seat.see("0.025 ┤", " rate", after="v")
+
+    asyncio.run(use())
+
+
+def test_a_search_goes_to_a_state_of_a_bar_far_up(tmp_path):
+    stage = Stage(tmp_path, 1)
+    stage.write(0, b"one\ntwo\n\rbar 1\rbar nan\r")
+    stage.write(0, b"bar 3\nbehind\n" + b"filler\n" * 200)
+
+    async def use():
+        async with seated(stage.backend, 1) as seat:
+            await seat.see("filler", without=["behind"])
+            await seat.see("two", "behind", without=["bar 3"], after="/ n a n enter")
+            await seat.see("bar 3", after="escape")
 
     asyncio.run(use())
 
@@ -257,6 +272,10 @@ def test_each_worker_that_writes_has_a_pane(tmp_path):
             stage.write(0, b"from two\n", rank=2)
             stage.add(0, WorkerChanged(0, 2, time.time_ns(), True, Exit(code=3)))
             await seat.see("rank 2 on n1 ✗ exit 3", "from two", "● rank 1 running")
-            await seat.see("from zero", after="enter", without=["from two", "launching"])
+            stage.write(0, b"\rbar 1\rbar 2", rank=0)
+            stage.write(0, b"shutting down\n")
+            stage.add(0, WorkerChanged(0, 1, time.time_ns(), True, Exit(signal=15)))
+            await seat.see("✗ rank 1 failed", "shutting down", without=["2shutting", "rank 1 on"])
+            await seat.see("from zero", "bar 2", after="enter", without=["from two", "launching", "shutting"])
 
     asyncio.run(use())
