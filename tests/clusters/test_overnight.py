@@ -39,8 +39,21 @@ def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
     wait_until(lambda: "PENDING" in cluster.real("squeue", "-h", "-o%T", "-j", job), what="the requeue")
     cluster.real("scancel", job)
     assert [(each["event"], each["verdict"]["ranks"]) for each in told] == [("hang", [2]), ("end", [2])]
+    assert told[-1]["state"] == "REQUEUED"
     assert "rank 2 on n2 hangs in read_shard" in cluster.out("why", job)
     assert b"is hung" in cluster.read(f"slurm-{job}.out")
+
+
+def test_a_hung_script_of_an_array_is_told_so_and_requeued_alone(cluster):
+    script = "[ $SLURM_ARRAY_TASK_ID = 1 ] && exit; printf '\\rbar'; sleep 600"
+    guard = "--hang-after=2", "--on-hang=requeue", "--notify=cat >>events.$SLURM_ARRAY_TASK_ID"
+    job = cluster.out("sbatch", "--parsable", "-a1-2", "-oout.%a", *guard, "--wrap", script).strip()
+    cluster.await_text("events.2", b'"event": "end"')
+    wait_until(lambda: cluster.real("squeue", "-hr", "-o%K", "-j", job).split() == ["2"], what="one requeue")
+    cluster.real("scancel", job)
+    bar, alarm, action = cluster.read("out.2").split(b"\n")[:3]
+    assert bar == b"\rbar" and b"is hung" in alarm and action.startswith(b"stepwire: requeueing job")
+    assert "is hung" not in cluster.out("logs", f"{job}_2", "--attempt=0", "--stream=stdout")
 
 
 def test_a_suspended_job_with_one_printing_rank_raises_no_alarm(cluster):
