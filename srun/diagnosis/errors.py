@@ -12,6 +12,7 @@ _UNLISTED_EXCEPTION = KnownMessage(Meaning.ERROR, "Python", "")
 _LAUNCHERS_ERROR = KnownMessage(Meaning.ERROR, "torchrun", "", certain=False)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
 _LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate/commands/")
+_OUTERMOST = re.compile(r", in (<module>|_run_module_as_main|_bootstrap\w*)$")
 _RULE = re.compile(r"[-=*\s]*")
 _LOWER_CASE = ZEROED | {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _RECORD_LINES = 400
@@ -36,6 +37,16 @@ class Error(Struct, frozen=True, kw_only=True):
     @property
     def consequence(self) -> bool:
         return self.meaning in CONSEQUENCES
+
+    @property
+    def aborts(self) -> bool:
+        """It makes MPI end the whole step."""
+        return self.meaning == Meaning.ABORT or self.source == "MPI"
+
+    @property
+    def caught(self) -> bool:
+        """Its traceback begins in a function that has handled it."""
+        return len(self.record) > 2 and not _OUTERMOST.search(self.record[1])
 
 
 def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[Error]:

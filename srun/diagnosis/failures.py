@@ -107,7 +107,7 @@ def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _
     if error and error.meaning == Meaning.SIGNAL:
         return _Fault(rank, "killed", error.text, error.time_ns, error)
     if error and not error.consequence:
-        aborts = any(each.meaning == Meaning.ABORT for each in rank.errors)
+        aborts = any(each.aborts for each in rank.errors)
         if rank.state == "completed" or (rank.state == "running" and not aborts):
             return None
         last_words = rank.state in ("lost", "ended") and error.record[-1] == rank.last_line
@@ -141,6 +141,24 @@ def _killed_first(
         signalled = [rank for rank in signalled if rank.signal == signal.SIGKILL] or signalled
         signalled = [rank for rank in signalled if rank.number is not None] or signalled
     return [_Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns) for rank in signalled]
+
+
+def _without_outlived(faults: Sequence[_Fault], count: int) -> list[_Fault]:
+    """An error that did not end its rank gives way to a rare fault that did."""
+
+    def outlived(fault: _Fault) -> bool:
+        error, rank = fault.error, fault.rank
+        if not error or fault.kind != "error" or any(each.aborts for each in rank.errors):
+            return False
+        complained = any(each.consequence and each.time_ns > error.time_ns for each in rank.errors)
+        return rank.number is not None and (complained or rank.signal in _SENT_BY_OTHERS)
+
+    fatal = [fault for fault in faults if not outlived(fault)]
+    if not 0 < len(fatal) * 2 < count:
+        return list(faults)
+    if any(fault.kind == "killed" for fault in fatal):
+        return fatal
+    return [fault for fault in faults if not (outlived(fault) and fault.error and fault.error.caught)]
 
 
 def _first_alike(faults: Sequence[_Fault]) -> list[_Fault]:
@@ -208,6 +226,7 @@ def find_failure(
         )
         grace_ns = 0 if timeout else _OUTLIVED_NS
         faults = [fault for fault in faults if fault.time_ns <= certain_ns + grace_ns]
+    faults = _without_outlived(faults, sum(rank.number is not None for rank in ranks))
     blame = _of_faults(_first_alike(faults), ranks) if faults else _of_complaints(ranks, errors, complaints)
     if blame and at_once and blame.guilty[:1] and blame.guilty[0] not in accused and len(blame.guilty) > 1:
         words = f"{len(blame.guilty)} ranks died together of {blame.cause}"

@@ -119,7 +119,7 @@ def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int
 
 def _ended_itself(ranks: Sequence[Rank], errors: dict[Rank, Error], ending_ns: int) -> bool:
     """Slurm speaks of a cancellation after MPI_Abort, -K and -W too."""
-    if any(each.meaning == Meaning.ABORT or each.source == "MPI" for rank in ranks for each in rank.errors):
+    if any(each.aborts for rank in ranks for each in rank.errors):
         return True
     early = [rank for rank in ranks if rank.state == "failed" and rank.ended_ns < ending_ns]
     told = [error for error in errors.values() if not error.consequence and error.time_ns < ending_ns]

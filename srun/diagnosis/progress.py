@@ -14,6 +14,8 @@ from stepwire.srun.diagnosis.transcript import Transcript
 SECOND_NS = 10**9
 _MOMENT_NS = SECOND_NS // 20
 _DYING_NS = SECOND_NS * 3 // 10
+_BACKLOG_NS = 3 * SECOND_NS
+"""What a rank wrote to its other stream before an error may be read this much after it."""
 _RECENT_MOMENTS = 10
 _SEARCHED_TRANSCRIPTS = 32
 _RECENT_CHARACTERS = 4096
@@ -110,6 +112,8 @@ class Timeline:
             if any(_STEP.search(each.text) for each in rank.transcripts):
                 return False
         if error is rank.errors[-1] and rank.state == "failed" and rank.signal in (0, 6):
+            if not later.strip() and rank.ended_ns - error.time_ns < _BACKLOG_NS:
+                return False
             # Others may work on for long while it uploads its logs. Only its own word counts.
             return any(
                 _STEP.search(each.since(error.time_ns + _DYING_NS).text) is not None

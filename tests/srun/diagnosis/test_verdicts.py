@@ -31,7 +31,9 @@ def ns(seconds):
     return int((1000 + seconds) * 1e9)
 
 
-def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(), helpers=None, **probed):
+def verdict(
+    said=(), exits=None, samples=None, now=60, state="FAILED", notices=(), helpers=None, busy=(), **probed
+):
     """Of four ranks. `said` has (second, rank, text), and `exits` (second, exit) by rank."""
     info = StepInfo(key=StepKey(1, 0), name="train", task_count=4, started_ns=ns(0))
     step = first_state(info, [Placement("n1", (0, 1)), Placement("n2", (2, 3))])
@@ -43,13 +45,14 @@ def verdict(said=(), exits=None, samples=None, now=60, state="FAILED", notices=(
     if len(exits or {}) == 4:
         step.outcome = Outcome(state=state, exit=FAILED, ended_ns=max(ns(at) for at, _ in exits.values()))
     transcripts = {}
-    for second, rank, text in sorted(said):
-        transcripts.setdefault((rank, None, 1), Transcript()).add(text, ns(second))
+    for second, rank, text, *channel in sorted(said):
+        transcripts.setdefault((rank, None, *(channel or [1])), Transcript()).add(text, ns(second))
     probes = [
         TaskProbe(
             task=rank,
             pid=1,
-            **{"activity": "sleeping"} | probed,
+            activity="computing" if rank in busy else "sleeping",
+            **probed,
             stacks=looks[:1] + (helpers or {}).get(rank, []),
             samples=looks,
         )
@@ -73,6 +76,22 @@ def test_an_error_that_the_job_survived_is_no_cause():
     assert verdict(said, everybody(11, FAILED, r2=(10, KILLED)))[:2] == ("killed", [2])
     said = [*STEPS, (2, 2, traceback("OSError: bad image")), *victims(10, LOST, but=2)]
     assert verdict(said, everybody(11, FAILED, r2=(10, KILLED)))[:2] == ("killed", [2])
+
+
+def test_an_error_that_a_rank_outlived_is_no_cause_though_nobody_prints():
+    caught = [(5, 1, traceback("OSError: bad image"))]
+    exits = everybody(10.5, STOPPED, r2=(10, KILLED))
+    assert verdict(caught, exits)[:2] == ("killed", [2])
+    exits[2] = (10, FAILED)
+    assert verdict([*caught, (9.9, 2, traceback("KeyError: 1"))], exits)[:2] == ("error", [2])
+    uncaught = [(5, 1, traceback("OSError: bad image").replace("main", "<module>"))]
+    assert verdict([*uncaught, (9.9, 2, traceback("HaloError: broke"))], exits)[:2] == ("error", [1])
+
+
+def test_a_backlog_on_stdout_does_not_mean_that_an_error_was_survived():
+    backlog = [(10.3 + n / 10, 1, f"step {n}\n", 0) for n in range(9)]
+    said = [(10, 1, traceback("KeyError: 1")), *backlog, *victims(13, LOST, but=1)]
+    assert verdict(said, everybody(14, FAILED, r1=(11.2, FAILED))) == ("error", [1], "KeyError: 1")
 
 
 def test_a_rank_that_is_killed_before_it_can_report_the_common_error_is_innocent():
@@ -223,8 +242,16 @@ def test_heartbeats_are_no_progress():
 
 def test_quiet_computing_is_healthy_unless_the_job_used_to_write_often():
     samples = dict.fromkeys(range(4), [WORK] * 8)
-    assert verdict(samples=samples, activity="computing")[0] == "healthy"
-    assert verdict(STEPS, samples=samples, activity="computing")[0] == "unknown"
+    assert verdict(samples=samples, busy=range(4))[0] == "healthy"
+    assert verdict(STEPS, samples=samples, busy=range(4))[0] == "unknown"
+
+
+def test_without_stacks_the_one_that_sleeps_among_busy_ranks_is_named():
+    def judged(said):
+        blind = dict.fromkeys(range(4), [])
+        return verdict(said, samples=blind, busy={0, 1, 3}, stack_error="not permitted")[:2]
+
+    assert (judged(STEPS), judged([])) == (("hang", [2]), ("unknown", []))
 
 
 def test_a_rank_that_is_done_early_is_not_blamed_for_that():
