@@ -13,6 +13,10 @@ def main(name: str | None = None) -> None:
     if name is None and argv and argv[0] in SLURM_COMMANDS:
         name, argv = argv[0], argv[1:]
     _open_standard_descriptors()
+    if name == "srun" and "SLURM_JOB_ID" in os.environ:
+        from stepwire.srun.backends.slurm.thin_srun import run_if_served
+
+        run_if_served("stepwire.srun.commands.slurm_names.srun_in_job", argv)
     speed_up_imports()
     from stepwire.srun.dispatch import dispatch
 

@@ -19,13 +19,17 @@ def keep(
     wanted: Callable[[], bool],
     *,
     stoppable: bool = True,
+    on_wake: Callable[[], None] | None = None,
 ) -> None:
-    """Ends the daemons and returns once `wanted` is false or, if `stoppable`, on SIGTERM or SIGINT."""
+    """Ends the daemons and returns once `wanted` is false or, if `stoppable`, on SIGTERM or SIGINT.
+
+    `on_wake` is called once the daemons are started, and at least after each SIGIO.
+    """
     stopping = {signal.SIGTERM, signal.SIGINT} if stoppable else set()
-    awaited = {signal.SIGCHLD, signal.SIGALRM, *stopping}
+    awaited = {signal.SIGCHLD, signal.SIGALRM, signal.SIGIO, *stopping}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     for number in awaited:
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     children: dict[int, str] = {}
     started = dict.fromkeys(roles, float("-inf"))
     while wanted():
@@ -34,6 +38,8 @@ def keep(
                 started[name] = time.monotonic()
                 if pid := start_once(f"{lock_folder}/{name}.lock", name, roles[name]):
                     children[pid] = name
+        if on_wake:
+            on_wake()
         # Not sigtimedwait: in a job that is suspended beyond its deadline, Python makes a signal up.
         signal.setitimer(
             signal.ITIMER_REAL, CHECK_SECONDS if len(children) == len(roles) else _RESTART_SECONDS

@@ -7,11 +7,12 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from functools import cache
 
 from stepwire.daemons.host.stand_in import first_environment as first_environment
+from stepwire.daemons.host.stand_in import ignore_signals as ignore_signals
 from stepwire.daemons.host.stand_in import read_proc as read_proc
+from stepwire.daemons.host.stand_in import use_all_cpus as use_all_cpus
 from stepwire.schemas.specs import Owner
 
 _PR_SET_PDEATHSIG = 1
@@ -149,19 +150,6 @@ def reset_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def ignore_signals() -> None:
-    """For a process of ours inside a job: whatever is sent to all of the job is not meant for it."""
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-def use_all_cpus() -> None:
-    """Undoes the binding that a task has passed on. The kernel keeps us within the job's own CPUs."""
-    with suppress(OSError):
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-
-
 class ResumeTimer:
     """Has the kernel send this process SIGCONT unless it is postponed, so a stray SIGSTOP lasts seconds."""
 
@@ -274,6 +262,12 @@ def log_failure(title: str, error: BaseException) -> None:
 
 
 _owns_stderr = False
+
+
+def leave_log() -> None:
+    """For a daemon's copy whose stderr is to be somebody else's."""
+    global _owns_stderr
+    _owns_stderr = False
 
 
 def let_go_of_caller() -> None:

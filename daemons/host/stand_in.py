@@ -30,6 +30,14 @@ def first_environment(pid: int) -> dict[bytes, bytes]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
+def use_all_cpus(pid: int = 0) -> None:
+    """Undoes the binding that a task has passed on. The kernel keeps us within the job's own CPUs."""
+    try:
+        os.sched_setaffinity(pid, range(os.cpu_count() or 1))
+    except OSError:
+        pass
+
+
 def _pending(pid: int) -> set[int]:
     words = read_proc(pid, "status").partition(b"ShdPnd:")[2].split()
     mask = int(words[0], 16) if words else 0
@@ -56,7 +64,7 @@ class Witness:
     def __init__(self, *, own_session: bool = False) -> None:
         self._own_session = own_session
         self._unclaimed: set[int] = set()
-        self._pid, self._input = self._start()
+        self.pid, self._input = self._start()
         self._former: tuple[int, int, set[int]] = 0, -1, set()
         """The one before, with what it has told. A sender may have listed the family while it served."""
 
@@ -66,22 +74,22 @@ class Witness:
         if number not in self._unclaimed:
             time.sleep(_SPREAD_SECONDS)
             former, former_input, told = self._former
-            if news := _pending(self._pid) | (_pending(former) - told):
+            if news := _pending(self.pid) | (_pending(former) - told):
                 successor = self._start()
-                news |= _pending(self._pid)
+                news |= _pending(self.pid)
                 self._unclaimed |= news
                 _dismiss(former, former_input)
-                self._former = self._pid, self._input, news
-                self._pid, self._input = successor
+                self._former = self.pid, self._input, news
+                self.pid, self._input = successor
         got = number in self._unclaimed
         self._unclaimed.discard(number)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         return got
 
     def close(self) -> None:
-        _dismiss(self._pid, self._input)
+        _dismiss(self.pid, self._input)
         _dismiss(*self._former[:2])
-        self._pid, self._former = 0, (0, -1, set())
+        self.pid, self._former = 0, (0, -1, set())
 
     def _start(self) -> tuple[int, int]:
         theirs, ours = os.pipe()
@@ -100,6 +108,13 @@ class Witness:
         finally:
             os.close(theirs)
         return pid, ours
+
+
+def ignore_signals() -> None:
+    """For a process of ours inside a job: whatever is sent to all of the job is not meant for it."""
+    for number in CATCHABLE - {_signal.SIGCHLD}:
+        _signal.signal(number, _signal.SIG_IGN)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
 
 def restore_signals() -> None:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import make_runtime_folder, runtime_root
 from stepwire.daemons.host.settings import local_contact
-from stepwire.fabric.journal.disk import list_folder, read_file, remove_folder, replace_file
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, remove_folder, replace_file
 from stepwire.schemas.contact import Contact, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.frames import Exit
@@ -127,6 +127,19 @@ class JobFolder:
 
     def setup(self) -> JobSetup:
         return SETUP.loads(read_file(self.setup_path) or b"", self.setup_path)
+
+    def has_script(self) -> bool:
+        return os.path.exists(self.script_lifeline)
+
+    def progress_path(self, token: int) -> str:
+        """How the names of the files begin in which an srun notes what it has written."""
+        return f"{self.path}/files/{token}"
+
+    def forget_launch(self, token: int) -> None:
+        for suffix in ("", ".exit"):
+            remove_file(f"{self.launches}/{token}{suffix}")
+        for suffix in (".a", ".b", ".screen.a", ".screen.b"):
+            remove_file(self.progress_path(token) + suffix)
 
     def listening(self) -> Listening | None:
         data = read_file(self.listening_path)

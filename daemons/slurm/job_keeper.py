@@ -1,10 +1,15 @@
-"""Starts a job's collector and the follower of its script, and starts them again when they die."""
+"""Starts a job's collector and the follower of its script, and starts them again when they die.
+
+It also makes copies of itself, which serve as the job's sruns' attendants and as this node's publishers.
+"""
 
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from stepwire.daemons.host import keeper, processes
+from stepwire.daemons.host.fork_server import ForkServer
 from stepwire.daemons.slurm.job_folder import JobFolder, remove_stale_folders
 
 
@@ -13,13 +18,24 @@ def ensure_keeper(folder: JobFolder) -> None:
     with suppress(OSError):  # the job has ended, or the next call will do
         if (lock := processes.try_lock(folder.keeper_lock)) is None:
             return
+        server = _listen()  # here, so that the script's first srun finds it
         try:
-            os.waitpid(processes.fork("keeper", lambda: None if os.fork() else _keep(folder), keep=[lock]), 0)
+            keep = [lock, server.listener.fileno()] if server else [lock]
+            start = partial(_keep, folder, server)
+            os.waitpid(processes.fork("keeper", lambda: None if os.fork() else start(), keep=keep), 0)
         finally:
             os.close(lock)
+            if server:
+                server.listener.close()
 
 
-def _keep(folder: JobFolder) -> None:
+def _listen() -> ForkServer | None:
+    with suppress(OSError):
+        return ForkServer() if "SLURM_JOB_ID" in os.environ else None
+    return None
+
+
+def _keep(folder: JobFolder, server: ForkServer | None) -> None:
     os.chdir("/")
     os.umask(0o077)
     processes.let_go_of_caller()
@@ -44,5 +60,9 @@ def _keep(folder: JobFolder) -> None:
         from stepwire.daemons.slurm.script_follower import follow_script
 
         roles["script"] = lambda: follow_script(folder)
-    keeper.keep(folder.path, roles, wanted, stoppable=False)
+    if server:
+        server.signal_requests()
+    keeper.keep(folder.path, roles, wanted, stoppable=False, on_wake=server.serve_waiting if server else None)
+    if server:
+        server.listener.close()
     remove_stale_folders()

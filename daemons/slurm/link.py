@@ -68,9 +68,9 @@ def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
 
 
 def task_parent_code() -> str:
-    """For `python -E -S -c`. The folder of our package is searched for nothing else."""
+    """For `python -E -S -c CODE MODULE`. The folder of our package is searched for nothing else."""
     package = os.path.dirname(sys.modules["stepwire"].__path__[0])
     return (
         f"import sys\nsys.path[:1] = {added_paths()!a}\nsys.path.append({package!a})\nimport stepwire\n"
-        "del sys.path[-1]\nfrom stepwire.daemons.slurm.task_parent import main\nmain()"
+        "del sys.path[-1]\n__import__('stepwire.daemons.slurm.' + sys.argv.pop(1), fromlist=['main']).main()"
     )

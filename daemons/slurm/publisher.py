@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.forks import Line
 from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
@@ -286,9 +287,15 @@ def publish(listener: int, address: str, identity: str, slurmstepd: int) -> None
     """`listener` is the socket at `address`, to which the parents of the node's tasks connect."""
     processes.ignore_signals()
     processes.close_descriptors([listener])
-    os.setsid()
     processes.set_title("stepd")
     processes.raise_file_limit()
     processes.use_all_cpus()
     link = Codec[NodeLink](NodeLink).decode(from_text(os.environ[LINK_VARIABLE]))
     NodePublisher(socket.socket(fileno=listener), address, link, identity, slurmstepd).run()
+
+
+def serve(line: Line, arguments: tuple[str, str, int]) -> None:
+    """In a copy of the job's keeper; see publisher_start.py."""
+    line.socket.close()
+    processes.let_go_of_caller()
+    publish(3, *arguments)

@@ -11,7 +11,6 @@ from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.hub.step import OWNER_PIN, HubStep
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import JobFolder, LaunchRecord
-from stepwire.fabric.journal.disk import remove_file
 from stepwire.schemas.errors import NotFound, StepwireError
 from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, task_stream
@@ -86,8 +85,7 @@ class SlurmSteps:
                 self._close(launch, launch.step, now - launch.over_since)
             if launch.released and not (launch.step and not launch.step.outcome):
                 del self._launches[launch.token]
-                for suffix in ("", ".exit"):
-                    remove_file(f"{self._folder.launches}/{launch.token}{suffix}")
+                self._folder.forget_launch(launch.token)
             elif launch.route and (news := self._news(launch)) != launch.told:
                 launch.told = news
                 self._hub.server.reply(launch.route, 0, news)

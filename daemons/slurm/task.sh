@@ -1,6 +1,6 @@
 # What a real srun starts as each task: PYTHON CODE COMMAND...
 #
-# It becomes task_parent.py, which CODE runs. Where that cannot be, it becomes the command itself, whose
+# CODE runs publisher_start.py and then becomes task_parent.py. Where that cannot be, it becomes the command itself, whose
 # output then takes Slurm's own path.
 _sw_python=$1 _sw_code=$2
 shift 2
@@ -19,14 +19,19 @@ _sw_identity="$_sw_identity $_sw_index $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID 
 if [ -n "$SLURM_STEPWIRE_LABELIO" ]; then export SLURM_LABELIO="$SLURM_STEPWIRE_LABELIO"; else unset SLURM_LABELIO; fi
 unset SLURM_STEPWIRE_SOCKET SLURM_STEPWIRE_MARKS SLURM_STEPWIRE_JOB_NAME SLURM_STEPWIRE_LABELIO
 
-# Without arguments, the code only loads. After the exec, a failure would be the task's.
-if [ -n "$_sw_tasks" ] && "$_sw_python" -E -S -c "$_sw_code" </dev/null >/dev/null 2>&1; then
-    exec "$_sw_python" -E -S -c "$_sw_code" "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
+# The first Python also proves that the second will run. After the exec, a failure would be the task's.
+_sw_why=missing
+if [ -z "$_sw_tasks" ]; then
+    :
+elif "$_sw_python" -E -S -c "$_sw_code" publisher_start "$_sw_socket" "$_sw_identity" "$PPID" </dev/null >/dev/null 2>&1; then
+    exec "$_sw_python" -E -S -c "$_sw_code" task_parent "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
+elif [ $? = 4 ]; then
+    _sw_why=pipes
 fi
 unset SLURM_STEPWIRE_LINK SLURM_STEPWIRE_RAY
 
 # See marks.py.
-[ -z "$_sw_marks" ] || { printf '\036Hmissing %s\037\n\034\n' "$_sw_identity"; printf '\034\n' >&2; }
+[ -z "$_sw_marks" ] || { printf '\036H%s %s\037\n\034\n' "$_sw_why" "$_sw_identity"; printf '\034\n' >&2; }
 
 # Like Slurm, looks along PATH and then here, and exits with the errno.
 _sw_errno=

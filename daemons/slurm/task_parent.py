@@ -22,6 +22,7 @@ from stepwire.daemons.host.stand_in import (
     first_environment,
     read_proc,
     restore_signals,
+    use_all_cpus,
 )
 from stepwire.daemons.node.invitation import invite_workers
 from stepwire.daemons.slurm.marks import plain_marks
@@ -62,48 +63,7 @@ def _write_all(fd: int, data: bytes) -> None:
         data = data[os.write(fd, data) :]
 
 
-def _start_publisher(listener: _socket.socket, address: str, identity: str) -> None:
-    """As nobody's child, so that no signal for the task's family meets it."""
-    slurmstepd = os.getppid()
-    if child := os.fork():
-        os.waitpid(child, 0)
-        return
-    if os.fork():
-        os._exit(0)
-    try:
-        nothing = os.open(os.devnull, os.O_RDWR)
-        for fd in (0, 1, 2):
-            os.dup2(nothing, fd)
-        import site
-
-        site.main()
-        from stepwire.daemons.startup import speed_up_imports
-
-        speed_up_imports()
-        from stepwire.daemons.slurm.publisher import publish
-
-        publish(listener.detach(), address, identity, slurmstepd)
-    except BaseException:
-        os.unlink(address)
-    finally:
-        os._exit(0)
-
-
-def _connect(address: str, identity: str) -> _socket.socket:
-    """The node's first task to get here starts the publisher."""
-    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    mask = os.umask(0o077)
-    try:
-        listener.bind(address)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-    else:
-        listener.listen(_socket.SOMAXCONN)
-        _start_publisher(listener, address, identity)
-    finally:
-        os.umask(mask)
-        listener.close()
+def _connect(address: str) -> _socket.socket:
     if os.lstat(address).st_uid != os.getuid():
         raise PermissionError
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
@@ -161,6 +121,8 @@ class _Parent:
             os.dup2(self._theirs[1], 2)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
             _become_task(argv, environment)
+        for pid in (0, self._witness.pid):
+            use_all_cpus(pid)
         for fd in self._theirs:
             os.close(fd)
         os.close(0)
@@ -259,20 +221,16 @@ class _Parent:
 
 def main() -> None:
     """Arguments: the publisher's socket, the node's place in the step, whether srun wants marks, the task."""
-    if not sys.argv[1:]:
-        os._exit(0)
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     address, identity, marked = sys.argv[1:4]
     argv, environment = [os.fsencode(word) for word in sys.argv[4:]], first_environment(os.getpid())
     environment.pop(b"SLURM_STEPWIRE_LINK", None)
     forwards_ray = environment.pop(b"SLURM_STEPWIRE_RAY", None)
     try:
-        parent = _Parent(
-            _connect(address, identity), plain_marks("killed", identity) if marked else (b"", b"")
-        )
+        parent = _Parent(_connect(address), plain_marks("killed", identity) if marked else (b"", b""))
         parent.join()
     except OSError as error:
-        why = "missing" if isinstance(error, ConnectionError | TimeoutError) else "pipes"
+        why = "missing" if isinstance(error, ConnectionError | TimeoutError | FileNotFoundError) else "pipes"
         for channel, mark in enumerate(plain_marks(why, identity) if marked else ()):
             _write_all(channel + 1, mark)
         _become_task(argv, environment)

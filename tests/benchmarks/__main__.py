@@ -5,7 +5,17 @@ from importlib import import_module
 
 from tests.benchmarks import peers
 
-PARTS = ["peers", "footprint", "viewers", "logs_views", "dashboard", "scale"]
+PARTS = [
+    "footprint",
+    "peers",
+    "growth",
+    "training",
+    "between_hosts",
+    "viewers",
+    "logs_views",
+    "dashboard",
+    "scale",
+]
 
 
 def show(figures):

@@ -8,18 +8,17 @@ from tests.support import REPO
 STEPS, RUNNING_STEPS, JOBS = 60, 24, 60
 
 
-def measure():
+def measure(scale=1):
     with beside_slurm() as made:
-        loopback = {"STEPWIRE_LISTEN": "127.0.0.1"}
-        found = json.loads(made.run(program=REPO / "tests/peers/footprint", env=loopback, timeout=900).stdout)
+        found = json.loads(made.run(scale, program=REPO / "tests/peers/footprint", timeout=3000).stdout)
     rows = [
-        ("steps", "ms for a short two-node step", 1000 / STEPS),
-        ("memory", "MiB for each running step", 1 / RUNNING_STEPS),
-        ("array", "ms for each job of an array", 1000 / JOBS),
+        ("steps", "ms for each of {} short two-node steps", 1000, STEPS * scale),
+        ("memory", "MiB for each of {} running steps", 1, RUNNING_STEPS * scale),
+        ("array", "ms for each job of an array of {}", 1000, JOBS * scale),
     ]
     figures = {
-        f"{title}, {who}": found[name][side] * factor
-        for name, title, factor in rows
+        f"{title.format(count)}, {who}": found[name][side] * factor / count
+        for name, title, factor, count in rows
         for side, who in (("plain", "plain Slurm"), ("ours", "Stepwire"))
     }
     return figures | {f"journal bytes for a byte, {how}": ratio for how, ratio in found["journal"].items()}

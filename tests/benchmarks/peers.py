@@ -22,7 +22,7 @@ def beside_slurm():
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
         os.chmod(folder, 0o755)  # munged insists
         peer = {"SLURM_PEER_DIR": folder, "SLURM_PEER_PORT": "16917", "SLURM_CONF": f"{folder}/slurm.conf"}
-        with fabric(**peer) as made:
+        with fabric(STEPWIRE_LISTEN="127.0.0.1", **peer) as made:
             made.run("up", program=REPO / "tests/peers/slurm-cluster")
             try:
                 yield made
@@ -34,8 +34,7 @@ def run_race(made, launchers, *flags):
     """For each figure, the median of each launcher that did not fail."""
     words = [f"{name}={command}" for name, command in launchers.items()]
     command = [REPO / "tests/peers/race", "--json", *flags, *words]
-    loopback = {"STEPWIRE_LISTEN": "127.0.0.1"}
-    process = made.start(*command, program=sys.executable, env=loopback, stderr=subprocess.DEVNULL)
+    process = made.start(*command, program=sys.executable, stderr=subprocess.DEVNULL)
     return json.loads(process.communicate()[0])
 
 

@@ -102,6 +102,7 @@ class SlurmRunner(Dealer):
             for action in ("kill", "stop")
             for what in ("collector", "keeper", "script", "standby", "viewer", "stepd")
         ),
+        "stop output",
         *("cut link", "black_hole link", "forget link", "fill runtime"),
         *("fill home", "freeze home", "protect home", "delete home"),
     )

@@ -104,7 +104,7 @@ class Attendant:
             self._journal.subscribe()
         for fd in self._slurm.readers.keys() & ready:
             self._slurm.read(fd)
-        self.output.commit()
+        self._step.commit()
         if reporter.position is not None:
             reporter.position = self._step.position
         if (now := time.monotonic()) >= self._tick_at:
@@ -155,10 +155,12 @@ class Attendant:
         """All that nodes have sent is in the collector's folder by now, whatever becomes of the collector."""
         self._journal.catch_up(lambda delivery: False)
         reporter, began = self.reporter, time.monotonic()
+        # A batch job's end waits for the state folder, so its steps need not. The summary is read from there.
+        needs_archive = self.endings.worth_a_summary or not self._launched.folder.has_script()
         while not (reporter.settled and reporter.position is None):
             finished = self._journal.finished
             waited = time.monotonic() - began
-            done = (finished and not reporter.news.archiving) or (
+            done = (finished and not (needs_archive and reporter.news.archiving)) or (
                 reporter.news.failing and (finished or waited > 1)
             )
             if reporter.settled and (done or waited > _ARCHIVE_SECONDS):
@@ -180,7 +182,7 @@ class Attendant:
 
     def _report_end(self, exit: Exit) -> None:
         self._journal.catch_up(lambda delivery: False)
-        self.output.commit()  # whoever sees the step's end may read its files
+        self._step.commit()  # whoever sees the step's end may read its files
         if self.merge:
             self._step.report_exits(self.endings.rest(self.merge.state.tasks, exit))
         self.reporter.ending = self.reporter.ending or self.endings.verdict

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from stepwire.daemons.logger.files import WriteFailed
+from stepwire.daemons.logger.progress import ProgressLog
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.subscriber import Delivery, Item
 from stepwire.schemas import limits
@@ -30,7 +31,8 @@ _OWN_NOTICES = ("slurm", "cancel", "disconnect")
 
 class AttendedStep:
     def __init__(self, launched: Launched) -> None:
-        self.output = OwnOutput(launched.plan, self._write_failed)
+        screen_log = ProgressLog(f"{launched.progress_path}.screen") if launched.keeps_screen else None
+        self.output = OwnOutput(launched.plan, self._write_failed, screen_log)
         self.endings = Endings()
         self.reporter = SrunReporter(launched.folder.contact, launched.token)
         self.merge: Merge | None = None
@@ -62,6 +64,11 @@ class AttendedStep:
         """For a launcher whose tasks do not know their step. Their output is still the job's."""
         key = StepKey(self._launched.facts.id, 0)
         self.begin(StepInfo(key=key, name="", task_count=1 + self._launched.route.labelled, started_ns=0), 1)
+
+    def commit(self) -> None:
+        self.output.commit()
+        if self.merge:
+            self.output.note_shown(self.merge.state.info.key, self.position)
 
     def show(self, items: list[Item], time_ns: int = 0) -> None:
         if self.merge:

@@ -1,6 +1,7 @@
 """The Backend interface, for a real Slurm. What only some commands need is loaded when they need it."""
 
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,11 +19,11 @@ from stepwire.schemas.messages import (
 )
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.backends.base import Summarize
-from stepwire.srun.backends.slurm.catalog import SlurmCatalog
-from stepwire.srun.backends.slurm.queue import run_real
-from stepwire.srun.backends.slurm.spool import contact_of, is_listening
 from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import Options
+
+if TYPE_CHECKING:
+    from stepwire.srun.backends.slurm.catalog import SlurmCatalog
 
 _SIGKILL = 9
 _STATUS_SECONDS = 3.0
@@ -32,7 +33,9 @@ class SlurmBackend:
     name = "slurm"
     passes_unknown_options = True
 
-    def catalog(self) -> SlurmCatalog:
+    def catalog(self) -> "SlurmCatalog":
+        from stepwire.srun.backends.slurm.catalog import SlurmCatalog
+
         return SlurmCatalog(Home.slurm())
 
     def client(self, step: StepKey) -> Client:
@@ -90,6 +93,8 @@ class SlurmBackend:
         return wait_for_job(self.catalog(), job, on_wait)
 
     def cancel(self, job: int, step: int | None = None, signal: int | None = None) -> None:
+        from stepwire.srun.backends.slurm.queue import run_real
+
         catalog = self.catalog()
         keys = [key for key in catalog.steps(job) if key.step == step and catalog.contact(key)]
         if keys and signal is None:
@@ -108,6 +113,8 @@ class SlurmBackend:
 
     def status(self) -> FabricStatus:
         """What the collectors say, taken together."""
+        from stepwire.srun.backends.slurm.spool import contact_of, is_listening
+
         total = FabricStatus([], [], [], 0, 0, [])
         for address in filter(is_listening, self.catalog().all_collectors()):
             try:

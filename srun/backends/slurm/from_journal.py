@@ -70,8 +70,9 @@ class FromJournal:
             self._step.begin(first.info, len(first.sources))
             start = 0
             if self._successor:
-                written = self._step.written_position
-                start = reader.state_at()[1] if written is None else written
+                reached = self._step.written_position, self._step.output.shown_position(key)
+                known = [position for position in reached if position is not None]
+                start = max(known) if known else reader.state_at()[1]
                 self._resume(reader.state_at(start)[0])
             self._subscriber, self._step.position = Subscriber(reader, start), start
         except StepwireError:

@@ -47,10 +47,9 @@ def _cancel_for_loss(attendant: Attendant, launched: Launched) -> None:
     attendant.terminate()
 
 
-def take_over(launched: Launched, options: Options) -> None:
-    """The body of a standby whose srun has died."""
+def announce_loss(attendant: Attendant, launched: Launched, options: Options) -> None:
+    """The step's srun has died, and --on-disconnect decides."""
     launched.record(detached=True)
-    attendant = Attendant(launched, successor=True)
 
     def announce() -> None:
         if attendant.merge is None:
@@ -67,6 +66,12 @@ def take_over(launched: Launched, options: Options) -> None:
             )
 
     attendant.on_turn = announce
+
+
+def take_over(launched: Launched, options: Options) -> None:
+    """The body of a standby whose srun has died."""
+    attendant = Attendant(launched, successor=True)
+    announce_loss(attendant, launched, options)
     attendant.run()
 
 
@@ -98,7 +103,7 @@ def _run_detached(request: _Request, caller: socket.socket) -> None:
         plan = plan_output(options, cwd, attached=False)
         plan = replace(plan, wiring=replace(plan.wiring, owned=owner is not None))
         launched = Launched(options, plan, os.environ, cwd)
-        launched.start(launched.idle_input(), set(), partial(take_over, launched, options))
+        launched.start(launched.idle_input(), partial(take_over, launched, options))
     except (StepwireError, OSError) as error:
         answer(_Answer(error=printable(str(error))))
         return

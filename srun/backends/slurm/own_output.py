@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stepwire.daemons.logger.files import WriteFailed
-from stepwire.daemons.logger.progress import ProgressLog
+from stepwire.daemons.logger.progress import Progress, ProgressLog
 from stepwire.daemons.logger.writer import FileWriter
 from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.labels import Labels
@@ -13,7 +13,7 @@ from stepwire.fabric.render.lines import Sink
 from stepwire.fabric.render.printer import Printer
 from stepwire.fabric.subscriber import Delivery, Item
 from stepwire.schemas import limits
-from stepwire.schemas.ids import is_file, is_stderr, task_of
+from stepwire.schemas.ids import StepKey, is_file, is_stderr, task_of
 from stepwire.schemas.patterns import is_per_node
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.stored import LoggerTask
@@ -24,8 +24,13 @@ _UNWRITTEN_BYTES = 8 * limits.MIB
 
 
 class OwnOutput:
-    def __init__(self, plan: Plan, on_error: Callable[[int, OSError], None]) -> None:
-        self.screen = Screen(on_error)
+    def __init__(
+        self, plan: Plan, on_error: Callable[[int, OSError], None], screen_log: ProgressLog | None
+    ) -> None:
+        """`screen_log` is for a successor that can write to the same stdout and stderr."""
+        self._screen_log = screen_log
+        self._screen_progress = screen_log.load() if screen_log else Progress()
+        self.screen = Screen(on_error, self._screen_progress.merges)
         self.failure = ""
         """Why a file lacks output."""
         self._shown = plan.stdout, plan.stderr
@@ -38,6 +43,18 @@ class OwnOutput:
         self._files = FileWriter(task, ProgressLog(progress_path))
         self._by_node = any(route and is_per_node(route) for route in (task.spec.stdout, task.spec.stderr))
         return self._files.progress.positions.get(task.step) if task.step else None
+
+    def shown_position(self, key: StepKey) -> int | None:
+        """How far into the journal an attendant that was killed had written the screen, if that is known."""
+        return self._screen_progress.positions.get(key, 0) if self._screen_log else None
+
+    def note_shown(self, key: StepKey, position: int) -> None:
+        progress = self._screen_progress
+        if self._screen_log and progress.positions.get(key, 0) != position:
+            progress.number, progress.positions[key] = progress.number + 1, position
+            progress.merges = self.screen.merges
+            with suppress(OSError):  # at worst, a successor repeats more
+                self._screen_log.store(progress)
 
     def begin(self, state: StepState) -> None:
         """Even a silent task gets its files. Raises WriteFailed if one cannot be opened."""

@@ -29,6 +29,7 @@ from stepwire.srun.backends.slurm.command import (
     real_srun,
     step_name,
 )
+from stepwire.srun.backends.slurm.srun_parent import RealSrun
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, forwarding
 from stepwire.srun.options.guard import guard_of
@@ -81,11 +82,14 @@ def _may_get_much_input(options: Options) -> bool:
 class Launched:
     """Made before the launch, which `start` does."""
 
-    def __init__(self, options: Options, plan: Plan, environ: Mapping[str, str], cwd: bytes) -> None:
+    def __init__(
+        self, options: Options, plan: Plan, environ: Mapping[str, str], cwd: bytes, token: int = 0
+    ) -> None:
+        """`token` is that of a launch that has happened already."""
         job = None if in_own_job(environ) else options.jobid
         self.plan = plan
         self.quiet = options.quiet
-        self.token = new_token() | 2
+        self.token = token or new_token() | 2
         self.route = choose_route(options, plan.wiring.logger, environ)
         self.verbose = real_flag(options, "verbose") is not None or "SLURM_DEBUG" in environ
         self.may_have_helper = not self.route.published
@@ -100,7 +104,7 @@ class Launched:
         home = os.fsencode(slurm_root())
         settings = read_settings(environ)
         self.folder = JobFolder.of_job(home, str(job or f"launch {self.token}"))
-        self.progress_path = f"{self.folder.path}/files/{self.token}"
+        self.progress_path = self.folder.progress_path(self.token)
         setup = JobSetup(
             home=home,
             settings=settings,
@@ -108,56 +112,55 @@ class Launched:
             name=self.facts.name,
             submitted_ns=0 if job else time.time_ns(),
         )
+        contact, everywhere = self.folder.contact, False
         try:
             self._lock = self.folder.enter(setup)
             ensure_keeper(self.folder)
-            listening = self.folder.await_listening()
+            if (listening := self.folder.await_listening()).contact:
+                contact, everywhere = replace(listening.contact, keys=listening.node), listening.everywhere
         except (OSError, StepwireError) as error:
-            raise Unseen(str(error)) from None
+            if not token:
+                raise Unseen(str(error)) from None
         self.link = link = NodeLink(
             launch=self.token,
-            contact=replace(listening.contact, keys=listening.node)
-            if listening.contact
-            else self.folder.contact,
+            contact=contact,
             home=home,
             collector_node=environ.get("SLURMD_NODENAME", ""),
             local_contact=self.folder.contact,
             forwarding=replace(forwarding(options, cwd), never=plan.wiring.never_forward),
-            listens_everywhere=listening.everywhere,
+            listens_everywhere=everywhere,
             mirrored=self.route.mirrored,
             holds_tasks=self.route.published and not self.route.held and _may_get_much_input(options),
             kills_on_bad_exit=options.kill_on_bad_exit,
             wait_seconds=options.wait_seconds,
         )
-        self._argv, self._environment = real_srun(options, self.route, link, environ)
+        piped = [STDERR] if self.route.mirrored else [STDOUT, STDERR]
+        self.command = *real_srun(options, self.route, link, environ), piped
+        self.keeps_screen = False
+        """Whoever takes over can write to the caller's stdout and stderr too."""
         self._process: Owner | None = None
         self._standby = self._lifeline = 0
-        self._parent = os.getpid()
-        self._exit: Exit | None = None
+        self._other_attendant = 0
+        self._returncode: Callable[[], int | None] = lambda: None
 
-    def start(self, stdin: int, mask: set[int | signal.Signals], take_over: Callable[[], None]) -> None:
-        """`mask` is the caller's signal mask. `take_over` runs in the standby, should this process die."""
-        actions, theirs = [(os.POSIX_SPAWN_DUP2, stdin, 0)] if stdin else [], []
-        for channel in (STDERR,) if self.route.mirrored else (STDOUT, STDERR):
-            self.pipes[channel], inner = os.pipe()
-            actions.append((os.POSIX_SPAWN_DUP2, inner, channel + 1))
-            theirs.append(inner)
-        # In a session of its own, it outlives a terminal, and gets no signal both from there and from us.
-        pid = os.posix_spawn(
-            self._argv[0],
-            self._argv,
-            self._environment,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=mask,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-        )
-        for fd in theirs:
-            os.close(fd)
-        self._process = processes.identify(pid)
+    def start(self, stdin: int, take_over: Callable[[], None]) -> RealSrun:
+        """`take_over` runs in the standby, should this process die."""
+        argv, environment, piped = self.command
+        real = RealSrun(argv, environment, stdin, piped)
+        self.pipes, self._process = real.pipes, processes.identify(real.pid)
         with suppress(OSError):  # the job goes on without a standby, and without a journal
             self._start_standby(take_over)
+        self._other_attendant, self._returncode = self._standby, real.wait
         self.record(detached=not self.plan.wiring.owned)
+        return real
+
+    def adopt(
+        self, pid: int, pipes: dict[int, int], parent: int, returncode: Callable[[], int | None]
+    ) -> None:
+        """In place of `start`, for a real srun whose parent is a thin one."""
+        self.pipes, self._process = pipes, processes.identify(pid)
+        self._other_attendant, self._returncode, self.keeps_screen = parent, returncode, True
+        self.record(detached=False)
 
     def idle_input(self) -> int:
         """Slurm 22.05's slurmstepd crashes if srun's input ends while tasks read from files of their own.
@@ -170,7 +173,7 @@ class Launched:
 
     def record(self, *, detached: bool) -> None:
         assert self._process
-        attendants = [os.getpid(), *([self._standby] if self._standby else [])]
+        attendants = [os.getpid(), *([self._other_attendant] if self._other_attendant else [])]
         record = LaunchRecord(
             name=self._name,
             launcher=self._process,
@@ -194,10 +197,9 @@ class Launched:
         return self._process is None or not processes.is_alive(self._process)
 
     def wait(self) -> Exit | None:
-        """None for the standby, which is not the real srun's parent."""
-        if self._process and self._exit is None and os.getpid() == self._parent:
-            self._exit = Exit.from_returncode(os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1]))
-        return self._exit
+        """None once the real srun's parent is gone."""
+        returncode = self._returncode()
+        return None if returncode is None else Exit.from_returncode(returncode)
 
     def close(self) -> None:
         if self._standby:

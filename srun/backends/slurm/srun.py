@@ -6,14 +6,13 @@ import signal
 import threading
 from contextlib import suppress
 from functools import partial
-from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from stepwire.daemons.host.home import slurm_root
-from stepwire.daemons.host.stand_in import Witness
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import LocalDisk, write_all
 from stepwire.schemas.errors import UsageError
+from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Summarize
@@ -29,9 +28,8 @@ from stepwire.srun.options import Options
 from stepwire.srun.options.invocation import current_directory, say
 from stepwire.srun.site import exec_real
 
-# Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
-_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
-_STUCK_SECONDS = 8.0
+if TYPE_CHECKING:
+    from stepwire.srun.backends.slurm.attendant import Attendant
 
 
 def _only_asks_slurm(options: Options) -> bool:
@@ -46,6 +44,10 @@ def _left_to_slurm(options: Options) -> str | None:
     if options.pty:
         return "--pty gives its task a terminal of Slurm's"
     return "a later part of it has -o or -e" if redirects_a_later_part(options) else None
+
+
+def is_for_slurm_alone(options: Options) -> bool:
+    return _only_asks_slurm(options) or _left_to_slurm(options) is not None
 
 
 def _become_plain_srun(options: Options, unseen_because: str = "") -> NoReturn:
@@ -78,49 +80,13 @@ def _relay_terminal(pipe: int) -> None:
     os.close(pipe)
 
 
-def _spare_discarded_output() -> None:
+def spare_discarded_output() -> None:
     """In a job whose output goes to /dev/null, the script's pipes are for its own lines."""
     folder = os.environ.get("STEPWIRE_JOB_DISCARDS")
     for fd in (1, 2) if folder else ():
         with suppress(OSError):
             if os.path.samestat(os.fstat(fd), os.stat(f"{folder}/discarded.{fd}")):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-
-
-class _Signals:
-    """Passes each on to the real srun, unless whoever sent it went through our children too."""
-
-    def __init__(self, launched: Launched) -> None:
-        self._launched = launched
-        self._witness = Witness(own_session=True)
-        self._ending = False
-        for number in _PASSED_ON:
-            signal.signal(number, self._pass_on)
-
-    def close(self) -> None:
-        for number in _PASSED_ON:
-            signal.signal(number, signal.SIG_DFL)
-        self._witness.close()
-
-    def _pass_on(self, number: int, frame: FrameType | None) -> None:
-        ending = number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-        if ending and self._launched.has_ended():
-            os._exit(128 + number)  # only a slow reader keeps us, and the standby completes the journal
-        if not self._witness.also_got(number):
-            self._launched.signal(number)
-        if ending and not self._ending:
-            self._ending = True
-            threading.Thread(target=self._leave_if_stuck, daemon=True).start()
-
-    def _leave_if_stuck(self) -> None:
-        """An srun that was told to end must do so, even if its reader never moves again."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        stuck_seconds = 0.0
-        while stuck_seconds < _STUCK_SECONDS:
-            threading.Event().wait(0.5)
-            blocked = len(select.select([], [1, 2], [], 0)[1]) < 2
-            stuck_seconds = stuck_seconds + 0.5 if blocked and self._launched.has_ended() else 0
-        os._exit(128 + signal.SIGKILL)
 
 
 def _take_over(launched: Launched, options: Options) -> None:
@@ -133,27 +99,35 @@ def _attend(launched: Launched, options: Options, summarize: Summarize) -> int:
     stdin, keys = os.pipe() if os.isatty(0) else (0, None)
     if b"%" in (options.input or b""):
         stdin, keys = launched.idle_input(), None
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
-    launched.start(stdin, mask, partial(_take_over, launched, options))
-    signals = _Signals(launched)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    real = launched.start(stdin, partial(_take_over, launched, options))
+    real.pass_signals_on()
     # Loaded only now, while Slurm launches.
     from stepwire.srun.backends.slurm.attendant import Attendant
 
     if keys is not None:
         threading.Thread(target=_relay_terminal, args=[keys], daemon=True).start()
     attendant = Attendant(launched)
-    code = attendant.run().shell_code
-    key = attendant.reporter.news.step
+    code = conclude(attendant, attendant.run(), options, summarize)
+    real.close()
+    launched.close()
+    return code
+
+
+def conclude(attendant: "Attendant", exit: Exit, options: Options, summarize: Summarize | None) -> int:
+    """Says srun's last words, and returns its exit code."""
+    code, key = exit.shell_code, attendant.reporter.news.step
     if attendant.failure:
         way_out = f"; `stepwire logs {key}` has the output" if key and not code else ""
         attendant.output.say(f"srun: error: {printable(attendant.failure)}{way_out}")
     elif attendant.endings.worth_a_summary and key and not (options.quiet or attendant.reporter.news.failing):
-        if attendant.merge and attendant.merge.state.info.task_count > 1 and attendant.reporter.settled:
+        if (
+            summarize
+            and attendant.merge
+            and attendant.merge.state.info.task_count > 1
+            and attendant.reporter.settled
+        ):
             for line in summarize(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key):
                 attendant.output.screen.say(line)
-    signals.close()
-    launched.close()
     return 1 if attendant.failure else code
 
 
@@ -174,7 +148,7 @@ def run_detached(options: Options) -> StepKey:
 def run_attached(options: Options, summarize: Summarize) -> int:
     _leave_to_slurm_if_needed(options)
     cwd = current_directory()
-    _spare_discarded_output()
+    spare_discarded_output()
     try:
         launched = Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd)
     except Unseen as error:

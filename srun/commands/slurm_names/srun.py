@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     if not options.quiet and (notice := placement_notice(backend.name, options.backend)):
         say("srun", notice)
     if not options.detach:
-        return backend.run(options, _summarize)
+        return backend.run(options, summarize)
     key = backend.run_detached(options)
     print(key, flush=True)
     if not options.quiet:
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _summarize(catalog: Catalog, key: StepKey) -> list[str]:
+def summarize(catalog: Catalog, key: StepKey) -> list[str]:
     from stepwire.srun.diagnosis.summary import failure_summary
 
     return failure_summary(catalog, key)

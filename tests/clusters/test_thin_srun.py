@@ -1,0 +1,114 @@
+"""In a batch job, srun is a bare Python, and copies of the job's keeper do its work."""
+
+import os
+import signal
+
+import pytest
+
+from tests.faults.rig import daemons
+from tests.support import alive, wait_until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+def until(name):
+    return f"until [ -e {name} ]; do sleep 0.05; done"
+
+
+def submit(cluster, script, *flags):
+    cluster.write("job.sh", f"#!/bin/bash\n{script}\n")
+    return cluster.out("sbatch", "--parsable", "-o", "out", "-e", "err", *flags, "job.sh").strip()
+
+
+def loads_zeromq(process):
+    return any("zmq" in each.path for each in process.memory_maps())
+
+
+def test_the_keeper_provides_the_attendant_and_the_publisher_of_its_node(cluster):
+    job = submit(cluster, f"srun sh -c 'echo up; {until('go')}' & echo $! >srun; wait", "-N2")
+    cluster.await_text("out", b"up\nup\n")
+    (keeper,) = daemons(cluster, "keeper")
+    copies = sorted(each.name().removeprefix("stepwire-") for each in keeper.children())
+    assert copies == ["collec", "output", "script", "stepd"]
+    assert len(daemons(cluster, "stepd")) == 2
+    (srun,) = (each for each in cluster.processes() if each.pid == int(cluster.await_text("srun")))
+    assert loads_zeromq(keeper) and not loads_zeromq(srun)
+    cluster.touch("go")
+    cluster.await_job_end(job)
+    assert cluster.run("verify", job).returncode == 0
+
+
+def test_a_step_gets_its_callers_folder_umask_environment_and_descriptors(cluster):
+    script = """
+        mkdir inner; cd inner; umask 027; export SLURM_LABELIO=1 WORD=$'caf\\xe9'
+        srun -o file printenv WORD
+        unset SLURM_LABELIO
+        srun -o /dev/fd/7 echo seven 7>seven
+        srun cat <<<typed
+        srun --no-such-flag true; echo "refused $?"
+        srun sh -c 'exit 7'; echo "exit $?"
+    """
+    cluster.await_job_end(submit(cluster, script))
+    assert cluster.read("inner/file") == b"0: caf\xe9\n" and cluster.read("inner/seven") == b"seven\n"
+    assert (cluster.cwd / "inner/file").stat().st_mode & 0o777 == 0o640
+    assert cluster.read("out") == b"typed\nrefused 255\nexit 7\n"
+
+
+def test_a_killed_attendant_is_replaced_and_each_line_comes_once(cluster):
+    task = f"echo one; printf half; {until('go')}; echo way; echo two; {until('end')}; exit 3"
+    job = submit(cluster, f"srun -l sh -c '{task}'; echo exit $?")
+    cluster.await_text("out", b"one\n")
+    wait_until(lambda: "half" in cluster.out("logs", f"{job}.0"))
+    for text, file in ((b"one\n", "go"), (b"two\n", "end")):
+        cluster.await_text("out", text)
+        (attendant,) = daemons(cluster, "output")
+        wait_until(lambda: attendant.status() == "sleeping")  # noqa: B023
+        attendant.kill()
+        wait_until(lambda: not alive(attendant.pid))  # noqa: B023
+        cluster.touch(file)
+    cluster.await_job_end(job)
+    assert cluster.read("out") == b"0: one\n0: halfway\n0: two\nexit 3\n"
+    assert cluster.read("err").count(b"output was killed") == 2
+    assert cluster.run("verify", job).returncode == 0
+
+
+def test_a_killed_srun_lets_go_of_its_reader_and_the_step_runs_on(cluster):
+    task = f"echo one; {until('go')}; echo two; touch over"
+    script = f"{{ srun sh -c '{task}' & echo $! >srun; }} 2>&1 | cat; echo released; {until('end')}"
+    job = submit(cluster, script)
+    cluster.await_text("out", b"one\n")
+    os.kill(int(cluster.await_text("srun")), signal.SIGKILL)
+    cluster.await_text("out", b"released\n")
+    wait_until(lambda: b"the step runs on" in cluster.run("logs", f"{job}.0").stderr)
+    cluster.touch("go")
+    assert cluster.out("logs", "-f", f"{job}.0") == "one\ntwo\n"
+    cluster.touch("end")
+    cluster.await_job_end(job)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_steps_run_whatever_has_become_of_the_keeper(cluster, number):
+    job = submit(cluster, f"srun echo first; {until('go')}; srun echo second; srun echo third")
+    cluster.await_text("out", b"first\n")
+    daemons(cluster, "keeper")[0].send_signal(number)
+    cluster.touch("go")
+    cluster.await_job_end(job)
+    assert cluster.read("out") + cluster.read("err") == b"first\nsecond\nthird\n"
+    assert cluster.run("verify", job).returncode == 0
+
+
+def test_no_process_of_ours_shares_the_binding_of_a_task(cluster):
+    cores = os.sched_getaffinity(0)
+    bind = cluster.write("bind", f"#!/bin/sh\ntaskset -pc {min(cores)} $SLURM_TASK_PID >/dev/null\n")
+    job = submit(
+        cluster, f"srun --task-prolog={bind} sh -c 'echo $$ >pid.$SLURM_PROCID; {until('go')}'", "-N2"
+    )
+    tasks = {int(cluster.await_text(f"pid.{task}")) for task in range(2)}
+    assert all(os.sched_getaffinity(task) == {min(cores)} for task in tasks)
+    parents = [each.parent() for each in cluster.processes() if each.pid in tasks]
+    witnesses = [each for parent in parents for each in parent.children() if each.pid not in tasks]
+    ours = [*parents, *witnesses, *daemons(cluster, "stepd")]
+    assert len(ours) == 6
+    wait_until(lambda: all(cores <= os.sched_getaffinity(each.pid) for each in ours))
+    cluster.touch("go")
+    cluster.await_job_end(job)
