@@ -42,6 +42,8 @@ class Labeller:
         self._labels = Labels(
             style.label_format or standard.replace("{task}", "{rank}" if by_rank else "{task}")
         )
+        given = style.label_format or SLURM_LABEL
+        self._lacks_step = "{task" in given and "{step" not in given  # each step has a task 0
         self._coloured = [wants_colour(fd, style.colour) for fd in (1, 1 if style.errors_on_stdout else 2)]
 
     def __call__(self, state: StepState, stream: int, time_ns: int, worker: int | None = None) -> bytes:
@@ -50,8 +52,8 @@ class Labeller:
             return self._of_log_file(state, stream)
         if is_file(stream) or not (self._automatic and has_one_author(following, state)):
             label = self._labels(state, stream, time_ns, worker)
-        as_given = self._style.label_format and not is_file(stream)
-        if label and (self._style.among_jobs or (following.several_steps and not as_given)):
+        needs_step = following.several_steps and (self._lacks_step or is_file(stream))
+        if label and (self._style.among_jobs or needs_step):
             label = f"{following.step_name(state.info.key)} ".encode() + label
         if self._coloured[is_stderr(stream)]:
             label = painted(label, state.node_of(stream))

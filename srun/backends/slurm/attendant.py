@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.fabric.net import sockets
@@ -18,9 +19,11 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.backends.slurm.attended_step import AttendedStep
 from stepwire.srun.backends.slurm.from_journal import FromJournal
 from stepwire.srun.backends.slurm.from_slurm import FromSlurm
-from stepwire.srun.backends.slurm.helper_step import HelperStep
 from stepwire.srun.backends.slurm.merge import Merge
 from stepwire.srun.backends.slurm.real_srun import Launched
+
+if TYPE_CHECKING:
+    from stepwire.srun.backends.slurm.helper_step import HelperStep
 
 _TICK_SECONDS = 0.25
 _COLLECTOR_SECONDS = 4.0
@@ -117,6 +120,8 @@ class Attendant:
     def _start_helper(self) -> None:
         launched = self._launched
         if self.merge and (launched.link.forwarding or self.reporter.news.probed):
+            from stepwire.srun.backends.slurm.helper_step import HelperStep
+
             self._may_start_helper = False
             state = self.merge.state
             nodes = [source.node for source in state.sources]
