@@ -265,14 +265,18 @@ def test_secrets_stay_out_of_the_process_list_and_the_tasks(cluster):
 
 def test_a_time_limit_is_announced_and_leaves_a_complete_journal(cluster):
     traps = "trap 'echo $1 warned' USR1; trap 'echo $1 leaves; exit' TERM"
-    cluster.write("task", f"{traps}; while :; do sleep 0.2; done")
+    cluster.write("task", f"{traps}; echo ready; while :; do sleep 0.2; done")
     script = "#!/bin/bash\ntrap 'echo script warned' USR1; trap : TERM\nsrun sh task task &\n"
     cluster.write("job.sh", script + "until wait; do :; done\n")
     jobs = {}
     for index, program in enumerate([["/usr/bin/sbatch"], [STEPWIRE, "sbatch"]]):
         for warned, flag in {"task": "USR1@50", "script": "B:USR1@50"}.items():
-            flags = ["--parsable", "-t1", "-N2", f"--signal={flag}", "-o", "%j.out", "job.sh"]
+            flags = ["--parsable", "-t10", "-N2", f"--signal={flag}", "-o", "%j.out", "job.sh"]
             jobs[index, warned] = cluster.out(*program[1:], *flags, program=program[0]).strip()
+    for job in jobs.values():
+        # Under a limit of a minute, the warning may come before the traps are set.
+        cluster.await_text(f"{job}.out", b"ready\nready\n")
+        cluster.real("scontrol", "update", f"JobId={job}", "TimeLimit=1")
     for (ours, warned), job in jobs.items():
         cluster.await_job_end(job)
         out = cluster.read(f"{job}.out").decode()
