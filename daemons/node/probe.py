@@ -154,7 +154,7 @@ def _add_stacks(subjects: list[_Subject], deadline: float) -> None:
         found, error = {}, ""
         # Helpers of a Python program, such as a compiler or an uploader, are not worth a pause.
         kind = "python" if any(_is_users_python(pid, languages) for pid in subject.pids) else "native"
-        wanted = [pid for pid in subject.pids if languages[pid] == kind and not _is_task_parent(pid)]
+        wanted = [pid for pid in subject.pids if languages[pid] == kind and not _is_ours(pid)]
         for pid in wanted[:_SPIED_PROCESSES]:
             try:
                 if (stack := look(pid)) and not any(map(_OUR_FRAME.search, stack)):
@@ -195,9 +195,10 @@ def _counted(pid: int, file: str, counters: re.Pattern[bytes]) -> int:
     return sum(map(int, counters.findall(processes.read_proc(pid, f"task/{pid}/{file}"))))
 
 
-def _is_task_parent(pid: int) -> bool:
-    return b"stepwire.daemons.slurm.task_parent" in processes.read_proc(pid, "cmdline")
+def _is_ours(pid: int) -> bool:
+    """Such as a task's parent, which must not make a C program pass for a Python one."""
+    return b"stepwire.daemons.slurm." in processes.read_proc(pid, "cmdline")
 
 
 def _is_users_python(pid: int, languages: Mapping[int, str]) -> bool:
-    return languages[pid] == "python" and not _is_task_parent(pid)
+    return languages[pid] == "python" and not _is_ours(pid)

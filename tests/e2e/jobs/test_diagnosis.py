@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from stepwire.daemons.node.probe import probe_tasks
+from stepwire.daemons.slurm.link import task_parent_code
 from stepwire.fabric.journal.ledger import first_state
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
@@ -205,6 +207,17 @@ def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     (probe,) = probe_tasks({0: os.getpid()}, (), stacks=True)
     assert (probe.stacks, "py-spy is not installed" in probe.stack_error) == ([], True)
+
+
+def test_a_tasks_parent_does_not_hide_a_native_program(monkeypatch, tmp_path):
+    monkeypatch.setattr("stepwire.daemons.node.stack_tools.native_stack", lambda *_: ["main (solver.c:1)"])
+    solver = shutil.copy(shutil.which("cat"), tmp_path)
+    command = [sys.executable, "-c", f"import subprocess; subprocess.run([{solver!r}])", task_parent_code()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as parent:
+        parent.stdin.write(b"up\n")
+        parent.stdout.readline()
+        (probe,) = probe_tasks({0: parent.pid}, (), stacks=True)
+    assert probe.stacks == [["main (solver.c:1)"]]
 
 
 def test_a_pending_job_and_an_unknown_one(cluster):
