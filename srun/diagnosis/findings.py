@@ -30,6 +30,7 @@ from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.quotes import telling_lines
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.without_journal import first_error, look_without_journal
@@ -41,7 +42,6 @@ from stepwire.srun.reading.targets import Target
 _PROBES_AT_ONCE = 16
 _COMPLETED_STEPS = 16
 _STEPS = 512
-_LINES = 3
 _WRITERS_WITH_A_RATE = 256
 """Of more, too little of each could be read in the time that a verdict may take."""
 
@@ -164,13 +164,7 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
-    # An error says more than the last lines, which may be a launcher's table or a tracker's farewell.
-    for rank in sorted(ranks, key=lambda rank: rank.number is not None):
-        if rank.state in ("failed", "ended") and (errors := [each for each in rank.errors if each.certain]):
-            lines[rank.task] = errors[-1].record[-_LINES:]
-    if blame.guilty and blame.record:
-        lines[blame.guilty[0].task] = blame.record[-_LINES:]
-    return _Examined(state, lines, probes, blame, ranks)
+    return _Examined(state, lines | telling_lines(ranks, blame), probes, blame, ranks)
 
 
 def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank]) -> list[Rank]:

@@ -108,6 +108,8 @@ LAUNCHER_FRAME = re.compile(
     r"/torch/distributed/(run|launch)\.py|/accelerate/commands/|/deepspeed/launcher/"
     r"|\bjoin \(.*/torch/multiprocessing/spawn\.py"
 )
+LAUNCHER_STOPS = re.compile(r"\] Received \S+ death signal")
+"""All that torchrun writes from here on is about its own end."""
 IDLE_FRAME = re.compile(r"/multiprocessing/(resource_tracker|forkserver)\.py|/_inductor/compile_worker/")
 LOADER_WAIT = re.compile(r"\b_try_get_data \(")
 CHILD_WAIT = re.compile(r"/multiprocessing/(pool|popen_fork|connection)\.py|/concurrent/futures/")

@@ -1,0 +1,44 @@
+"""Choosing what to quote of a task whose last lines tell little. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.messages import LAUNCHER_STOPS
+from stepwire.srun.diagnosis.ranks import Rank
+from stepwire.srun.diagnosis.transcript import Transcript
+
+_LINES = 3
+
+
+def telling_lines(ranks: Sequence[Rank], blame: Blame) -> dict[int, list[str]]:
+    """By task. Its very last lines may be a launcher's farewell, a tracker's, or an innocent worker's."""
+    lines: dict[int, list[str]] = {}
+    launchers = {rank.task: rank for rank in ranks if rank.number is None}
+    workers: dict[int, list[Transcript]] = defaultdict(list)
+    for rank in ranks:
+        workers[rank.task] += rank.transcripts if rank.number is not None else []
+    for task, launcher in launchers.items():
+        before = [_before_the_stop(each) for each in launcher.transcripts]
+        if before != launcher.transcripts:
+            lines[task] = _newest_lines([*workers[task], *before])
+    for rank in sorted(ranks, key=lambda rank: rank.number is not None):
+        if rank.state in ("failed", "ended") and (errors := [each for each in rank.errors if each.certain]):
+            lines[rank.task] = errors[-1].record[-_LINES:]
+    for rank in blame.guilty:
+        if rank.task in launchers and rank.number is not None and rank.transcripts and blame.kind != "error":
+            lines[rank.task] = _newest_lines(rank.transcripts)
+    if blame.guilty and blame.record:
+        lines[blame.guilty[0].task] = blame.record[-_LINES:]
+    return lines
+
+
+def _before_the_stop(transcript: Transcript) -> Transcript:
+    stop = LAUNCHER_STOPS.search(transcript.text)
+    return transcript.split(transcript.line_around(stop.start())[0])[0] if stop else transcript
+
+
+def _newest_lines(transcripts: Iterable[Transcript]) -> list[str]:
+    written = [each for each in transcripts if each.size]
+    newest = max(written, key=lambda each: each.times_ns[-1], default=Transcript())
+    return newest.lines_before(newest.size, _LINES)

@@ -1,0 +1,27 @@
+"""What is quoted of a task that launches workers."""
+
+from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.quotes import telling_lines
+from stepwire.srun.diagnosis.ranks import Rank
+from stepwire.srun.diagnosis.transcript import Transcript
+
+FAREWELL = "W0102 03:04:05.6 7 api.py:753] Received 15 death signal, shutting down\nSignalException: 15\n"
+
+
+def rank(number, task, *said):
+    transcript = Transcript()
+    for time_ns, text in said:
+        transcript.add(text, time_ns)
+    return Rank(number=number, task=task, node="n1", state="failed", transcripts=[transcript] if said else [])
+
+
+def test_a_cancelled_launcher_gives_way_to_what_was_said_before():
+    ranks = [rank(0, 0, (2, "step 9\n")), rank(None, 0, (1, "banner\n"), (3, FAREWELL))]
+    ranks += [rank(1, 1), rank(None, 1, (2, "through tee\n"), (3, FAREWELL))]
+    ranks += [rank(2, 2), rank(None, 2, (3, FAREWELL))]
+    assert telling_lines(ranks, Blame("ended", [], "")) == {0: ["step 9"], 1: ["through tee"], 2: []}
+
+
+def test_the_hung_worker_speaks_for_its_task():
+    ranks = [rank(0, 0, (2, "step 9\n")), rank(1, 0, (1, "opening shard\n")), rank(None, 0, (3, FAREWELL))]
+    assert telling_lines(ranks, Blame("hang", [ranks[1]], "")) == {0: ["opening shard"]}
