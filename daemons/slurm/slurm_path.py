@@ -73,6 +73,8 @@ def batch_packet(batch: Buffer) -> bytes:
 
 class _Stream(Struct):
     plain: bool = False
+    guessed: bool = False
+    """It is taken for plain only until a mark comes."""
     packet: bytearray | None = None
     after_mark: bool = False
     """The newline that makes Slurm pass a mark on is still to come."""
@@ -82,12 +84,21 @@ class PathReader:
     """Reads one of the real srun's two pipes."""
 
     def __init__(
-        self, launch: int, channel: int, *, labelled: bool, plain: bool = False, held: bool = False
+        self,
+        launch: int,
+        channel: int,
+        *,
+        labelled: bool,
+        plain: bool = False,
+        held: bool = False,
+        resumed: bool = False,
     ) -> None:
         """Unless `labelled`, all is task 0's. With `plain`, no mark comes before the tasks' output.
 
         What was `held` comes task after task, and is taken for that of the last one to say hello.
+        A pipe is `resumed` after another reader, who may have seen marks.
         """
+        self._guessing = resumed and not plain
         self._held = held
         self._speaker = 0
         self._launch = launch
@@ -128,16 +139,16 @@ class PathReader:
         return pieces
 
     def _of_task(self, task: int, data: bytes) -> list[Piece]:
-        stream = self._streams.setdefault(task, _Stream(self._plain))
+        stream = self._streams.setdefault(task, _Stream(self._plain or self._guessing, self._guessing))
         pieces: list[Piece] = []
         while data:
             if stream.after_mark:
                 stream.after_mark, data = False, data.removeprefix(b"\n")
             elif stream.plain:
-                other = _NEXT_TASKS_MARK.search(data) if self._held else None
+                other = _NEXT_TASKS_MARK.search(data) if self._held or stream.guessed else None
                 own, data = (data[: other.start()], data[other.start() :]) if other else (data, b"")
                 pieces += [TaskText(self._speaker or task, self._channel, own)] if own else []
-                stream.plain = not other
+                stream.plain, stream.guessed = not other, stream.guessed and not other
             else:
                 found = _MARK.search(data)
                 before, data = (data[: found.start()], data[found.end() :]) if found else (data, b"")

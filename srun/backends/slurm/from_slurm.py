@@ -40,9 +40,15 @@ class FromSlurm:
         self, launched: Launched, step: AttendedStep, journal: FromJournal, *, successor: bool
     ) -> None:
         route = launched.route
-        plain = successor or not route.published
         self.readers = {
-            fd: PathReader(launched.token, channel, labelled=route.labelled, plain=plain, held=route.held)
+            fd: PathReader(
+                launched.token,
+                channel,
+                labelled=route.labelled,
+                plain=not route.published,
+                held=route.held,
+                resumed=successor,
+            )
             for channel, fd in launched.pipes.items()
         }
         """By pipe, while that is open."""

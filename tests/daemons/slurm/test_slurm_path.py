@@ -87,3 +87,13 @@ def test_identity():
     assert (join.step, join.source, join.tasks, join.node) == (StepKey(7, 2, 1), 1, [10, 11], "node one")
     with pytest.raises(Malformed):
         parse_identity(5, "7 2 0       n1")
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_a_successor_shows_plain_output_and_still_knows_marks(with_labels):
+    batch = bytes(range(256)) * 9
+    data = b"before\n" + batch_packet(batch) + plain_marks("killed", IDENTITY)[0] + b"after \x1c\n"
+    reader = PathReader(5, STDOUT, labelled=with_labels, resumed=True)
+    pieces = reader.feed(b"".join(labelled(0, data)) if with_labels else data)
+    assert text(pieces, TaskText, 0) == b"before\nafter \x1c\n"
+    assert Diverted(batch) in pieces and Hello(parse_identity(5, IDENTITY), "killed") in pieces
