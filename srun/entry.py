@@ -16,7 +16,10 @@ def main(name: str | None = None) -> None:
     if name == "srun" and "SLURM_JOB_ID" in os.environ:
         from stepwire.srun.backends.slurm.thin_srun import run_if_served
 
-        run_if_served("stepwire.srun.commands.slurm_names.srun_in_job", argv)
+        try:
+            run_if_served("stepwire.srun.commands.slurm_names.srun_in_job", argv)
+        except KeyboardInterrupt:
+            os._exit(130)
     speed_up_imports()
     from stepwire.srun.dispatch import dispatch
 

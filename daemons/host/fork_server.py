@@ -2,15 +2,17 @@
 
 import fcntl
 import gc
+import operator
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.forks import Line, keeper_address, world
+from stepwire.daemons.host.forks import Line, allowances, keeper_address, world
 from stepwire.schemas import wire
 
 _REQUEST_SECONDS = 1.0
@@ -46,12 +48,15 @@ class ForkServer:
                     except Exception as error:
                         processes.log_failure("a request for a copy", error)
 
+    def _suits(self, their_world: object, needs: list[float]) -> bool:
+        return their_world == self._world and all(map(operator.ge, allowances(), needs))
+
     def _serve(self, line: Line) -> None:
         if not line.is_own_user():
             return
         (theirs, module, arguments, environment, mask, numbers), fds = line.receive()
         try:
-            if theirs == self._world and len(fds) == len(numbers) + 1:
+            if self._suits(*theirs) and len(fds) == len(numbers) + 1:
                 serve = import_module(module).serve
                 wire.prepare_codecs()
                 gc.freeze()  # or the copy's first collection would write to every page
@@ -88,6 +93,7 @@ def _act_for(
     for name in os.environb.keys() - environment.keys():
         del os.environb[name]
     os.environb.update(environment.items() - os.environb.items())
+    time.tzset()
     line.socket.settimeout(_CONFIRM_SECONDS)
     try:
         line.send(None)

@@ -6,6 +6,7 @@ Whoever asks has just started and is to stay small, so this imports next to noth
 import _socket
 import marshal
 import os
+import resource
 import sys
 
 from stepwire.daemons.host.stand_in import first_environment
@@ -61,7 +62,16 @@ def world() -> "list[Any]":
     """A copy of the keeper can act for a process that has the same code and sees the same things."""
     code = os.stat(__file__)
     spaces = [os.readlink(f"/proc/self/ns/{name}") for name in _NAMESPACES]
-    return [sys.executable, code.st_ino, code.st_mtime_ns, sorted(os.getgroups()), os.getgid(), *spaces]
+    program = sys.executable, code.st_ino, code.st_mtime_ns, sys.getfilesystemencoding()
+    file_bytes = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # it bounds the job's output files
+    return [*program, sorted(os.getgroups()), os.getgid(), file_bytes, *spaces]
+
+
+def allowances() -> list[float]:
+    """A keeper that an srun has started under `ulimit` or `nice` must not pass less on to later ones."""
+    soft = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU, resource.RLIMIT_NPROC)
+    limits = [*(resource.getrlimit(each)[0] for each in soft), resource.getrlimit(resource.RLIMIT_NOFILE)[1]]
+    return [-os.nice(0), *(float("inf") if each == resource.RLIM_INFINITY else each for each in limits)]
 
 
 def ask_keeper(module: str, arguments: "Any", fds: "dict[int, int]") -> Line | None:
@@ -78,7 +88,8 @@ def ask_keeper(module: str, arguments: "Any", fds: "dict[int, int]") -> Line | N
         if line.is_own_user() and len(fds) < MOST_DESCRIPTORS:
             folder = os.open(".", os.O_PATH)
             os.umask(mask := os.umask(0o077))
-            request = world(), module, arguments, first_environment(os.getpid()), mask, list(fds)
+            environment = first_environment(os.getpid())
+            request = (world(), allowances()), module, arguments, environment, mask, list(fds)
             line.send(request, [folder, *fds.values()])
             line.receive()
             line.send(None)  # the copy waits for this, so one that is late does nothing

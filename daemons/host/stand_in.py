@@ -30,6 +30,18 @@ def first_environment(pid: int) -> dict[bytes, bytes]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
+def inherited_descriptors() -> list[int]:
+    """Python opens none that an exec would pass on, so these are the caller's."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            if os.get_inheritable(fd):
+                found.append(fd)
+        except OSError:
+            pass  # it was the listing's own
+    return found
+
+
 def use_all_cpus(pid: int = 0) -> None:
     """Undoes the binding that a task has passed on. The kernel keeps us within the job's own CPUs."""
     try:

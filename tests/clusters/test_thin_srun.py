@@ -54,6 +54,40 @@ def test_a_step_gets_its_callers_folder_umask_environment_and_descriptors(cluste
     assert cluster.read("out") == b"typed\nrefused 255\nexit 7\n"
 
 
+def test_a_step_has_its_callers_time_zone_and_limit_on_files(cluster):
+    script = """
+        TZ=FAR-5:17 srun --label-format '{time} ' date +%M >clock
+        (ulimit -f 8; srun -o bounded seq 10000)
+    """
+    cluster.await_job_end(submit(cluster, script))
+    label, minute = cluster.read("clock").split()
+    assert (int(label.split(b":")[1]) - int(minute)) % 60 <= 2
+    assert len(cluster.read("bounded")) == 8 * 1024
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["ulimit -f 2000;", "ulimit -t 1000;", "ulimit -n 200;", "nice", "LC_ALL=C PYTHONUTF8=0"],
+)
+def test_what_the_first_srun_ran_under_does_not_reach_later_ones(cluster, first):
+    if first == "nice" and os.nice(0) == 19:
+        pytest.skip("no priority is lower than ours")
+    script = f"({first} stepwire srun true); stepwire srun sh -c 'echo \u00e9; {until('go')}'"
+    cluster.write("job.sh", f"#!/bin/bash\n{script}\n")
+    job = cluster.real("sbatch", "--parsable", "-o", "out", "job.sh").strip()
+    assert cluster.await_text("out", b"\n") == "\u00e9\n".encode()
+    (keeper,) = daemons(cluster, "keeper")
+    assert "stepwire-output" not in [each.name() for each in keeper.children()]
+    cluster.touch("go")
+    cluster.await_job_end(job)
+
+
+def test_a_lock_that_srun_has_inherited_is_free_once_it_returns(cluster):
+    script = "for i in {1..8}; do exec 9>lock; flock -n 9 || echo busy; srun true; exec 9>&-; done"
+    cluster.await_job_end(submit(cluster, script))
+    assert cluster.read("out") == b""
+
+
 def test_a_killed_attendant_is_replaced_and_each_line_comes_once(cluster):
     task = f"echo one; printf half; {until('go')}; echo way; echo two; {until('end')}; exit 3"
     job = submit(cluster, f"srun -l sh -c '{task}'; echo exit $?")

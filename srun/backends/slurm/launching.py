@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.stand_in import inherited_descriptors
 from stepwire.daemons.slurm.link import bootstrap
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError, UsageError
@@ -136,19 +137,11 @@ def _await_step(link: socket.socket, on_wait: Callable[[str], None]) -> StepKey:
 def launch_by_fork(options: Options) -> StepKey:
     """For the srun command, which has no threads yet and no time for another interpreter."""
     ours, theirs = socket.socketpair()
-    inherited = [fd for fd in map(int, os.listdir("/proc/self/fd")) if _is_inheritable(fd)]
     with ours:
         with theirs:
             run = partial(_run_detached, _Request(options, None), theirs)
-            processes.fork("srun", run, keep=[theirs.fileno(), *_named(options, inherited)])
+            processes.fork("srun", run, keep=[theirs.fileno(), *_named(options, inherited_descriptors())])
         return _await_step(ours, lambda reason: None)
-
-
-def _is_inheritable(fd: int) -> bool:
-    try:
-        return os.get_inheritable(fd)
-    except OSError:
-        return False
 
 
 def _named(options: Options, fds: list[int]) -> list[int]:

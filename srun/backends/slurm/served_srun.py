@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line
+from stepwire.daemons.host.stand_in import inherited_descriptors
 from stepwire.srun.backends.base import Summarize
 from stepwire.srun.backends.slurm.attendant import Attendant
 from stepwire.srun.backends.slurm.launching import announce_loss
@@ -23,7 +24,9 @@ _KILLED = (
 
 
 class _ThinSrun:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, callers: list[int]) -> None:
+        """`callers` are the descriptors that it has inherited, from 3 on."""
+        self._callers = callers
         self.gone = False
         self._line = line
         # A signal, since this process may be blocked in a write to the caller's pipe.
@@ -43,6 +46,8 @@ class _ThinSrun:
     def release(self, code: int) -> None:
         signal.signal(signal.SIGIO, signal.SIG_IGN)
         processes.let_go_of_caller()
+        for fd in self._callers:  # one may hold a lock, which the script's next line takes again
+            os.close(fd)
         with suppress(OSError):
             self._line.send(code)
 
@@ -65,13 +70,13 @@ def attend(line: Line, options: Options, summarize: Summarize, *, successor: boo
     processes.set_title("output")
     if options.detach or is_for_slurm_alone(options):
         return
-    launched = None
+    launched, callers = None, [fd for fd in inherited_descriptors() if fd > 2]
     if not successor:
         launched = _prepare(options)
         stdin = launched.idle_input()
         line.send((os.getpid(), launched.token, *launched.command), [stdin] if stdin else [])
     (token, parent, real, piped), pipes = line.receive()
-    thin = _ThinSrun(line)
+    thin = _ThinSrun(line, callers)
     launched = launched or _prepare(options, token)
     launched.adopt(real, dict(zip(piped, pipes, strict=True)), parent, thin.returncode)
     attendant = Attendant(launched, successor=successor)

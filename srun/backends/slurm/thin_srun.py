@@ -11,25 +11,13 @@ import select
 import time
 
 from stepwire.daemons.host.forks import Line, ask_keeper
-from stepwire.daemons.host.stand_in import ignore_signals
+from stepwire.daemons.host.stand_in import ignore_signals, inherited_descriptors
 from stepwire.srun.backends.slurm.srun_parent import RealSrun
 
 _PREPARE_SECONDS = 15.0
 _RESUME_SECONDS = 2
 _QUICK_DEATHS = 5
 _GIVEN_UP = b"srun: error: output cannot be written here, but the step runs on: see `stepwire logs -f`\n"
-
-
-def _inherited() -> dict[int, int]:
-    """The command line may name any of them, as `<(...)` does."""
-    found = {}
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        try:
-            if os.get_inheritable(fd):
-                found[fd] = fd
-        except OSError:
-            pass  # it was the listing's own
-    return found
 
 
 def _serve_attendant(line: Line, pid: int, real: RealSrun, token: int) -> int | None:
@@ -70,7 +58,8 @@ def run_if_served(module: str, argv: list[str]) -> None:
     """Returns only if nothing was launched. `module` has the attendant's `serve`."""
     if any(map(os.isatty, (0, 1, 2))):  # job control has to reach whoever writes to a terminal
         return
-    if (line := ask_keeper(module, argv, _inherited())) is None:
+    # The command line may name any descriptor, as `<(...)` does.
+    if (line := ask_keeper(module, argv, {fd: fd for fd in inherited_descriptors()})) is None:
         return
     try:
         line.socket.settimeout(_PREPARE_SECONDS)
