@@ -1,4 +1,7 @@
-"""What dask's workers print, live, and the last words of one that never reached the scheduler."""
+"""What dask's workers print, live, and the last words of one that never reached the scheduler.
+
+It needs the `dask` extra: pip install '.[dask]'
+"""
 
 import os
 import time

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Eight tasks hang with the same last line. Their stacks show which one is to blame.
+# Python's stacks need the `stacks` extra: pip install '.[stacks]'
 set -euo pipefail
 
 step=$(stepwire srun -Q --detach --overcommit -n8 python "$(dirname "$0")/train.py")

@@ -1,5 +1,6 @@
 #!/bin/bash
 # A two-node Ray cluster in an array job, whose actors' output reaches the job's file while it runs.
+# It needs `pip install ray`, and the commands `unshare` and `ip`.
 #
 # Ray contacts outside addresses as it starts, and `ray stop` kills every Ray that it can see. So this
 # script moves into its own network and PID namespaces, with no route out, and starts a fabric there.
