@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm.records import set_aside
+from stepwire.fabric.journal import compressed
 from stepwire.fabric.journal.disk import LocalDisk, open_private, remove_file, replace_file, write_all
 from stepwire.fabric.journal.records import (
     HEADER_BYTES,
@@ -62,7 +63,8 @@ class Mirror:
 
         `outage` is the reason to give if the spool has dropped records that are not here.
         """
-        for segment in segments_among(self._spool.names("")):
+        segments = segments_among(self._spool.names(""))
+        for segment in segments:
             if segment.trimmed or segment.start >= end or self._is_trimmed(segment.start):
                 continue
             try:
@@ -70,12 +72,13 @@ class Mirror:
             except FileNotFoundError:
                 continue
             try:
-                stop = min(end, segment.start + os.fstat(source).st_size - _FILE_HEADER_BYTES)
-                if stop > self._ends.get(segment.start, segment.start):
-                    if segment.start in self._ends and self._closed.pop(segment.start, None) is None:
+                file_end = segment.start + os.fstat(source).st_size - _FILE_HEADER_BYTES
+                if (stop := min(end, file_end)) > self._ends.get(segment.start, segment.start):
+                    full = stop == file_end and segment != segments[-1]
+                    if segment.start in self._ends and not (full or segment.start in self._closed):
                         self._extend(source, segment, stop)
                     else:
-                        self._create(source, segment, stop, outage)
+                        self._create(source, segment, stop, outage, full=full)
                     return self._ends.get(segment.start, segment.start)
             finally:
                 os.close(source)
@@ -118,26 +121,31 @@ class Mirror:
             return False
         return start < min((each for each in self._ends if each > self._trimmed_from), default=0)
 
-    def _create(self, source: int, segment: Segment, stop: int, outage: str) -> None:
-        """Under another name at first, so that no reader meets a segment without its checkpoint."""
-        if segment.start and segment.start not in self._ends.values():
+    def _create(self, source: int, segment: Segment, stop: int, outage: str, *, full: bool) -> None:
+        """Under another name at first, so that no reader meets a segment without its checkpoint.
+
+        One that is `full` is compressed on the way, which spares the file server most of a flood.
+        """
+        if len(data := os.pread(source, segment.offset(stop), 0)) < segment.offset(stop):
+            return  # the spool has dropped it meanwhile
+        data = (full and compressed.compress_if_worthwhile(data)) or data
+        if segment.start and segment.start not in (*self._ends, *self._ends.values()):
             if self._ends and not os.path.isdir(self._folder):
                 raise FileNotFoundError(self._folder)
             replace_file(f"{self._folder}/{segment.outage_name}", OUTAGE_FORMAT.dumps(outage))
         path = f"{self._folder}/{segment.name}"
-        draft, size = f"{path}.new", segment.offset(stop)
-        flags = os.O_WRONLY | os.O_TRUNC | os.O_CREAT
+        draft, flags = f"{path}.new", os.O_WRONLY | os.O_TRUNC | os.O_CREAT
         try:
-            target = os.open(draft, flags, 0o600) if self._ends else open_private(draft, flags)
-            if self._pour(source, target, 0, size) == size:
-                os.rename(draft, path)
-                self._ends[segment.start] = stop
-                self._unsynced.add(segment.start)
-                return
+            self._pour(data, os.open(draft, flags, 0o600) if self._ends else open_private(draft, flags), 0)
+            os.rename(draft, path)
         except OSError:
             remove_file(draft)
             raise
-        remove_file(draft)  # the spool has dropped it meanwhile
+        self._ends[segment.start] = stop
+        self._unsynced.add(segment.start)
+        self._closed.pop(segment.start, None)
+        if full:
+            self._closed[segment.start] = len(data)
 
     def _extend(self, source: int, segment: Segment, stop: int) -> None:
         start = self._ends[segment.start]
@@ -146,18 +154,17 @@ class Mirror:
             offset = 0  # someone has cut it short
         else:
             offset = segment.offset(start)
-        reached = self._pour(source, target, offset, segment.offset(stop))
-        self._ends[segment.start] = max(start, segment.start + reached - _FILE_HEADER_BYTES)
+        data = os.pread(source, segment.offset(stop) - offset, offset)
+        self._pour(data, target, offset)
+        self._ends[segment.start] = max(start, segment.start + offset + len(data) - _FILE_HEADER_BYTES)
         self._unsynced.add(segment.start)
 
-    def _pour(self, source: int, target: int, offset: int, stop: int) -> int:
-        """Closes the target, which is what shows the bytes to other hosts. Returns the offset reached."""
+    def _pour(self, data: bytes, target: int, offset: int) -> None:
+        """Closes the target, which is what shows the bytes to other hosts."""
         try:
             os.lseek(target, offset, os.SEEK_SET)
-            while data := os.pread(source, min(_CHUNK_BYTES, stop - offset), offset):
-                write_all(target, [data])
-                offset += len(data)
-                self._on_progress(len(data))
+            for start in range(0, len(data), _CHUNK_BYTES):
+                write_all(target, [chunk := memoryview(data)[start : start + _CHUNK_BYTES]])
+                self._on_progress(len(chunk))
         finally:
             os.close(target)
-        return offset

@@ -16,6 +16,7 @@ _MAGIC = b"\xf5SWZ"  # a later version of the format needs another
 _FIELDS = struct.Struct("<4sIII")  # magic; offset and size in the plain segment; size here
 _HEADER_BYTES = _FIELDS.size + 4
 _BLOCK_BYTES = 64 * limits.KIB
+_LEAST_BYTES = 32 * limits.KIB
 _LEVEL = 1  # on logs, higher ones are slower and hardly smaller
 START_BYTES = len(FORMAT.header) + len(_MAGIC)
 
@@ -56,6 +57,12 @@ def compress(segment: bytes) -> bytes:
         parts += [fields, xxh32_intdigest(fields).to_bytes(4, "little"), frame]
         start = end
     return b"".join(parts)
+
+
+def compress_if_worthwhile(segment: bytes) -> bytes | None:
+    if len(segment) < _LEAST_BYTES or len(smaller := compress(segment)) > len(segment) * 7 // 8:
+        return None
+    return smaller
 
 
 def find_blocks(file: bytes) -> list[Block]:

@@ -16,7 +16,6 @@ T = TypeVar("T")
 _STALE_RETRIES = 3
 _OPEN_FILES = 256
 _PARTS_PER_WRITE = 512
-_LEAST_COMPRESSED_BYTES = 32 * 1024
 _KEPT_BLOCK_LISTS = 64
 _SALVAGE_BYTES = 16 * 1024
 
@@ -174,9 +173,7 @@ class LocalDisk:
             with open(path, "rb", buffering=0) as segment:
                 done = compressed.is_compressed(os.pread(segment.fileno(), compressed.START_BYTES, 0))
                 plain = b"" if done else segment.read()
-            if len(plain) < _LEAST_COMPRESSED_BYTES:
-                return
-            if len(smaller := compressed.compress(plain)) > len(plain) * 7 // 8:
+            if (smaller := compressed.compress_if_worthwhile(plain)) is None:
                 return
             try:
                 # Not `open_private`, which would bring back a folder that retention has just removed.

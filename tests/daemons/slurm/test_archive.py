@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from stepwire.daemons.slurm import records
+from stepwire.daemons.slurm.mirror import Mirror
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
@@ -134,6 +135,19 @@ def test_quotas_count_stored_bytes_and_a_new_archiver_goes_on_after_compression(
     step.write(10, size=50_000, text=b"loss 0.39 ").finish()
     assert step.gaps() == []
     assert sum(map(len, files_in(f"{spool.home.jobs}/7/0@0").values())) < 50_000
+
+
+def test_full_segments_travel_to_the_state_folder_compressed(spools):
+    spool = spools(stored_job(7))
+    step = spool.step(segment_bytes=100_000)
+    taken = []
+    mirror = Mirror(spool.folder, spool.home, step.key, taken.append)
+    for count in (1, 100):  # the first segment is begun before it is full
+        step.write(count, size=10_000, offer=False, text=b"loss 0.41 ")
+        while mirror.copy_next(step.writer.end, ""):
+            pass
+    assert step.gaps() == []
+    assert sum(taken) < len(step.written) / 5
 
 
 def test_output_that_compresses_to_nothing_cannot_make_files_without_end(spools):
