@@ -137,6 +137,9 @@ class JournalReader:
         return header if header and header[0] == position else None
 
     def _record_at(self, position: int, backwards: bool) -> Record | None:
+        start = position - self._block_position
+        if start >= 0 and (found := records.parse(self._block, start)) and found.position == position:
+            return found
         header = self._header_in_block(position)
         if header is None:
             if self._among_large:
