@@ -106,6 +106,17 @@ def test_a_killed_attendant_is_replaced_and_each_line_comes_once(cluster):
     assert cluster.run("verify", job).returncode == 0
 
 
+def test_an_attendant_is_replaced_though_its_folder_is_gone(cluster):
+    task = f"echo one; {until(cluster.cwd / 'go')}; echo two"
+    job = submit(cluster, f"mkdir inner; cd inner; srun sh -c '{task}'; echo exit $?")
+    cluster.await_text("out", b"one\n")
+    (cluster.cwd / "inner").rmdir()
+    daemons(cluster, "output")[0].kill()
+    cluster.touch("go")
+    cluster.await_job_end(job)
+    assert cluster.read("out").endswith(b"one\ntwo\nexit 0\n")
+
+
 def test_a_killed_srun_lets_go_of_its_reader_and_the_step_runs_on(cluster):
     task = f"echo one; {until('go')}; echo two; touch over"
     script = f"{{ srun sh -c '{task}' & echo $! >srun; }} 2>&1 | cat; echo released; {until('end')}"

@@ -59,8 +59,7 @@ class _ThinSrun:
             processes.let_go_of_caller()
 
 
-def _prepare(options: Options, token: int = 0) -> Launched:
-    cwd = current_directory()
+def _prepare(options: Options, cwd: bytes, token: int = 0) -> Launched:
     spare_discarded_output()
     return Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd, token)
 
@@ -72,12 +71,12 @@ def attend(line: Line, options: Options, summarize: Summarize, *, successor: boo
         return
     launched, callers = None, [fd for fd in inherited_descriptors() if fd > 2]
     if not successor:
-        launched = _prepare(options)
+        launched = _prepare(options, cwd := current_directory())
         stdin = launched.idle_input()
-        line.send((os.getpid(), launched.token, *launched.command), [stdin] if stdin else [])
-    (token, parent, real, piped), pipes = line.receive()
+        line.send((os.getpid(), (launched.token, cwd), *launched.command), [stdin] if stdin else [])
+    ((token, cwd), parent, real, piped), pipes = line.receive()  # the folder may be gone by now
     thin = _ThinSrun(line, callers)
-    launched = launched or _prepare(options, token)
+    launched = launched or _prepare(options, cwd, token)
     launched.adopt(real, dict(zip(piped, pipes, strict=True)), parent, thin.returncode)
     attendant = Attendant(launched, successor=successor)
     if successor:

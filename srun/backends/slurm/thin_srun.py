@@ -20,13 +20,13 @@ _QUICK_DEATHS = 5
 _GIVEN_UP = b"srun: error: output cannot be written here, but the step runs on: see `stepwire logs -f`\n"
 
 
-def _serve_attendant(line: Line, pid: int, real: RealSrun, token: int) -> int | None:
-    """Returns srun's exit code; None if the attendant has died."""
+def _serve_attendant(line: Line, pid: int, real: RealSrun, launch: object) -> int | None:
+    """Returns srun's exit code; None if the attendant has died. `launch` is kept for its successors."""
     waiter = select.poll()
     waiter.register(line.socket, select.POLLIN)
     line.socket.settimeout(None)
     try:
-        line.send((token, os.getpid(), real.pid, list(real.pipes)), list(real.pipes.values()))
+        line.send((launch, os.getpid(), real.pid, list(real.pipes)), list(real.pipes.values()))
         while True:
             if not waiter.poll(_RESUME_SECONDS * 1000):
                 os.kill(pid, _signal.SIGCONT)  # a stray SIGSTOP must not hold the output up
@@ -63,14 +63,14 @@ def run_if_served(module: str, argv: list[str]) -> None:
         return
     try:
         line.socket.settimeout(_PREPARE_SECONDS)
-        (pid, token, command, environment, piped), stdin = line.receive()
+        (pid, launch, command, environment, piped), stdin = line.receive()
         real = RealSrun(command, environment, stdin[0] if stdin else 0, piped)
     except OSError:
         line.socket.close()
         return
     real.pass_signals_on()
     quick_deaths, began = 0, time.monotonic()
-    while (code := _serve_attendant(line, pid, real, token)) is None:
+    while (code := _serve_attendant(line, pid, real, launch)) is None:
         quick_deaths, began = quick_deaths + 1 if time.monotonic() - began < 1 else 0, time.monotonic()
         if quick_deaths > _QUICK_DEATHS:
             os.write(2, _GIVEN_UP)
