@@ -161,8 +161,8 @@ def _judge_running(
     if (stalled or frozen) and (hang := stalls.find_hang(ranks, waited)):
         error = errors.get(hang.guilty[0])
         if error and error.certain and error.meaning == Meaning.ERROR and len(hang.guilty) == 1:
-            then = f"then it {hang.words}"
-            return Blame("error", hang.guilty, f"failed: {error.text}", error.text, [then, *hang.evidence])
+            words, evidence = f"failed: {error.text}", [f"then it {hang.words}", *hang.evidence]
+            return Blame("error", hang.guilty, words, error.text, evidence, record=error.record)
         return hang
     if silent and pause_seconds and (hang := stalls.find_hang_without_stacks(running, seconds)):
         return hang

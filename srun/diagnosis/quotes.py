@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from stepwire.srun.diagnosis.blame import Blame
-from stepwire.srun.diagnosis.messages import LAUNCHER_STOPS
+from stepwire.srun.diagnosis.messages import LAUNCHER_STOPS, Meaning
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript
 
@@ -23,14 +23,20 @@ def telling_lines(ranks: Sequence[Rank], blame: Blame) -> dict[int, list[str]]:
         if before != launcher.transcripts:
             lines[task] = _newest_lines([*workers[task], *before])
     for rank in sorted(ranks, key=lambda rank: rank.number is not None):
-        if rank.state in ("failed", "ended") and (errors := [each for each in rank.errors if each.certain]):
-            lines[rank.task] = errors[-1].record[-_LINES:]
+        if rank.state in ("failed", "ended") and (error := _last_error(rank)):
+            lines[rank.task] = error
     for rank in blame.guilty:
-        if rank.task in launchers and rank.number is not None and rank.transcripts and blame.kind != "error":
-            lines[rank.task] = _newest_lines(rank.transcripts)
+        if rank.task in launchers and rank.number is not None and rank.transcripts:
+            error = _last_error(rank) if blame.kind in ("error", "killed") else []
+            lines[rank.task] = error or _newest_lines(rank.transcripts)
     if blame.guilty and blame.record:
         lines[blame.guilty[0].task] = blame.record[-_LINES:]
     return lines
+
+
+def _last_error(rank: Rank) -> list[str]:
+    errors = [each for each in rank.errors if rank.number is not None or each.meaning != Meaning.TERMINATED]
+    return next((each.record[-_LINES:] for each in reversed(errors) if each.certain), [])
 
 
 def _before_the_stop(transcript: Transcript) -> Transcript:

@@ -1,6 +1,7 @@
 """What is quoted of a task that launches workers."""
 
 from stepwire.srun.diagnosis.blame import Blame
+from stepwire.srun.diagnosis.errors import find_errors
 from stepwire.srun.diagnosis.quotes import telling_lines
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript
@@ -12,7 +13,8 @@ def rank(number, task, *said):
     transcript = Transcript()
     for time_ns, text in said:
         transcript.add(text, time_ns)
-    return Rank(number=number, task=task, node="n1", state="failed", transcripts=[transcript] if said else [])
+    written, errors = [transcript] if said else [], find_errors(transcript)
+    return Rank(number=number, task=task, node="n1", state="failed", transcripts=written, errors=errors)
 
 
 def test_a_cancelled_launcher_gives_way_to_what_was_said_before():
@@ -25,3 +27,10 @@ def test_a_cancelled_launcher_gives_way_to_what_was_said_before():
 def test_the_hung_worker_speaks_for_its_task():
     ranks = [rank(0, 0, (2, "step 9\n")), rank(1, 0, (1, "opening shard\n")), rank(None, 0, (3, FAREWELL))]
     assert telling_lines(ranks, Blame("hang", [ranks[1]], "")) == {0: ["opening shard"]}
+
+
+def test_the_failed_worker_speaks_for_its_task_and_not_its_neighbour():
+    crash, others = "Fatal Python error: Segmentation fault", [rank(1, 0, (3, "Connection closed by peer\n"))]
+    for kind, said, quoted in ("killed", f"{crash}\nThread 1\n", crash), ("error", "no data\n", "no data"):
+        ranks = [rank(0, 0, (2, said)), *others, rank(None, 0)]
+        assert telling_lines(ranks, Blame(kind, ranks[:1], "")) == {0: [quoted]}
