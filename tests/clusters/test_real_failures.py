@@ -21,8 +21,7 @@ def test_the_guilty_rank_is_named(slurm_conf, tmp_path, file, run):
     if "torchrun" in run:
         need(importlib.util.find_spec("torch"), "needs PyTorch: pip install torch tqdm")
     else:
-        # Beside ranks that spin on every core, gdb can need more time than `why` allows.
-        need(shutil.which("mpicc") and shutil.which("eu-stack"), "needs MPI and eu-stack")
+        need(shutil.which("mpicc") and (shutil.which("gdb") or shutil.which("eu-stack")), "needs MPI and gdb")
     fabric = Fabric(tmp_path, SLURM_CONF=slurm_conf, STEPWIRE_LISTEN="127.0.0.1", HOME=str(tmp_path))
     try:
         score = [SCENARIOS / "score", "-v", "-k", run, SCENARIOS / file]
