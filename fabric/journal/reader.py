@@ -22,6 +22,8 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.steps import Placement, StepState
 
 _BLOCK_BYTES = 64 * limits.KIB
+_AHEAD_BYTES = 256 * limits.KIB
+"""For a reader that goes straight on. Each read from another host costs a round trip."""
 END = 2**62
 
 
@@ -140,23 +142,24 @@ class JournalReader:
         start = position - self._block_position
         if start >= 0 and (found := records.parse(self._block, start)) and found.position == position:
             return found
+        ahead = _AHEAD_BYTES if 0 < start <= len(self._block) and not backwards else _BLOCK_BYTES
         header = self._header_in_block(position)
         if header is None:
             if self._among_large:
                 self._load(position, HEADER_BYTES)
             else:
-                self._load(position, _BLOCK_BYTES, _BLOCK_BYTES * 7 // 8 if backwards else 0)
+                self._load(position, ahead, _BLOCK_BYTES * 7 // 8 if backwards else 0)
             header = self._header_in_block(position)
         record = None
         if header:
             size = header[2]
+            self._among_large = size + HEADER_BYTES > _BLOCK_BYTES
             if position + size > self._block_position + len(self._block):
-                self._load(position, max(_BLOCK_BYTES, size + HEADER_BYTES))
+                self._load(position, size + HEADER_BYTES if self._among_large else ahead)
             record = records.parse(self._block, position - self._block_position)
         if record is None or record.position != position:
             self._block = b""  # an unfinished end may be cut back and written anew
             return None
-        self._among_large = len(self._block) > _BLOCK_BYTES
         if self._among_large:
             self._block, self._block_position = self._block[record.end - self._block_position :], record.end
         return record

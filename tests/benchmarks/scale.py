@@ -137,7 +137,7 @@ def remote_viewers(nodes, viewers):
         keys = KeyRing(Home(str(made.home)).keys).issue(Identity("viewer", "colleague"))
         controller = made.pids("controller")
         watching = pool.starmap_async(_view_from_afar, [(replace(tcp, keys=keys), *work)] * viewers, 1)
-        time.sleep(work[2] + WARM_UP - time.monotonic())
+        time.sleep(max(0, work[2] + WARM_UP - time.monotonic()))
         loop = -thread_cpu_seconds(controller[0])
         time.sleep(STEADY)
         loop += thread_cpu_seconds(controller[0])
