@@ -15,7 +15,7 @@ from stepwire.srun.progress.plot import Chart
 from stepwire.srun.progress.series import Standing
 
 _LEAST_INTERVAL_SECONDS = 1.0
-_REST_PER_SECOND_OF_WORK = 30
+_REST_PER_SECOND_OF_WORK = 100
 _HEADER_BYTES = 16 * 1024
 _PLOT_BYTES = 4 << 20
 _STEPS_WITH_PROGRESS = 4

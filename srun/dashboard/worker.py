@@ -10,6 +10,9 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 
 _POLL_SECONDS = 0.2
+_UNATTENDED_POLL_SECONDS = 1.0
+_ATTENDED_SECONDS = 10.0
+"""After the last order. A dashboard may stand open for days, and each poll costs the job's collector."""
 _SLICE_SECONDS = 0.015
 _REST_PER_SECOND_OF_WORK = 6
 _WAITING_ORDERS = 1024
@@ -49,6 +52,7 @@ class Worker(Generic[M]):
         self._wake = threading.Event()
         self._stopped = False
         self._poll_at = self._publish_at = 0.0
+        self._ordered_at = time.monotonic()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="dashboard", daemon=True).start()
@@ -96,8 +100,12 @@ class Worker(Generic[M]):
             self.trouble, self._publish_at = "", now + _POLL_SECONDS
             self._on_news()
         spent = time.thread_time() - began
+        if ordered:
+            self._ordered_at = now
         if polls:
-            self._poll_at = now + max(_POLL_SECONDS, spent * _REST_PER_SECOND_OF_WORK)
+            attended = now < self._ordered_at + _ATTENDED_SECONDS
+            interval = _POLL_SECONDS if attended else _UNATTENDED_POLL_SECONDS
+            self._poll_at = now + max(interval, spent * _REST_PER_SECOND_OF_WORK)
         if model.busy:
             return min(spent, _SLICE_SECONDS) * (0.2 if model.awaited else 3)
         return self._poll_at - time.monotonic()

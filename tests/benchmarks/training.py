@@ -8,12 +8,15 @@ import os
 import re
 import statistics
 import sys
+import time
 
+from tests.benchmarks.harness import cpu_seconds, named
 from tests.benchmarks.peers import beside_slurm
 from tests.srun.dashboard.dashboard_support import Terminal
 from tests.support import wait_until
 
 _ROUNDS = 3
+_SETTLE_SECONDS, _SAMPLE_SECONDS = 10, 5
 _TRAIN = """import os, time
 def steps(count):
     began, used = time.perf_counter(), time.process_time()
@@ -31,7 +34,7 @@ _SCRIPT = "#!/bin/bash\nsrun {guard} {python} train.py\n"
 
 
 def _train(made, *, ours, dashboard):
-    """Returns the mean over the tasks of the seconds for a step, and of the share of time lost."""
+    """Returns the tasks' mean seconds for a step and share of time lost, and our share of one core."""
     for name in ("go", "out"):
         (made.cwd / name).unlink(missing_ok=True)
     guard = "--hang-after 60" if ours else ""
@@ -43,15 +46,26 @@ def _train(made, *, ours, dashboard):
     terminal = Terminal(made, job, size=(160, 48)) if dashboard else None
     if terminal:
         terminal.see("loss")
+
+    def watch(seconds):
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            terminal.read(left) if terminal else time.sleep(left)
+
+    watch(_SETTLE_SECONDS)
     made.touch("go")
+    daemons = named(made, "") + ([terminal.process.pid] if terminal else [])
+    used = -cpu_seconds(daemons)
+    watch(_SAMPLE_SECONDS)
+    used += cpu_seconds(daemons)
     while (text := made.read("out")).count(b"result") < cores:
-        terminal.read(1) if terminal else made.run(1, program="sleep")
+        watch(1)
     if terminal:
         terminal.type(b"q")
         terminal.close()
     wait_until(lambda: not made.out("-h", program="/usr/bin/squeue"))
     results = [map(float, found) for found in re.findall(rb"result (\S+) (\S+)", text)]
-    return [statistics.mean(column) for column in zip(*results, strict=True)]
+    return [*map(statistics.mean, zip(*results, strict=True)), used / _SAMPLE_SECONDS]
 
 
 def measure():
@@ -66,6 +80,7 @@ def measure():
         rounds = [{name: _train(made, **kind) for name, kind in kinds.items()} for _ in range(_ROUNDS)]
     figures = {}
     for name in kinds:
-        seconds, lost = map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
+        seconds, lost, used = map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
         figures |= {f"training step, {name}: ms": 1000 * seconds, f"time off the core, {name}: %": 100 * lost}
+        figures[f"Stepwire's processes, {name}: % of one core"] = 100 * used
     return figures
