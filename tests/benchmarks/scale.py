@@ -144,7 +144,7 @@ def remote_viewers(nodes, viewers):
         behind = max(watching.get(120))
     name = f"{nodes} publishers, remote viewers: {viewers}"
     return {
-        f"{name}: longest delay of a line, ms (goal under 1,000)": 1000 * behind,
+        f"{name}: longest delay of a line, ms": 1000 * behind,
         f"{name}: collector's loop, % of a core": 100 * loop / STEADY,
     }
 

@@ -57,10 +57,9 @@ def viewer_costs(runs=5):
         return statistics.median(sample[name][index] for sample in samples)
 
     return {
-        "eight stopped viewers: % of the job's rate lost (goal under 5)": 100
+        "eight stopped viewers: % of the job's rate lost": 100
         * (1 - median("none", 0) / median("stopped", 0)),
-        "eight reading viewers: collector CPU over one's (goal under 2)": median("eight", 1)
-        / median("one", 1),
+        "eight reading viewers: collector CPU over one's": median("eight", 1) / median("one", 1),
     }
 
 
@@ -79,7 +78,7 @@ def quiet_beside_flood():
     p50, p99, freezes = map(statistics.median, zip(*(_quiet_beside_flood() for _ in range(5)), strict=True))
     return {
         "quiet step beside a flood: p50 ms": p50,
-        "quiet step beside a flood: p99 ms (goal under 20)": p99,
+        "quiet step beside a flood: p99 ms": p99,
         "meanwhile: times that the whole machine stood still for over 10 ms": freezes,
     }
 
@@ -133,10 +132,10 @@ def long_flood():
             600,
         )
         figures = {
-            "10 GiB: peak MiB of a stepd (goal under 64)": max(map(peak_mib, made.pids("stepd"))),
-            "10 GiB: peak MiB of srun (goal under 64)": max(map(peak_mib, [srun.pid, *named(made, "srun")])),
-            "10 GiB: peak MiB of a viewer (goal under 64)": peak_mib(viewer.pid),
-            "10 GiB: peak MiB of the controller (goal under 128)": peak_mib(made.pids("controller")[0]),
+            "10 GiB: peak MiB of a stepd": max(map(peak_mib, made.pids("stepd"))),
+            "10 GiB: peak MiB of srun": max(map(peak_mib, [srun.pid, *named(made, "srun")])),
+            "10 GiB: peak MiB of a viewer": peak_mib(viewer.pid),
+            "10 GiB: peak MiB of the controller": peak_mib(made.pids("controller")[0]),
         }
         made.touch("go")
         assert srun.wait() == viewer.wait() == 0
