@@ -208,13 +208,11 @@ class Subscriber:
 
     def _deliver(self, record: Record) -> Delivery:
         content = record.content()
-        if isinstance(content, Batch):
-            items, source = self._apply(content, record), content.source
-        else:
-            items, source = self._catch_up(content), COLLECTOR
+        items = self._apply(content, record) if isinstance(content, Batch) else self._catch_up(content)
         if self._since_ns and not self.finished:
             items = [item for item in items if self._is_recent(item, record)]
         self.position = record.end
+        source = content.source if isinstance(content, Batch) else COLLECTOR
         return Delivery(self.state, record.position, record.end, record.time_ns, items, source)
 
     def _is_recent(self, item: Item, record: Record) -> bool:
@@ -224,20 +222,14 @@ class Subscriber:
         items: list[Item] = []
         for frame in batch.frames:
             if isinstance(frame, Output):
-                known = ledger.stream_state(self.state, frame.stream)
-                if (seen := known.size - frame.offset) < 0:
-                    items.append(self._gap(frame.stream, known.size, frame.offset, self._hole))
-                elif seen:
+                if (seen := self._expect(frame.stream, frame.offset, items) - frame.offset) > 0:
                     # The journal lost its end after we had read it, and the source has sent that again.
                     if seen >= len(frame.data):
                         continue
                     frame = Output(
                         frame.stream, frame.offset + seen, frame.time_ns, frame.data[seen:], frame.rank
                     )
-                items.append(frame)
-                ledger.apply_output(known, frame, record.position, record.time_ns)
-                continue
-            if isinstance(frame, StreamEnded):
+            elif isinstance(frame, StreamEnded):
                 self._expect(frame.stream, frame.size, items)
             items.append(frame)
             ledger.apply_frame(self.state, batch.source, frame, record.position, record.time_ns)

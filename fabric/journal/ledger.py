@@ -103,15 +103,12 @@ def stream_state(state: StepState, stream: int) -> StreamState:
     return known
 
 
-def apply_output(stream: StreamState, frame: Output, position: int, time_ns: int) -> None:
-    stream.size = frame.offset + len(frame.data)
-    stream.last_record = position
-    stream.last_output_ns = time_ns
-
-
 def apply_frame(state: StepState, source: int, frame: Frame, position: int, time_ns: int) -> None:
     if isinstance(frame, Output):
-        apply_output(stream_state(state, frame.stream), frame, position, time_ns)
+        stream = stream_state(state, frame.stream)
+        stream.size = frame.offset + len(frame.data)
+        stream.last_record = position
+        stream.last_output_ns = time_ns
     elif isinstance(frame, StreamEnded):
         stream = stream_state(state, frame.stream)
         stream.size = frame.size
