@@ -36,6 +36,8 @@ class NodeLink(Struct, frozen=True, omit_defaults=True):
     """The tasks may get more input than Slurm buffers: see unread_input.py."""
     kills_on_bad_exit: bool = False
     wait_seconds: int = 0
+    tasks_may_leave_group: bool = False
+    """The launcher does not find a step's processes by their process group."""
 
 
 def to_text(value: object) -> str:

@@ -123,6 +123,7 @@ class NodePublisher:
         """Tasks whose parent waits: until when, and for which batch."""
         self._last_exit: TaskExited | None = None
         self._has_peers = join.source_count > 1
+        self._may_lead = link.tasks_may_leave_group and len(join.tasks) == 1  # several share one group
         self._unread: UnreadInput | None = None
         if link.holds_tasks and join.task_count > 1:
             from stepwire.daemons.slurm import unread_input
@@ -186,7 +187,7 @@ class NodePublisher:
         try:
             hello, fds, _, _ = socket.recv_fds(link, 64, 5)
             number, parent = map(int, hello.split())
-            link.send(b"%b %d" % (RUN, os.getpid()))
+            link.send(b"%b %d %d" % (RUN, os.getpid(), self._may_lead))
         except (OSError, ValueError):  # its parent has been killed, or has waited in vain
             return
         self._tasks[number] = _ServedTask(link, fds[2:4])

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 # What the publisher says. A channel's number means that nobody reads that any more.
+# RUN comes with the publisher's id, and 1 if the task may have a process group of its own.
 # STAY comes now and then while it keeps the task's end from Slurm for long.
 RUN, STAY, EXIT, EXIT_LAST = b"run", b"stay", b"exit", b"exit last"
 _START_SECONDS = 20.0
@@ -95,7 +96,7 @@ class _Parent:
         stdout, stderr = _open_output(), os.pipe()
         self._ours = {0: stdout[0], 1: stderr[0]}
         self._theirs = stdout[1], stderr[1]
-        self._pid = self._publisher = 0
+        self._pid = self._publisher = self._may_lead = 0
         self._returncode: int | None = None
 
     def join(self) -> None:
@@ -105,18 +106,21 @@ class _Parent:
         hello = b"%d %d" % (int(os.environ["SLURM_PROCID"]), os.getpid())
         self._link.settimeout(_START_SECONDS)
         self._link.sendmsg([hello], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
-        word, _, pid = self._link.recv(64).partition(b" ")
+        word, *numbers = self._link.recv(64).split(b" ")
         if word != RUN:
             raise ConnectionError
         self._link.settimeout(None)
-        self._publisher = int(pid)
+        self._publisher, self._may_lead = map(int, numbers)
 
     def run(self, argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
         invite_workers(argv, environment, b"", self._publisher)
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
-        self._witness = Witness()
+        leads = bool(self._may_lead) and os.getpgrp() == os.getpid()  # `kill -- -$$` relies on that
+        self._witness = Witness(own_session=leads)
         self._pid = os.fork()
         if not self._pid:
+            if leads:
+                os.setpgid(0, 0)
             os.dup2(self._theirs[0], 1)
             os.dup2(self._theirs[1], 2)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)

@@ -16,6 +16,7 @@ from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import NodeLink
+from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
@@ -133,6 +134,7 @@ class Launched:
             holds_tasks=self.route.published and not self.route.held and _may_get_much_input(options),
             kills_on_bad_exit=options.kill_on_bad_exit,
             wait_seconds=options.wait_seconds,
+            tasks_may_leave_group=not (self.route.held or tracks_by_process_group()),
         )
         piped = [STDERR] if self.route.mirrored else [STDOUT, STDERR]
         self.command = *real_srun(options, self.route, link, environ), piped
