@@ -34,6 +34,12 @@ def in_real_job(environ: Mapping[str, str] = os.environ) -> bool:
     return bool(environ.get("SLURM_JOB_ID") or environ.get("SPUR_JOB_ID")) and not in_own_job(environ)
 
 
+def is_spur(environ: Mapping[str, str] = os.environ) -> bool:
+    """Its Slurm-named commands are links to one program."""
+    srun = real_command("srun")
+    return "SPUR_JOB_ID" in environ or bool(srun and os.path.basename(os.path.realpath(srun)) == "spur")
+
+
 def slurm_conf(environ: Mapping[str, str] = os.environ) -> str:
     """The user's own SLURM_CONF, which a job of ours keeps under another name."""
     path = environ.get("SLURM_CONF", "")
@@ -66,7 +72,8 @@ def slurm_is_configured() -> bool:
     if srun is None:
         return False
     # A distribution's package that nobody has set up would search the DNS for a cluster.
-    return in_real_job() or has_slurm_settings() or os.path.dirname(srun) not in ("/usr/bin", "/bin")
+    packaged = os.path.dirname(srun) in ("/usr/bin", "/bin")
+    return in_real_job() or has_slurm_settings() or not packaged or is_spur()
 
 
 def may_be_configured() -> bool:

@@ -20,6 +20,7 @@ from stepwire.daemons.host.home import host_name
 from stepwire.daemons.host.stand_in import CATCHABLE, Witness, become, end_like
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
+from stepwire.daemons.slurm import spur_batch
 from stepwire.daemons.slurm.job_folder import (
     SCRIPT_END,
     SCRIPT_LAUNCH,
@@ -77,6 +78,7 @@ class _Script:
         self.pid = 0
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._got: dict[int, float] = {}
+        self._cancelled = False
 
     def become(self) -> NoReturn:
         for target, fd in self.outputs.items():
@@ -86,7 +88,7 @@ class _Script:
 
     def start(self) -> None:
         """As under Slurm, the script leads its process group: `kill -- -$$` relies on that."""
-        leads = not tracks_by_process_group()  # or it would escape from Slurm
+        leads = not (tracks_by_process_group() or spur_batch.on_spur())  # or it would escape from them
         self._in_family, self._in_group = Witness(own_session=leads), Witness()
         self.pid = os.fork()
         if leads:
@@ -110,20 +112,24 @@ class _Script:
         signal.setitimer(signal.ITIMER_REAL, 0)
         if (got.si_signo, got.si_code) != (signal.SIGALRM, _SENT_BY_KERNEL):
             self._got[got.si_signo] = time.monotonic()
+            self._cancelled |= spur_batch.is_cancellation(got)
             if not (got.si_signo == signal.SIGCHLD and got.si_code > 0):  # news of our own children
                 self._pass_on(got.si_signo)
+        spur_batch.reap_orphans(self.pid)
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         if not pid:
             return None
         self._in_family.close()
         self._in_group.close()
+        if self._cancelled and os.WIFSIGNALED(status):
+            spur_batch.await_scripts_programs()
         return Exit.from_returncode(os.waitstatus_to_exitcode(status))
 
     def is_ended_by_slurm(self) -> bool:
         """To end a job, Slurm sends SIGCONT and then SIGTERM. Any other SIGTERM comes alone."""
         times = self._got | dict.fromkeys(signal.sigpending(), time.monotonic())
         apart = times.get(signal.SIGTERM, float("inf")) - times.get(signal.SIGCONT, float("-inf"))
-        return abs(apart) < _TOGETHER_SECONDS
+        return self._cancelled or abs(apart) < _TOGETHER_SECONDS
 
 
 def _identity() -> str:
@@ -222,6 +228,8 @@ def _warn(text: str) -> None:
 def _run(script: _Script, task: BatchTask) -> Exit:
     folder = JobFolder.of_job(task.home, os.environ["SLURM_JOB_ID"])
     plain = dict(script.environment)
+    os.environb.update(restarts := spur_batch.restart_variables(task.home, task.token))
+    script.environment |= restarts
     try:
         setup, lifeline = _set_up(script, folder, task)
         replace_file(folder.setup_path, SETUP.dumps(setup))

@@ -10,8 +10,10 @@ if [[ $SLURM_STEPWIRE_STARTED ]]; then
     fi
     _sw_next=$SLURM_STEPWIRE_NEXT
     unset SLURM_STEPWIRE_STARTED SLURM_STEPWIRE_NEXT _sw_defined
-elif [[ $SLURM_TASK_PID == "$$" ]]; then
-    if "$SLURM_STEPWIRE_PYTHON" -E -S -c '' 2>/dev/null; then
+elif [[ $SLURM_TASK_PID == "$$" || ($SPUR_JOB_ID && $0 == */spur_job.sh) ]]; then
+    if [[ $SPUR_JOB_ID && ${SPUR_TASK_OFFSET:-0} != 0 ]]; then
+        : # Spur starts a script on each of the job's nodes, and a job has one collector
+    elif "$SLURM_STEPWIRE_PYTHON" -E -S -c '' 2>/dev/null; then
         _sw_words=()
         while IFS= read -rd '' _sw_word; do _sw_words+=("$_sw_word"); done </proc/$$/cmdline
         _sw_words=("$SLURM_STEPWIRE_PYTHON" -E -c "$SLURM_STEPWIRE_BOOT" --shell "$BASH" "${_sw_words[@]}")
@@ -26,8 +28,9 @@ elif [[ $SLURM_TASK_PID == "$$" ]]; then
             done
         )
         SLURM_STEPWIRE_STARTED=login exec "${_sw_words[@]}" 9<<<"$_sw_defined"
+    else
+        echo "stepwire: warning: Stepwire cannot be started on this node: output takes Slurm's own path" >&2
     fi
-    echo "stepwire: warning: Stepwire cannot be started on this node: output takes Slurm's own path" >&2
     if [[ ${STEPWIRE_BASH_ENV+set} ]]; then BASH_ENV=$STEPWIRE_BASH_ENV; else unset BASH_ENV; fi
     _sw_next=$BASH_ENV
     unset SLURM_STEPWIRE_BATCH SLURM_STEPWIRE_BOOT SLURM_STEPWIRE_PYTHON STEPWIRE_BASH_ENV

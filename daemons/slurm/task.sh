@@ -7,7 +7,8 @@ shift 2
 _sw_nodes=$SLURM_STEP_NUM_NODES _sw_index=$SLURM_NODEID _sw_tasks=$SLURM_GTIDS _sw_node=$SLURMD_NODENAME
 if [ -n "$SPUR_JOB_ID" ]; then
     # Spur tells a task neither its node nor its neighbours, so each has a publisher of its own.
-    _sw_nodes=$SLURM_STEP_NUM_TASKS _sw_index=$SLURM_PROCID _sw_tasks=$SLURM_PROCID
+    _sw_nodes=$SLURM_STEP_NUM_TASKS _sw_index=${SLURM_PROCID:-$SPUR_PROCID}
+    _sw_tasks=$_sw_index
     read -r _sw_node </proc/sys/kernel/hostname
 fi
 _sw_socket=$SLURM_STEPWIRE_SOCKET-$_sw_index _sw_marks=$SLURM_STEPWIRE_MARKS

@@ -103,7 +103,8 @@ class _Parent:
         """Raises OSError unless the publisher has taken the pipes."""
         assert self._link
         fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2, 0))
-        hello = b"%d %d" % (int(os.environ["SLURM_PROCID"]), os.getpid())
+        task = os.environ.get("SLURM_PROCID") or os.environ["SPUR_PROCID"]  # all that Spur's PMIx leaves
+        hello = b"%d %d" % (int(task), os.getpid())
         self._link.settimeout(_START_SECONDS)
         self._link.sendmsg([hello], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
         word, *numbers = self._link.recv(64).split(b" ")

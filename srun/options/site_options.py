@@ -34,7 +34,7 @@ def _site_options(path: str) -> dict[str, bool]:
         )
     except (OSError, subprocess.TimeoutExpired):
         return {}  # the real command will say what is wrong when it gets the job
-    return listed_options(done.stdout.decode(errors="replace"))
+    return listed_options((done.stdout or done.stderr).decode(errors="replace"))  # Spur uses stderr
 
 
 def takes_next_word(command: str, word: str) -> bool:

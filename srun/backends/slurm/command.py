@@ -21,10 +21,12 @@ from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.options import Options
 from stepwire.srun.options.table import scanner_of
-from stepwire.srun.site import require_real, without_own_job
+from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _JOB_FIELD = re.compile(rb"%j")
 _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
+_SPURS_OUTPUT_VARIABLES = (b"SPUR_OUTPUT", b"SRUN_OUTPUT", b"SPUR_ERROR", b"SRUN_ERROR", b"SPUR_LABELIO")
+"""We act on them, and Spur has no flag that overrides them."""
 
 
 class Unseen(StepwireError):
@@ -68,10 +70,6 @@ def redirects_a_later_part(options: Options) -> bool:
     return any(flag and flag.names[0] in ("output", "error") for flag in flags)
 
 
-def _is_spur(environ: Mapping[str, str]) -> bool:
-    return "SPUR_JOB_ID" in environ or os.path.basename(os.path.realpath(require_real("srun"))) == "spur"
-
-
 def _is_seen_from_here(path: bytes) -> bool:
     """We take it that nodes share the file systems of the working and home folders with this host."""
     folder = os.path.dirname(path.partition(b"%")[0])
@@ -112,7 +110,9 @@ def _has_one_task(options: Options) -> bool:
 
 def choose_route(options: Options, logger: LoggerSpec | None, environ: Mapping[str, str]) -> Route:
     """Files for each task are opened by Slurm on the task's node, unless they need what only we can do."""
-    if _is_spur(environ):  # which runs the steps of an allocation outside any container
+    if is_spur(environ):  # which runs steps outside any container
+        if real_flag(options, "jobid") is not None:
+            raise Unseen("on Spur, --jobid opens a terminal session")
         return Route(published=True, mirrored=False, labelled=False, held=True)
     routes = [route for route in (logger.stdout, logger.stderr) if route] if logger else []
     paths = [os.path.join(route.base, route.pattern) for route in routes]
@@ -188,6 +188,8 @@ def real_srun(
     environment = _caller_environment(options, environ)
     if not route.mirrored:
         environment.pop(b"SLURM_LABELIO", None)
+    for name in _SPURS_OUTPUT_VARIABLES if route.held else ():
+        environment.pop(name, None)
     if not route.published:
         return [os.fsencode(require_real("srun")), *_with_bare_tasks(options, route)], environment
     runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
@@ -206,10 +208,8 @@ def real_srun(
     environment[LINK_VARIABLE.encode()] = to_text(link).encode()
     told["RAY"] = "1" if options.forward_ray else ""
     environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
-    # Bash, unlike dash, hands exported functions on. A container may have only sh.
-    shell = (
-        [b"/bin/sh"] if in_container(options) or not os.path.exists("/bin/bash") else [b"/bin/bash", b"-p"]
-    )
+    # Bash, unlike dash, hands exported functions on.
+    shell = [b"/bin/bash", b"-p"] if os.path.exists("/bin/bash") else [b"/bin/sh"]
     task = [*shell, b"-c", shell_script("task.sh"), b"stepwire-task", os.fsencode(node_python())]
     task += [task_parent_code().encode(), *options.argv]
     return [os.fsencode(require_real("srun")), *flags, *task], environment

@@ -81,6 +81,8 @@ class FromSlurm:
             self._receive(self.readers.pop(fd).feed(b""))
         if self._early:
             self._place_bare_tasks()
+        if self._launched.route.held:  # Spur names no task that failed
+            self._step.endings.exits |= self._journal.all_exits()
 
     def read(self, fd: int) -> None:
         data = os.read(fd, _READ_BYTES)

@@ -47,6 +47,7 @@ _FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime ex
 _DETAILS = "EndTime TimeLimit BatchFlag BatchHost Partition Account WorkDir STDOUT STDERR"
 _SPUR_COLUMNS = "%i|||%T||%V|%S||%N|%r|%j"
 """Those of `_FIELDS` that Spur can print."""
+_REFUSAL = re.compile(rb"(?<=error: )(?:unexpected argument|invalid value) '.*")
 _SEPARATOR = "\x1f"
 """Names and paths may have any printable character."""
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
@@ -131,8 +132,8 @@ def run_real(name: str, *arguments: str) -> str:
         )
     except subprocess.TimeoutExpired:
         raise StepwireError(f"{name} has not answered for {_ANSWER_SECONDS} s: try again later") from None
-    if done.returncode == 2 and b"unexpected argument" in done.stderr:
-        raise UsageRefused(printable(done.stderr.partition(b"\n")[0]))
+    if done.returncode and (refusal := _REFUSAL.search(done.stderr)):
+        raise UsageRefused(f"Spur's {name} cannot do this: {printable(refusal[0])}")
     if done.returncode:
         raise StepwireError(printable(done.stderr.strip().rpartition(b"\n")[2]) or f"{name} failed")
     return os.fsdecode(done.stdout)

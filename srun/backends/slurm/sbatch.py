@@ -33,7 +33,7 @@ from stepwire.srun.options.script import directives
 from stepwire.srun.options.specs import forwarding_variables
 from stepwire.srun.options.table import scanner_of
 from stepwire.srun.shims import KEEP_COMMANDS, install_shims, shim_files
-from stepwire.srun.site import require_real, without_own_job
+from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _MODULE = "stepwire.daemons.slurm.batch"
 _COMMANDS = ("srun", "stepwire")
@@ -45,6 +45,9 @@ _LOGIN = re.compile(rb" -[a-zE]*l| --login")
 _ASKS_ABOUT_ITSELF = re.compile(rb"scontrol\b.*\b(?:job|batch_script)|squeue\b.*(?:%[0-9.]*o|[Cc]ommand)")
 _ONLY_STEPS = (
     b"sbatch: only this script's steps will be journalled; with #!/bin/bash, its own lines are too\n"
+)
+_IN_CONTAINER = (
+    b"sbatch: a script in a container is journalled only if Stepwire and its state folder are mounted there\n"
 )
 _STARTER = """\
 [ -z "$SLURM_STEPWIRE_FAILED" ] && {python} -E -S -c '' 2>/dev/null && exec {python} -E -c {code} "$0" "$@"
@@ -106,11 +109,18 @@ class _Submission:
         self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
         self._exported = [word.upper() for word in (options.export or b"ALL").split(b",")]
         self._environ = environ
+        self._on_spur = is_spur(environ)
+        if self._on_spur and options.export not in (None, b"ALL"):
+            self._exported = [b"NONE"]  # to Spur, all else is a list of names
 
     def can_hook(self) -> bool:
+        if re.search(r"[,$`\\]", HOOK):
+            return False
+        if self._on_spur:  # which gives every script to bash
+            return True
         script = self.script or b""
         shebang = _BASH.match(script)
-        if shebang is None or b"NIL" in self._exported or re.search(r"[,$`\\]", HOOK):
+        if shebang is None or b"NIL" in self._exported:
             return False
         # Where a profile sets BASH_ENV, as Lmod's does, a login shell never reads ours.
         overridden = _LOGIN.search(shebang[1]) and self._environ.get("BASH_ENV")
@@ -121,13 +131,18 @@ class _Submission:
         code = bootstrap(_MODULE, otherwise=_BACK_TO_HOOK)
         told = {"BASH_ENV": HOOK, "SLURM_STEPWIRE_PYTHON": node_python(), "SLURM_STEPWIRE_BOOT": code}
         self._variables[b"SLURM_STEPWIRE_NEXT"] = os.fsencode(KEEP_COMMANDS)
-        if (export := self._options.export) and b"ALL" not in self._exported:
-            names = [] if b"NONE" in self._exported else [os.fsdecode(export)]
-            self.flags.append(f"--export={','.join([*names, 'BASH_ENV'])}")
-            self._variables[b"SLURM_EXPORT_ENV"] = export
-        elif "BASH_ENV" in self._environ:
+        export = os.fsdecode(self._options.export or b"ALL")
+        if "BASH_ENV" in self._environ and (b"ALL" in self._exported or "BASH_ENV" in export.split(",")):
             told["STEPWIRE_BASH_ENV"] = self._environ["BASH_ENV"]
+        if b"ALL" not in self._exported and self._on_spur:  # which does not pass SLURM_* on by itself
+            self.flags.append(f"--export={','.join([export, *told, TASK_VARIABLE])}")
+        elif b"ALL" not in self._exported:
+            names = [] if b"NONE" in self._exported else [export]
+            self.flags.append(f"--export={','.join([*names, 'BASH_ENV'])}")
+            self._variables[b"SLURM_EXPORT_ENV"] = os.fsencode(export)
         self.environment |= encoded(told)
+        if self.script is None:
+            self.script = wrap_script(self._options.wrap or b"")
         self._add_task()
 
     def wrap(self) -> None:
@@ -186,6 +201,8 @@ def submit(
             os.write(2, _ONLY_STEPS)
     else:
         submission.wrap()
+    if _is_given("container-image", options, script) and not options.quiet:
+        os.write(2, _IN_CONTAINER)
     text = submission.script or b""
     if has_own_lines and text == original:
         header = without_own_directives(original)

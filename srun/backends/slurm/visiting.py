@@ -15,7 +15,7 @@ from stepwire.schemas.jobs import Job
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.helper_step import TAKES_NOTHING, without_step_settings
-from stepwire.srun.site import require_real, without_own_job
+from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _START_SECONDS = 10
 _ANSWER_SECONDS = 45
@@ -23,6 +23,8 @@ _ANSWER_SECONDS = 45
 
 def visit(job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
     """The job's largest step, or else its script, and each task with its node. This takes a step number."""
+    if is_spur():
+        raise StepwireError("Spur cannot start a step in a job from outside it")
     count = len(job.nodes)
     place = [f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
     manner = ["--job-name=stepwire", "--chdir=/", "--time=1", f"--immediate={_START_SECONDS}"]
