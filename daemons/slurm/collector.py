@@ -34,6 +34,7 @@ from stepwire.schemas.status import DaemonStatus
 from stepwire.schemas.stored import JOB_FORMAT, EarlyEnd, StoredJob
 
 ENDED_BY_SLURM = EarlyEnd("CANCELLED", "ended by Slurm")
+_REQUEUE_LINE = b" DUE TO JOB REQUEUE ***"
 _SCRIPT_ENDED = EarlyEnd("CANCELLED", "the job's script ended")
 _STEP_CUT = "the job's script ended while this step ran on {}: as under plain Slurm, later output is not kept"
 _SCRIPT_CUT = "the end of the script's output on {} could not be read: the job's output file has it"
@@ -158,7 +159,11 @@ class JobCollector:
         if isinstance(event, TaskExited) and step.key.step == BATCH:
             self._watch_script(0)
             if self._script_end and self._script_end.by_slurm:
-                step.stored.verdict = ENDED_BY_SLURM
+                # The signals are those of scancel. Only Slurm's line in the script's output differs.
+                requeued = _REQUEUE_LINE in Catalog(self._hub.step_table.disk).last_lines(step.key)
+                step.stored.verdict = (
+                    replace(ENDED_BY_SLURM, state="REQUEUED") if requeued else ENDED_BY_SLURM
+                )
 
     def _ended(self, step: HubStep) -> None:
         if self._setup.kind != "srun" and step.key.step != BATCH:
@@ -166,7 +171,10 @@ class JobCollector:
         assert step.outcome
         if self._job:
             job, outcome = self._job.job, step.outcome
-            job.state, job.reason = outcome.state, outcome.reason
+            job.state = (
+                ENDED_BY_SLURM.state if outcome.state == "REQUEUED" else outcome.state
+            )  # no job's state
+            job.reason = outcome.reason
             job.exit, job.ended_ns = outcome.exit, outcome.ended_ns
             placements = step.state.placements()
             shares = tuple(Share(each.node, len(each.tasks), len(each.tasks)) for each in placements)

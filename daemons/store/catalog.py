@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.reader import JournalReader
+from stepwire.fabric.journal.tail import find_tail
 from stepwire.fabric.net.watch import Watch
 from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.errors import Malformed, NotFound
+from stepwire.schemas.errors import Malformed, NotFound, StepwireError
+from stepwire.schemas.frames import Output
 from stepwire.schemas.ids import StepKey, step_in_folder
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.steps import StepState
@@ -16,6 +18,7 @@ from stepwire.schemas.stored import JOB_FORMAT, StoredJob
 
 Start = Callable[[JournalReader], Subscriber]
 _JOB_READ_BYTES = 64 * limits.KIB
+_LAST_LINES = 200
 
 
 class Catalog:
@@ -76,6 +79,15 @@ class Catalog:
 
     def state(self, key: StepKey) -> StepState:
         return self.reader(key).state_at()[0]
+
+    def last_lines(self, key: StepKey) -> bytes:
+        try:
+            reader = self.reader(key)
+            subscriber = Subscriber(reader, find_tail(reader, _LAST_LINES))
+            items = [item for delivery in iter(subscriber.take, None) for item in delivery.items]
+        except StepwireError:
+            return b""
+        return b"".join(item.data for item in items if isinstance(item, Output))
 
     def contact(self, key: StepKey) -> Contact | None:
         return self._contact

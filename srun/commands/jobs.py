@@ -17,6 +17,7 @@ from stepwire.schemas.parsing import quoted
 from stepwire.schemas.text import printable
 from stepwire.schemas.times import format_duration, format_moment
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.diagnosis.wording import counted
 from stepwire.srun.reading.arrays import as_one, indexes_text
 from stepwire.srun.reading.overview import all_jobs
 from stepwire.srun.reading.selection import parse_since
@@ -74,6 +75,8 @@ def _as_data(target: Target, members: list[Job]) -> dict[str, object]:
 def _row(members: list[Job]) -> list[str]:
     job = as_one(members)
     name, note = str(job.id), "" if job.reason == "NonZeroExitCode" else job.reason
+    if job.attempt:
+        note = ", ".join(filter(None, [counted(job.attempt, "requeue"), note]))
     if job.array:
         name = f"{job.array.job}_[{indexes_text(members)}]"
         note = ", ".join(f"{len(alike)} {state.lower()}" for state, alike in _by_state(members).items())

@@ -71,7 +71,7 @@ def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int
     streams = subscriber.state.streams.values()
     written = f"{size_text(sum(each.size for each in streams))} in {len(streams)} stream(s)"
     running = "" if subscriber.finished else "still running, "
-    unpublished = any(each.joined_ns and not each.batches for each in subscriber.state.sources)
+    unpublished = any(each.joined_ns and not each.batches for each in target.catalog.state(key).sources)
     if unpublished or _helper_steps(subscriber.state):
         click.echo(f"step {name}: {_SLURMS_PATH}")
     if faults:

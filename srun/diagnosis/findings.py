@@ -89,6 +89,8 @@ def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findin
         ).steps()
     # Why a job waits is not stored: only its scheduler knows.
     job = target.current() if target.job.state == "PENDING" else target.job
+    if target.one_attempt and target.attempt < job.attempt:
+        job = replace(job, state="REQUEUED", reason="")
     backend = None if notes or saved else target.backend
     findings = examine(target.catalog, keys, backend=backend, stacks=stacks if backend else None, saved=saved)
     findings.notes[:0] = first_error(target, findings.verdict.lines) + notes

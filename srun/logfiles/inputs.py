@@ -51,6 +51,7 @@ class LogInput:
         self._rest = b""
         self._at_start = True
         self._within_line = False
+        self._has_line_feed = self._ends_in_return = False
         self._open()
         if not self._is_pipe:
             self._decoded()
@@ -109,6 +110,16 @@ class LogInput:
         rest, self._rest = self._rest, b""
         return self._plain(rest)
 
+    def finish(self) -> None:
+        """Notes what only the end shows."""
+        if not self.found:
+            self.troubles.append(f"{self.name} cannot be read on this host, or has been removed")
+        elif self._ends_in_return and not self._has_line_feed:
+            self.troubles.append(
+                f"{self.name} has carriage returns and no line feed, so it reads as one progress bar: "
+                "if those are lines, pipe it through tr '\\r' '\\n'"
+            )
+
     def _release(self) -> None:
         """An array may have more files than can be open at once. And NFS looks anew at each opening."""
         if self._raw and self.seekable and self.path != STDIN:
@@ -119,6 +130,8 @@ class LogInput:
     def _plain(self, text: bytes) -> bytes:
         if text and self._at_start:
             self._at_start, text = False, text.removeprefix(codecs.BOM_UTF8)
+        if text and not self._has_line_feed:
+            self._has_line_feed, self._ends_in_return = b"\n" in text, text.endswith(b"\r")
         return text.replace(b"\r\n", b"\n")
 
     def _open(self) -> None:

@@ -94,6 +94,11 @@ class FileJournals:
     def name_of(self, key: StepKey) -> str:
         return self._journals[key].state.info.name
 
+    def input_of(self, key: StepKey, stream: int) -> LogInput:
+        task, channel = divmod(stream, 2)
+        inputs = self._files[(task if self.is_unlabelled(key) else key.step - 1) if self.several else 0]
+        return next((each for each in inputs if each.channel == channel), inputs[0])
+
     def cover_all(self, *, follow: bool) -> None:
         """For a reader that goes through once. What it has passed is dropped."""
         self._follow, self._is_planned = follow, True
@@ -206,8 +211,8 @@ class FileJournals:
         else:
             ended = exhausted and (not self._follow or all(each.closed for each in self.inputs))
         for each in self.inputs:
-            if ended and not each.found:
-                each.troubles.append(f"{each.name} cannot be read on this host, or has been removed")
+            if ended:
+                each.finish()
             while each.troubles:
                 self.troubles = [*self.troubles[-_KEPT_TROUBLES:], each.troubles.pop(0)]
                 self._append(self._noticed(), [Notice("files", self.troubles[-1], self._time_ns)])

@@ -21,7 +21,7 @@ _LONGEST_ROW_OF_TASKS = 64
 _SRUN_PIECE_BYTES = 1024
 _KNOWN_LABELS = 4 * limits.TASKS
 _COUNTED_THING = rb"(?:step|epoch|iter|iteration|batch|layer|fold|run|test|trial|rank|task|python|sha|md)"
-_SRUN_EXIT = re.compile(rb"^srun: error: ([\w.-]+): tasks? ([0-9][0-9,-]*): (.+)$", re.MULTILINE)
+_SRUN_EXIT = re.compile(rb"srun: error: ([\w.-]+): tasks? ([0-9][0-9,-]*): (.+)")
 _SIGNALS = {signal.strsignal(each): int(each) for each in signal.Signals} | {"Out Of Memory": 9}
 
 
@@ -73,6 +73,16 @@ def _sample(text: bytes) -> bytes:
     return text[: text.rfind(b"\n", 0, _SAMPLE_BYTES) + 1] + text[text.find(b"\n", -_SAMPLE_BYTES) + 1 :]
 
 
+def _srun_exits(text: bytes) -> list[tuple[bytes, ...]]:
+    """The node, the tasks and how they ended. A copy may have gained colours and other spaces."""
+    lines = (
+        b" ".join(re.sub(_COLOURS, b"", line).replace(b"\xc2\xa0", b" ").split())
+        for line in (text.split(b"\n") if b"srun:" in text else ())
+        if b"srun:" in line
+    )
+    return [found.groups() for found in map(_SRUN_EXIT.fullmatch, lines) if found]
+
+
 def _has_srun_labels(sample: bytes) -> bool:
     """A loop's counter, a numbered list and the frames of a stack look much the same."""
     labels = _SRUN.label.findall(sample)
@@ -84,7 +94,7 @@ def _has_srun_labels(sample: bytes) -> bool:
         if len(tasks) > _LONGEST_ROW_OF_TASKS or not (most_lines or 0 in tasks):
             return False
     width = min(len(padded) for padded, _ in labels)
-    return most_lines or (0 in tasks and width <= len(str(max(tasks)))) or bool(_SRUN_EXIT.search(sample))
+    return most_lines or (0 in tasks and width <= len(str(max(tasks)))) or bool(_srun_exits(sample))
 
 
 def _has_host_labels(sample: bytes) -> bool:
@@ -139,7 +149,7 @@ class LabelReader:
 
     def exits(self, text: bytes) -> Iterator[tuple[Author, Exit]]:
         """What srun says of its tasks in lines without a label."""
-        for node, tasks, how in _SRUN_EXIT.findall(text) if self._form is _SRUN else ():
+        for node, tasks, how in _srun_exits(text) if self._form is _SRUN else ():
             words = how.decode(errors="replace").removesuffix(" (core dumped)")
             code = re.fullmatch(r"Exited with exit code ([0-9]{1,3})", words)
             if code or words in _SIGNALS:

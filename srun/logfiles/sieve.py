@@ -9,6 +9,11 @@ _FORM_BYTES = 80
 _NUMBERS = b"0123456789 "
 
 
+def error_places(text: bytes) -> list[int]:
+    """Where the first and the last error line of each kind are."""
+    return [at for sign in _SIGNS if (first := text.find(sign)) >= 0 for at in (first, text.rfind(sign))]
+
+
 class Sieve:
     """Keeps each block that has a new kind of error line, with the blocks before and after it."""
 

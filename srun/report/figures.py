@@ -5,8 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN
-from stepwire.schemas.text import age_text
+from stepwire.schemas.text import age_text, size_text
 from stepwire.srun.progress.plot import Chart, Curve, drawable
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.report.markup import Html, tag
@@ -20,6 +21,14 @@ _SEPARATE_LANES = 24
 _PLOT_COLUMNS = 400
 _SILENT_SHARE = 0.1
 _SILENT_SECONDS = 5
+_LEGEND = {
+    "wrote": "output",
+    "silent": "a silence",
+    "erred": "an error line",
+    "exit.good": "exit 0",
+    "exit.bad": "another exit",
+    "saved": "stacks saved",
+}
 
 
 def ending(log: Log) -> tuple[str, str]:
@@ -42,27 +51,30 @@ def _box(kind: str, left: float, right: float, title: str = "", inset: int = 2) 
 
 def _span(survey: Survey, log: Log) -> tuple[float, float]:
     if survey.files:
-        return 0, SLOTS
+        return 0, log.file_slots
     outcome = log.state.outcome
     ended_ns = log.exit[1] if log.exit else outcome.ended_ns if outcome else survey.ended_ns
     return survey.share(log.state.info.started_ns) * SLOTS, survey.share(ended_ns) * SLOTS
 
 
 def _lane(survey: Survey, logs: list[Log]) -> Html:
-    slots, (left, right) = 0, _span(survey, logs[0])
+    slots, errors, (left, right) = 0, 0, _span(survey, logs[0])
     for log in logs:
-        slots |= log.slots
+        slots, errors = slots | log.slots, errors | log.error_slots
     slot_seconds = (survey.ended_ns - survey.started_ns) / 1e9 / SLOTS
     row = f"{slots:0{SLOTS}b}"[::-1]
     shapes = [_box("alive", left, right, inset=6)]
     is_launcher = logs[0].worker is None and logs[0].state.workers
-    for pause in () if is_launcher else re.finditer("(?<=1)0+", row):
+    is_script = logs[0].state.info.key.step == BATCH and len(survey.states) > len(survey.jobs)
+    for pause in () if is_launcher or is_script else re.finditer("(?<=1)0+", row):
         length = min(right, pause.end()) - pause.start()
         seconds = length * slot_seconds
         if length >= SLOTS * _SILENT_SHARE and (survey.files or seconds >= _SILENT_SECONDS):
             title = "only others wrote here" if survey.files else f"silent for about {age_text(seconds)}"
             shapes.append(_box("silent", pause.start(), pause.start() + length, title))
     shapes += [_box("wrote", *run.span()) for run in re.finditer("1+", row)]
+    for run in re.finditer("1+", f"{errors:b}"[::-1]):
+        shapes.append(_box("erred", *run.span(), "an error line", 0))
     for time_ns, text in survey.marks[:8]:
         if left <= (at := survey.share(time_ns) * SLOTS) <= right:
             shapes.append(_box("saved", at - 0.2, at + 0.2, text, 0))
@@ -90,6 +102,7 @@ def lanes_of(survey: Survey, blamed: set[Log]) -> list[list[Log]]:
                 ending(log),
                 _span(survey, log)[1] // grain,
                 wrote,
+                bool(log.error_slots),
             ].append(log)
         if len(alike) <= _SEPARATE_LANES:
             break
@@ -114,10 +127,18 @@ def timeline(
     start, middle, end = (time.strftime(form, time.localtime(t)) for t in (first, (first + last) / 2, last))
     if survey.files:
         start, middle, end = "first line", "in the file's order", "last line"
+    if len(survey.file_bytes) > 1:
+        middle, end = "in each file's order", size_text(max(survey.file_bytes.values()))
     cells += [tag("div"), tag("div.scale", tag("span", start), tag("span.middle", middle), tag("span", end))]
-    keys = {"wrote": "output", "silent": "a silence", "exit.good": "exit 0", "exit.bad": "another exit"}
-    keys |= {"saved": "stacks saved"} if survey.marks else {}
-    legend = tag("p.legend", *(tag("span", tag(f"i.{kind}"), text) for kind, text in keys.items()))
+    drawn = "".join(cells)
+    legend = tag(
+        "p.legend",
+        *(
+            tag("span", tag(f"i.{kind}"), text)
+            for kind, text in _LEGEND.items()
+            if f'class="{kind.replace(".", " ")}"' in drawn
+        ),
+    )
     return [tag("div.lanes", *cells), legend]
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import time
 from collections import Counter, defaultdict
 from importlib.resources import files
@@ -17,6 +18,7 @@ from stepwire.srun.diagnosis.groups import Group
 from stepwire.srun.diagnosis.report import headline_of
 from stepwire.srun.diagnosis.stacks import describe, is_bystander, short_frame
 from stepwire.srun.diagnosis.wording import clip, counted, job_list, node_list, task_list
+from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, block, tag
 from stepwire.srun.report.survey import Log, Survey
@@ -45,6 +47,10 @@ class ReportPage:
         self._findings = findings
         self._survey = survey
         self._left_out = list(findings.notes)
+        self._labelled_files = {log.file for log in survey.logs.values() if not survey.is_unlabelled(log)}
+        self._is_of_several_files = job.kind == "file" and survey.has_several_logs
+        shared = os.path.commonprefix([file.name for file in survey.file_bytes])
+        self._folder = shared[: shared.rfind("/") + 1]
         ranks = set(findings.verdict.ranks)
         self._blamed = {
             log
@@ -86,13 +92,14 @@ class ReportPage:
                 "Duration": age_text((survey.ended_ns - survey.started_ns) / 1e9),
                 "Nodes": str(len({source.node for state in states for source in state.sources})),
                 "Ranks": str(sum(len(state.workers) or state.info.task_count for state in steps)),
-                **({"Attempt": str(attempt)} if attempt and len(survey.jobs) == 1 else {}),
+                **({"Attempt": str(attempt)} if self._job.attempt and len(survey.jobs) == 1 else {}),
                 **facts,
             }
         running = not all(state.outcome for state in states)
         if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].standing().words(running)):
             facts["Progress"] = ", ".join(words)
-        tally = Counter(each.state for each in survey.jobs.values() if each.kind != "file")
+        jobs = survey.jobs.values() if len(survey.jobs) > 1 else [self._job]
+        tally = Counter(each.state for each in jobs if each.kind != "file")
         badges = [
             f"{count} {state}" if len(survey.jobs) > 1 else state for state, count in sorted(tally.items())
         ]
@@ -111,10 +118,18 @@ class ReportPage:
             _items(verdict.evidence[:_NOTICES]),
         )
 
+    def _file_name(self, file: LogInput) -> str:
+        return clip(file.name.removeprefix(self._folder), 80)
+
     def _who(self, logs: list[Log]) -> str:
         first, jobs = logs[0], self._survey.jobs
         if first.task is None:
             return stream_name(first.state, first.stream) + (f" and {len(logs) - 1} more" * (len(logs) > 1))
+        if self._job.kind == "file" and first.file and self._survey.is_unlabelled(first):
+            name = self._file_name(first.file)
+            if first.file in self._labelled_files:
+                name = f"other lines of {name}" if self._is_of_several_files else "other lines"
+            return name + f" and {len(logs) - 1} more" * (len(logs) > 1)
         keys: dict[StepKey, list[int]] = defaultdict(list)
         for log in logs:
             keys[log.state.info.key] += [] if log.task is None else [log.task]
@@ -124,7 +139,10 @@ class ReportPage:
             who = f"rank {clip(format_ranks(workers), 32)}"
         elif first.state.workers and key.step != BATCH:
             who = "launcher" + "s" * (len(logs) > 1)
-        if key.step != BATCH and len({each.step for each in self._survey.states} - {BATCH}) > 1:
+        if self._is_of_several_files and first.file:
+            others = len({log.file for log in logs}) - 1
+            who += f" of {self._file_name(first.file)}" + f" and {others} more" * bool(others)
+        elif key.step != BATCH and len({each.step for each in self._survey.states} - {BATCH}) > 1:
             who += f" of step {key.step}"
         if len(jobs) > 1:
             members = clip(job_list([jobs[each.job].display_id for each in keys]), 32)
@@ -136,10 +154,7 @@ class ReportPage:
         files, lanes = self._survey.files, figures.lanes_of(self._survey, self._blamed)
         if files:
             self._left_out.append("Times: a log file does not say when its lines were written.")
-        if files > 1 or (files and len(self._survey.logs) < 2):
-            self._left_out.append("A timeline: that takes one file, whose lines name their ranks.")
-            return Html()
-        if not lanes:
+        if not lanes or (files and not self._survey.file_bytes):
             return Html()
         if len(lanes) > figures.LANES:
             self._left_out.append(f"{counted(len(lanes) - figures.LANES, 'row')} of the timeline.")
@@ -196,17 +211,23 @@ class ReportPage:
     def _group(self, group: Group) -> Html:
         parts = [tag("h3", headline_of(group, self._findings).lstrip("* "))]
         parts += [tag("pre", "\n".join(group.lines))] if group.lines else []
-        stacks = [
-            *{describe(each): each for each in group.stacks if each and not is_bystander(each)}.values()
-        ]
-        for stack in stacks[:_STACKS]:
+        whose: dict[str, list[int]] = defaultdict(list)
+        for rank in self._findings.ranks if group.stacks else ():
+            if rank.probe and rank.probe.stacks and rank.number is not None:
+                whose[describe(rank.probe.stacks[0])].append(rank.number)
+        blamed = {place for place, ranks in whose.items() if {*ranks} & {*self._findings.verdict.ranks}}
+        distinct = {describe(each): each for each in group.stacks if each and not is_bystander(each)}
+        stacks = sorted(distinct.items(), key=lambda each: each[0] not in blamed)
+        for place, stack in stacks[:_STACKS]:
+            who = f"rank {clip(format_ranks(whose[place]), 32)}: " if whose[place] else ""
             frames = [clip(short_frame(frame), 200) for frame in stack[:_FRAMES]]
             frames += [f"and {counted(len(stack) - _FRAMES, 'outer frame')}"] if stack[_FRAMES:] else []
             parts.append(
                 tag(
                     "details",
-                    tag("summary", f"in {clip(describe(stack), 200)}"),
+                    tag("summary", f"{who}in {clip(place, 200)}"),
                     tag("pre", "\n".join(frames)),
+                    open="" if place in blamed else None,
                 )
             )
         if stacks[_STACKS:]:

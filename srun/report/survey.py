@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from contextlib import closing
 
 from stepwire.fabric.render.remarks import remark_on
@@ -11,6 +12,8 @@ from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit, Notice, Output
 from stepwire.schemas.ids import LAUNCHER, StepKey, is_file, task_of, task_stream
 from stepwire.schemas.steps import StepState
+from stepwire.srun.logfiles.inputs import LogInput
+from stepwire.srun.logfiles.sieve import error_places
 from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.reading.following import Following
@@ -45,6 +48,9 @@ class Log:
         self.stream = stream
         self.worker = None if worker == LAUNCHER else worker
         self.size = self.skipped_bytes = self.slots = 0
+        self.error_slots = self.file_slots = 0
+        """Only in a log file: where it has error lines, and how far its file reaches."""
+        self.file: LogInput | None = None
         self.start = self.end = b""
         self._room_bytes = room_bytes
         self._cutters: dict[int, tuple[StateCutter, bytes]] = {}
@@ -80,6 +86,9 @@ class Log:
             self.skipped_bytes += len(self.start) + len(self.end) - len(start) - len(end)
             self.start, self.end = start, end
 
+    def rescale(self, old: int, new: int) -> None:
+        self.slots, self.error_slots = (_rescaled(each, old, new) for each in (self.slots, self.error_slots))
+
     def halve(self) -> None:
         whole = self.start + self.end
         start = self.start[: len(whole) // 8]
@@ -110,7 +119,9 @@ class Survey:
         """There was too much output to look for numbers in all of it."""
         self.files = sum(len(each.inputs) for each in following.from_files.values())
         """How many log files stand in for journals. They have no times, so slots are places in the file."""
-        self._read_bytes, self._slot_bytes = 0, 1
+        self.has_several_logs = any(each.several for each in following.from_files.values())
+        self.file_bytes: Counter[LogInput] = Counter()
+        self._from_files, self._slot_bytes = following.from_files, 1
         self.started_ns = min((each.info.started_ns for each in finals), default=0)
         ends = (each.outcome.ended_ns if each.outcome else time.time_ns() for each in finals)
         self.ended_ns = max(self.started_ns + 1, max(ends, default=0))
@@ -137,6 +148,11 @@ class Survey:
         """Of the whole run's time."""
         return min(1, max(0, (time_ns - self.started_ns) / (self.ended_ns - self.started_ns)))
 
+    def is_unlabelled(self, log: Log) -> bool:
+        """Whether these are lines of a log file that name no rank."""
+        key = log.state.info.key
+        return key.job in self._from_files and self._from_files[key.job].is_unlabelled(key)
+
     def _log(self, state: StepState, stream: int, worker: int | None = None) -> Log:
         writer = (
             state.info.key,
@@ -153,8 +169,8 @@ class Survey:
             if isinstance(item, Output):
                 log = self._log(state, item.stream, item.rank)
                 log.add(item)
-                if self.files:
-                    self._mark_place(log, len(item.data))
+                if files := self._from_files.get(state.info.key.job):
+                    self._mark_place(log, files.input_of(state.info.key, item.stream), bytes(item.data))
                 else:
                     log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
                 self._scan(state.info.key, item)
@@ -164,13 +180,19 @@ class Survey:
             if len(self.remarks) < _REMARKS and (remark := remark_on(state, item)):
                 self.remarks.append(remark)
 
-    def _mark_place(self, log: Log, size: int) -> None:
-        first, self._read_bytes = self._read_bytes, self._read_bytes + size
-        while self._read_bytes > _FILE_SLOTS * self._slot_bytes:
+    def _mark_place(self, log: Log, file: LogInput, data: bytes) -> None:
+        """All files start at the left and have one scale, so one that stopped early is shorter."""
+        first = self.file_bytes[file]
+        stop = self.file_bytes[file] = first + len(data)
+        while stop > _FILE_SLOTS * self._slot_bytes:
             self._slot_bytes *= 2
             for each in self.logs.values():
-                each.slots = _rescaled(each.slots, 2, 1)
-        log.slots |= _span_of(first // self._slot_bytes, -(-self._read_bytes // self._slot_bytes))
+                each.rescale(2, 1)
+        log.slots |= _span_of(first // self._slot_bytes, -(-stop // self._slot_bytes))
+        for at in error_places(data):
+            log.error_slots |= 1 << (first + at) // self._slot_bytes
+        if log.file is None or stop > self.file_bytes[log.file]:
+            log.file = file
 
     def _scan(self, key: StepKey, frame: Output) -> None:
         if key.job not in self.runs and len(self.runs) >= _RUNS:
@@ -207,8 +229,10 @@ class Survey:
                 self._log(state, task_stream(worker.task, 0), rank)
         self.logs = dict(sorted(self.logs.items(), key=lambda item: (self._index(item[0][0].job), item[0])))
         self.runs = dict(sorted(self.runs.items(), key=lambda item: self._index(item[0])))
+        longest = max(self.file_bytes.values(), default=0)
         for (key, _, _), log in self.logs.items():
             log.state = self.states[key]
             log.finish()
-            if self.files and log.slots:
-                log.slots = _rescaled(log.slots, -(-self._read_bytes // self._slot_bytes), SLOTS)
+            if log.file and longest:
+                log.rescale(-(-longest // self._slot_bytes), SLOTS)
+                log.file_slots = -(-self.file_bytes[log.file] * SLOTS // longest)

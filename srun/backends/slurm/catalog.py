@@ -16,11 +16,8 @@ from stepwire.daemons.slurm.records import HubAddress, merged, read_address, rea
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Segment
-from stepwire.fabric.journal.tail import find_tail
-from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed, NotFound, StepwireError
-from stepwire.schemas.frames import Output
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, step_in_folder
 from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.steps import Outcome
@@ -39,7 +36,6 @@ _LATE_END_SECONDS = 3.0
 _RELIST_SECONDS = 2.0
 _CONNECTIONS = 32
 _CLOCK_SLACK_SECONDS = 2
-_LAST_WORD_LINES = 200
 _ACCOUNTING_QUESTIONS = 8
 _NO_TRACE = "it was cancelled before it started, or Slurm has forgotten it"
 
@@ -138,7 +134,7 @@ class SlurmCatalog(CatalogWithFiles):
         self._superseded.discard(job)
         found = standing.standing(stored, listing, now) or self._without_slurm(stored, listing)
         if standing.needs_last_word(found) and not standing.current_entry(stored, listing):
-            found = standing.by_last_word(found, self._last_lines(StepKey(job, BATCH, found.attempt)))
+            found = standing.by_last_word(found, self.last_lines(StepKey(job, BATCH, found.attempt)))
         if kept and kept.attempt >= found.attempt:
             found = standing.with_facts(found, kept)
             # A collector that is still here may be waiting for a state folder that hangs.
@@ -186,15 +182,6 @@ class SlurmCatalog(CatalogWithFiles):
             return standing.as_member(job, job.array.job, job.array.index, facts.indexes)
         return job
 
-    def _last_lines(self, key: StepKey) -> bytes:
-        try:
-            reader = self.reader(key)
-            subscriber = Subscriber(reader, find_tail(reader, _LAST_WORD_LINES))
-            items = [item for delivery in iter(subscriber.take, None) for item in delivery.items]
-        except StepwireError:
-            return b""
-        return b"".join(item.data for item in items if isinstance(item, Output))
-
     def _without_slurm(self, job: Job, listing: Listing) -> Job:
         if not standing.is_forgotten(job, listing):
             addresses = set(self._addresses(job.id))
@@ -204,7 +191,7 @@ class SlurmCatalog(CatalogWithFiles):
                 else any(map(is_listening, addresses))
             ):
                 return job
-        if outcome := self._last_outcome(job):
+        if (outcome := self._last_outcome(job)) and outcome.state != "REQUEUED":
             return replace(job, state=outcome.state, exit=outcome.exit, reason=outcome.reason)
         return replace(job, state=UNKNOWN, reason=standing.FORGOTTEN)
 
@@ -241,10 +228,11 @@ class SlurmCatalog(CatalogWithFiles):
         traceless = Job(
             id=array, name=own.name, user=own.user, kind=own.kind, state=UNKNOWN, reason=_NO_TRACE
         )
+        cancelled = replace(traceless, state="CANCELLED", reason="")
         for index in indexes - members.keys():
-            members[index] = replace(
-                own if index in waiting else traceless, array=replace(shape, index=index)
-            )
+            member = cancelled if index in facts.cancelled else own if index in waiting else traceless
+            members[index] = replace(member, array=replace(shape, index=index))
+        self._facts.save(array)
         return [members[index] for index in sorted(members)]
 
     def array_task(self, array: int, index: int) -> Job:

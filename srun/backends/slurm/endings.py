@@ -43,7 +43,7 @@ class Endings:
     @property
     def worth_a_summary(self) -> bool:
         """Tasks have failed, and not just because somebody cancelled them."""
-        cancelled = self.verdict is not None and self.verdict[0] == "CANCELLED" and not self._waited
+        cancelled = self.verdict is not None and self.verdict[0] != "TIMEOUT" and not self._waited
         return any(exit.failed for exit in self.exits.values()) and not cancelled
 
     def read(self, text: bytes, task_offset: int = 0) -> dict[int, Exit]:
@@ -53,6 +53,8 @@ class Endings:
         cancellation = CANCELLATION.search(text)
         if cancellation and b"DUE TO TIME LIMIT" in cancellation[0]:
             self.verdict = "TIMEOUT", "time limit"
+        if cancellation and b"DUE TO JOB REQUEUE" in cancellation[0]:
+            self.verdict = "REQUEUED", "ended by Slurm"
         if (cancellation or _ABORTED.search(text)) and not self.aborted:
             self.aborted = True
             if not any(exit.failed for exit in self.exits.values()):  # or this is what -K does about one

@@ -5,18 +5,20 @@ There is one file for each job, or for a whole array. Viewers write it, from the
 
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.wire import FileFormat
-from stepwire.srun.backends.slurm.queue import Listing, Queued
+from stepwire.srun.backends.slurm.queue import Listing, Queued, memory_seconds
 
 _WRITE_SECONDS = 2.0
 _CLOCK_SLACK_SECONDS = 2
@@ -27,6 +29,11 @@ class Facts(Struct, frozen=True):
     indexes: frozenset[int] = frozenset()
     """Of an array. Slurm keeps no trace of a member that is cancelled before it starts."""
     submitted_seconds: int = 0
+    waiting: frozenset[int] = frozenset()
+    waiting_seconds: float = 0
+    """The members that were last seen in the queue, and when."""
+    cancelled: frozenset[int] = frozenset()
+    """Those that left the queue without starting."""
 
 
 _FACTS: FileFormat[Facts] = FileFormat("facts", 1, Facts)
@@ -41,7 +48,13 @@ def joined(kept: Facts, new: Facts) -> Facts:
     for job, queued in new.jobs.items():
         if job not in jobs or _progress(queued) >= _progress(jobs[job]):
             jobs[job] = queued
-    return Facts(jobs, kept.indexes | new.indexes, kept.submitted_seconds or new.submitted_seconds)
+    return replace(
+        max(kept, new, key=lambda each: each.waiting_seconds),
+        jobs=jobs,
+        indexes=kept.indexes | new.indexes,
+        submitted_seconds=kept.submitted_seconds or new.submitted_seconds,
+        cancelled=kept.cancelled | new.cancelled,
+    )
 
 
 def _progress(queued: Queued) -> tuple[int, bool]:
@@ -52,6 +65,17 @@ def facts_of(entries: Iterable[Queued]) -> Facts:
     jobs = {each.id: each for each in entries}
     indexes = frozenset(index for each in jobs.values() for index in each.indexes)
     return Facts(jobs, indexes, min(each.submitted_seconds for each in jobs.values()))
+
+
+def _as_listed(kept: Facts, entries: list[Queued], asked: float) -> Facts:
+    """A member that had started since it was last seen waiting would still be listed, for a while."""
+    new = facts_of(entries)
+    waiting = frozenset(index for each in entries if each.state == "PENDING" for index in each.indexes)
+    if asked <= kept.waiting_seconds or not (waiting or kept.waiting):
+        return new
+    gone = (kept.waiting & joined(kept, new).indexes) - new.indexes
+    certain = gone and time.time() - kept.waiting_seconds + _CLOCK_SLACK_SECONDS < memory_seconds()
+    return replace(new, waiting=waiting, waiting_seconds=asked, cancelled=gone if certain else frozenset())
 
 
 class KeptFacts:
@@ -87,7 +111,7 @@ class KeptFacts:
                 self._stored[head] = self._read(head)
                 self._remember(head, self._stored[head])
             if entries := self._listed.pop(head, None):
-                self.add(head, facts_of(entries))
+                self.add(head, _as_listed(self._known[head], entries, listing.asked))
             return self._known[head]
 
     def add(self, head: int, facts: Facts) -> None:

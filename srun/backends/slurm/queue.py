@@ -5,6 +5,7 @@ All of a user's processes on a host share one listing, and take turns to renew i
 """
 
 import fcntl
+import math
 import os
 import re
 import threading
@@ -227,6 +228,15 @@ def _ask_for_jobs() -> dict[int, Queued]:
         if len(row := head.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
             jobs[int(row[0])] = _entry(row, details)
     return jobs
+
+
+@cache
+def memory_seconds() -> float:
+    """For how long the controller lists a job that has ended; 0 if it does not say."""
+    with suppress(OSError, StepwireError):
+        if age := re.search(r"^MinJobAge *= *([0-9]+)", run_real("scontrol", "show", "config"), re.MULTILINE):
+            return int(age[1]) or math.inf
+    return 0
 
 
 class _Shared(Generic[T]):

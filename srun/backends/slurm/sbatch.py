@@ -256,7 +256,8 @@ def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
         records.record_submission(home, stored)
         if indexes:
             facts = kept_facts(home.root)
-            facts.add(stored.job.id, Facts({}, frozenset(indexes), int(time.time())))
+            members, asked = frozenset(indexes), stored.job.submitted_ns / 1e9
+            facts.add(stored.job.id, Facts({}, members, int(time.time()), members, asked))
             facts.save(stored.job.id)
 
     thread = threading.Thread(target=write, daemon=True)

@@ -86,6 +86,22 @@ def test_srun_tells_the_node_and_the_exit(fabric):
     assert (failed["nodes"], failed["exit_code"], failed["lines"][-1]) == (["n2"], 3, "KeyError: shard")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [FAILURE.replace(b" ", b"\xc2\xa0"), FAILURE[:-1] + b" \n", b"\x1b[31m" + FAILURE[:-1] + b"\x1b[0m\n"],
+    ids=["no-break-spaces", "trailing-space", "colours"],
+)
+def test_sruns_line_is_read_from_a_copy_too(fabric, line):
+    groups = json.loads(fabric.out("why", "-", "--json", input=SRUN + line))["groups"]
+    assert [(each["nodes"], each["exit_code"]) for each in groups if each["exit_code"]] == [(["n2"], 3)]
+
+
+def test_a_file_whose_lines_end_in_carriage_returns_is_told_the_way_out(fabric):
+    assert "tr '\\r' '\\n'" in fabric.out("why", "-", input=SRUN.replace(b"\n", b"\r"))
+    for bars in (b"\r1%\r2%", b"begin\n1%\r2%\r"):
+        assert "carriage" not in fabric.out("why", "-", input=bars)
+
+
 def test_a_pipe_keeps_its_order_and_has_no_times(fabric):
     assert fabric.run("logs", "-l", "-", input=SRUN + FAILURE).stdout == SRUN + FAILURE
     first = json.loads(fabric.out("logs", "--json", "-", input=SRUN).splitlines()[0])
