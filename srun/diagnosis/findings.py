@@ -32,6 +32,7 @@ from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.quotes import telling_lines
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
+from stepwire.srun.diagnosis.unlabelled import with_sruns_word
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.without_journal import first_error, look_without_journal
 from stepwire.srun.diagnosis.wording import clip, job_list
@@ -163,10 +164,16 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     if files_of(catalog, key.job):
         ranks = _in_log_file(catalog, key, ranks)
     blame = judge_step(job, state, ranks, time.time_ns())
+    if files_of(catalog, key.job) and catalog.steps(key.job) == [replace(key, step=BATCH)]:
+        blame = with_sruns_word(ranks, blame)
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
-    return _Examined(state, lines | telling_lines(ranks, blame), probes, blame, ranks)
+    lines |= telling_lines(ranks, blame)
+    seen = {(task.task, each.rank): each for task in probes for each in task.workers or [task]}
+    for rank in ranks:  # of a step that has ended, from the evidence
+        rank.probe = rank.probe or seen.get((rank.task, rank.number)) or seen.get((rank.task, None))
+    return _Examined(state, lines, probes, blame, ranks)
 
 
 def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank]) -> list[Rank]:

@@ -46,7 +46,7 @@ class ReportPage:
         self._job = job
         self._findings = findings
         self._survey = survey
-        self._left_out = list(findings.notes)
+        self._left_out: list[str] = []
         self._labelled_files = {log.file for log in survey.logs.values() if not survey.is_unlabelled(log)}
         self._is_of_several_files = job.kind == "file" and survey.has_several_logs
         shared = os.path.commonprefix([file.name for file in survey.file_bytes])
@@ -116,6 +116,10 @@ class ReportPage:
             tag("span.badge", verdict.kind),
             tag("h2", clip(verdict.summary, _LINE_CHARACTERS)),
             _items(verdict.evidence[:_NOTICES]),
+            *(
+                tag("p.faint", clip(printable(f"Note: {note}"), _LINE_CHARACTERS))
+                for note in self._findings.notes
+            ),
         )
 
     def _file_name(self, file: LogInput) -> str:

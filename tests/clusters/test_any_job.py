@@ -93,8 +93,21 @@ def test_forward_returns_while_an_array_is_queued(cluster):
         cluster.await_text(f"copy.{index}", b"sample %d\n" % index)
 
 
-def test_a_member_that_left_no_trace_is_offered_for_another_run(cluster):
-    array = cluster.out("sbatch", "--parsable", "--hold", "--array=1-3", "--wrap", "true").strip()
-    for name in (f"{array}_2", array):
-        cluster.real("scancel", name)
-    wait_until(lambda: "with the unknown ones too: --array=1-3\n" in cluster.out("why", array))
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_member_that_is_cancelled_in_the_queue_is_offered_for_another_run(cluster, plain):
+    submit = cluster.real if plain else cluster.out
+    array = submit("sbatch", "--parsable", "--hold", "--array=1-3", "--wrap", "true").strip()
+    if plain:
+        assert "3 PENDING" in cluster.out("why", array)
+    cluster.real("scancel", f"{array}_2")
+    cluster.real("scontrol", "release", array)
+    cluster.await_job_end(array)
+    wait_until(lambda: "2 COMPLETED" in cluster.out("why", array))
+    said = cluster.out("why", array)
+    assert f"1 CANCELLED: {array}_[2]: it never started\n" in said and "again: --array=2\n" in said
+
+
+def test_a_running_step_is_not_said_to_take_slurms_path(cluster):
+    job = cluster.out("sbatch", "--parsable", "--wrap", "srun sh -c 'echo up; exec sleep 600'").strip()
+    wait_until(lambda: "up" in cluster.out("logs", job))
+    assert b"own path" not in cluster.run("verify", job, check=False).stdout

@@ -42,6 +42,11 @@ def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
     assert told[-1]["state"] == "REQUEUED"
     assert "rank 2 on n2 hangs in read_shard" in cluster.out("why", job)
     assert b"is hung" in cluster.read(f"slurm-{job}.out")
+    attempt = json.loads(cluster.out("why", job, "--attempt=0", "--json"))
+    assert [each["state"] for each in (attempt, *attempt["steps"])] == ["REQUEUED"] * 3
+    page = cluster.out("report", job, "--attempt=0", "-o", "-")
+    assert '"badge">REQUEUED' in page and '<details open=""><summary>rank 2: in read_shard' in page
+    assert "1 requeue" in cluster.out("jobs")
 
 
 def test_a_hung_script_of_an_array_is_told_so_and_requeued_alone(cluster):

@@ -217,6 +217,8 @@ class SlurmCatalog(CatalogWithFiles):
         if not (jobs and (shape := max((job.array for job in jobs if job.array), key=lambda a: a.count))):
             return []
         listing = self._queue.last_listing()
+        if self._facts.get(array, listing).waiting.difference(members):
+            listing = self._queue.listing()
         facts = self._facts.get(array, listing)
         regular = range(shape.lowest, shape.highest + 1, shape.stride or 1)
         indexes = facts.indexes.union(regular if len(regular) == shape.count else ())

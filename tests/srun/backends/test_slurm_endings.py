@@ -42,6 +42,15 @@ def test_no_exit_is_made_up():
     assert after(b"srun: error: Node failure on n2\n").rest([0], Exit()) == {}
 
 
+def test_a_requeue_is_no_cancellation():
+    lines = (
+        b"srun: Job step aborted\n",
+        CANCELLED % b" DUE TO JOB REQUEUE",
+        b"srun: error: n1: task 0: Killed\n",
+    )
+    assert after(*lines).verdict[0] == "REQUEUED" and not after(*lines).worth_a_summary
+
+
 def test_a_cancelled_step_needs_no_summary():
     endings = after(CANCELLED % b"", b"srun: error: n1: task 0: Terminated\n")
     assert endings.verdict[0] == "CANCELLED" and not endings.worth_a_summary

@@ -173,6 +173,30 @@ def test_why_names_a_first_error_after_which_the_program_went_on(fabric, later_s
     assert "note: the first error in log: ValueError: bad shard\n" in fabric.out("why", "log")
 
 
+def told(*endings):
+    return "".join(f"srun: error: n1: {ending}\n" for ending in endings)
+
+
+@pytest.mark.parametrize(
+    "text, verdict",
+    [
+        (TRACEBACK + told("task 0: Exited with exit code 1"), "rank 0 on n1 failed: ValueError: bad shard"),
+        (
+            TRACEBACK + steps("", 5) + told("task 2: Exited with exit code 1") + steps("", 9),
+            "rank 2 on n1 failed: exit code 1, after: ValueError: bad shard",
+        ),
+        (TRACEBACK + told("tasks 0-1: Exited with exit code 1"), "the batch script failed: ValueError"),
+        (TRACEBACK + told("task 0: Killed", "task 1: Killed"), "the batch script failed: ValueError"),
+        (told("task 1: Exited with exit code 1", "task 3: Bus error"), "rank 3 on n1 died of signal 7"),
+        (told("task 2: Killed", "task 0: Exited with exit code 1"), "rank 2 on n1 died of signal 9"),
+        (told("task 3: Out Of Memory", "tasks 0-2: Terminated"), "rank 3 on n1 died of Out Of Memory"),
+    ],
+    ids=["error", "others-go-on", "whose-is-unclear", "killed-after-it", "crash", "killed-first", "memory"],
+)
+def test_without_labels_srun_names_the_rank(fabric, text, verdict):
+    assert fabric.out("why", "-", input=(steps("", 3) + text).encode()).startswith(verdict)
+
+
 def test_why_on_an_empty_file_and_one_with_blanks(fabric):
     (fabric.cwd / "log").touch()
     assert "log is empty" in fabric.out("why", "log")

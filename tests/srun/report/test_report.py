@@ -85,6 +85,22 @@ def test_a_log_file_has_a_timeline_in_the_order_of_its_lines(fabric):
     assert "it/s" not in page and "rate" not in fabric.out("metrics", "run.out")
 
 
+def test_files_share_a_scale_and_show_where_their_errors_are(fabric):
+    (fabric.cwd / "logs").mkdir()
+    (fabric.cwd / "logs/long").write_text("a line of 20 bytes.\n" * 1200)
+    (fabric.cwd / "logs/short").write_text("a line of 20 bytes.\n" * 599 + "KeyError: a bad one\n")
+
+    def boxes(kind, *files):
+        page = fabric.out("report", *files, "-o", "-")
+        assert "<summary>short " in page
+        found = re.findall(rf'<rect x="([\d.]+)" width="([\d.]+)"[^>]* class="{kind}"', page)
+        return [round((float(left) + float(width)) / 10) for left, width in found]
+
+    assert boxes("wrote", "logs/long", "logs/short") == [12, 6]
+    assert boxes("erred", "logs/long", "logs/short") == [6]
+    assert boxes("erred", "logs/short") == [12]
+
+
 def test_an_array_has_a_curve_for_each_job(fabric):
     fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq -f 'step %g loss=0.5' 9")
     page = fabric.out("report", "1001", "-o", "-")
