@@ -18,7 +18,7 @@ from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
 from stepwire.daemons.slurm.marks import hello_packet
 from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
-from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, RUN, STAY
+from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, HANG_UP, RUN, STAY
 from stepwire.daemons.slurm.typed_input import TypedInput
 from stepwire.fabric.diverting import PATIENCE_SECONDS, DivertingPublisher
 from stepwire.fabric.journal.disk import remove_file, write_all
@@ -177,6 +177,9 @@ class NodePublisher:
                 with suppress(OSError):
                     self._tasks[last.task].link.send(STAY, socket.MSG_DONTWAIT)
             source.turn(reassure_at)
+        if unread.flowing and not unread.ended:
+            self._tasks[last.task].tell(HANG_UP)
+            unread.hang_up([fd for task in self._tasks.values() for fd in task.slurms])
 
     def _accept(self) -> None:
         link = self._listener.accept()[0]

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # What the publisher says. A channel's number means that nobody reads that any more.
 # RUN comes with the publisher's id, and 1 if the task may have a process group of its own.
 # STAY comes now and then while it keeps the task's end from Slurm for long.
-RUN, STAY, EXIT, EXIT_LAST = b"run", b"stay", b"exit", b"exit last"
+RUN, STAY, HANG_UP, EXIT, EXIT_LAST = b"run", b"stay", b"hang up", b"exit", b"exit last"
 _START_SECONDS = 20.0
 """A publisher that loads from a stalled file server must not hold the task up for longer."""
 _LISTEN_SECONDS = 1.0
@@ -177,6 +177,9 @@ class _Parent:
             word = b""
         if word.isdigit():
             os.close(self._ours.pop(int(word)))
+        elif word == HANG_UP:  # see unread_input.py; our input is /dev/null
+            os.dup2(0, 1)
+            os.dup2(0, 2)
         elif not word:
             self._link = None
             for channel, mark in enumerate(self._marks):

@@ -5,6 +5,7 @@ after a megabyte. So the publisher discards the input of ended tasks, and keeps 
 """
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +17,7 @@ from stepwire.daemons.slurm.link import NodeLink
 _IDLE_SECONDS = 3.0
 _UNHEARD_SECONDS = 20.0
 """Only the collector knows when all tasks have ended, and the input may be endless."""
+_HANG_UP_SECONDS = 0.3
 
 
 class Stay(Struct, frozen=True):
@@ -46,6 +48,17 @@ class UnreadInput:
         if (fd := self._fds.pop(task, None)) is not None:
             os.set_blocking(fd, False)
             self._readers[fd] = partial(self._read, fd)
+
+    @staticmethod
+    def hang_up(outputs: list[int]) -> None:
+        """Ends the tasks' output for Slurm, and gives srun time to close its link to this node.
+
+        A node that leaves amid input resets that link. If srun is still waiting for output then, it
+        kills the tasks whose end other nodes keep from it, and Slurm records the step as failed.
+        """
+        for fd in outputs:
+            os.close(fd)
+        time.sleep(_HANG_UP_SECONDS)
 
     @staticmethod
     def stay_after(failed: bool, link: NodeLink) -> Stay:
