@@ -3,6 +3,7 @@
 import os
 import sys
 
+from stepwire.daemons.host.stand_in import GIVEN_VARIABLE, given_environment, set_environment
 from stepwire.daemons.startup import speed_up_imports
 from stepwire.srun.command_names import SLURM_COMMANDS
 
@@ -12,6 +13,8 @@ def main(name: str | None = None) -> None:
     argv = sys.argv[1:]
     if name is None and argv and argv[0] in SLURM_COMMANDS:
         name, argv = argv[0], argv[1:]
+    if GIVEN_VARIABLE in os.environ:
+        set_environment(given_environment())
     _open_standard_descriptors()
     if name == "srun" and "SLURM_JOB_ID" in os.environ:
         from stepwire.srun.backends.slurm.thin_srun import run_if_served

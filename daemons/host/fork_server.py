@@ -13,6 +13,7 @@ from importlib import import_module
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line, allowances, keeper_address, world
+from stepwire.daemons.host.stand_in import set_environment
 from stepwire.schemas import wire
 
 _REQUEST_SECONDS = 1.0
@@ -90,9 +91,7 @@ def _act_for(
     processes.leave_log()
     line = become()
     os.umask(mask)
-    for name in os.environb.keys() - environment.keys():
-        del os.environb[name]
-    os.environb.update(environment.items() - os.environb.items())
+    set_environment(environment)
     time.tzset()
     line.socket.settimeout(_CONFIRM_SECONDS)
     try:

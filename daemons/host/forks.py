@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 
-from stepwire.daemons.host.stand_in import first_environment
+from stepwire.daemons.host.stand_in import given_environment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,8 +88,7 @@ def ask_keeper(module: str, arguments: "Any", fds: "dict[int, int]") -> Line | N
         if line.is_own_user() and len(fds) < MOST_DESCRIPTORS:
             folder = os.open(".", os.O_PATH)
             os.umask(mask := os.umask(0o077))
-            environment = first_environment(os.getpid())
-            request = (world(), allowances()), module, arguments, environment, mask, list(fds)
+            request = (world(), allowances()), module, arguments, given_environment(), mask, list(fds)
             line.send(request, [folder, *fds.values()])
             line.receive()
             line.send(None)  # the copy waits for this, so one that is late does nothing

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 CATCHABLE: set[int] = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 _SPREAD_SECONDS = 0.02
 """How long a sender may take to go from one process of a family to the next."""
+GIVEN_VARIABLE = "SLURM_STEPWIRE_GIVEN"
+_given = b""
 
 
 def read_proc(pid: int, name: str) -> bytes:
@@ -24,10 +26,34 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def _variables(text: bytes) -> dict[bytes, bytes]:
+    entries = (entry.partition(b"=") for entry in text.split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
 def first_environment(pid: int) -> dict[bytes, bytes]:
     """What the process was started with, whatever it has changed since."""
-    entries = (entry.partition(b"=") for entry in read_proc(pid, "environ").split(b"\0"))
-    return {name: value for name, equals, value in entries if name and equals}
+    return _variables(read_proc(pid, "environ"))
+
+
+def given_environment() -> dict[bytes, bytes]:
+    """What our caller has given: to this process, or to the shell before it (see start_python.sh)."""
+    global _given
+    if pipe_and_writer := os.environ.pop(GIVEN_VARIABLE, ""):
+        fd, writer = map(int, pipe_and_writer.split())
+        with open(fd, "rb") as pipe:
+            _given = pipe.read()
+        try:
+            os.waitpid(writer, 0)
+        except ChildProcessError:
+            pass  # the shell has reaped it
+    return _variables(_given or read_proc(os.getpid(), "environ"))
+
+
+def set_environment(environment: dict[bytes, bytes]) -> None:
+    for name in os.environb.keys() - environment.keys():
+        del os.environb[name]
+    os.environb.update(environment.items() - os.environb.items())
 
 
 def inherited_descriptors() -> list[int]:

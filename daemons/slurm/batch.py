@@ -6,6 +6,7 @@ one ends, so only a parent can keep the collector for the script's last lines.
 
 import fcntl
 import os
+import shlex
 import signal
 import sys
 import time
@@ -32,7 +33,7 @@ from stepwire.daemons.slurm.job_folder import (
     ScriptSetup,
 )
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
-from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text
+from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text, python_libraries, shell_script
 from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
@@ -140,9 +141,19 @@ def _identity() -> str:
     return f"{job} 1 1 0 {array} 0 {get('SLURMD_NODENAME') or host_name()}"
 
 
+def _behind_shell(program: str) -> bytes:
+    """A command that starts whatever the script has done to LD_LIBRARY_PATH."""
+    words = shlex.join([os.fsdecode(python_libraries()), program])
+    start = shell_script("host/start_python.sh")
+    return b'#!/bin/bash -p\n%b\n_sw_become %b "$@"\n' % (start, os.fsencode(words))
+
+
 def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
     commands = task.commands or os.fsencode(f"{folder.path}/bin")
     for name, content in task.programs.items():
+        if content and os.path.exists("/bin/bash"):
+            replace_file(program := f"{folder.path}/python/{name}", content, mode=0o700)
+            content = _behind_shell(program)
         replace_file(f"{folder.path}/bin/{name}", content, mode=0o700)
     if os.access(commands + b"/srun", os.X_OK):  # which it is not where /tmp allows no programs
         path = script.environment.get(b"PATH", os.fsencode(os.defpath))

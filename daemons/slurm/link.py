@@ -6,7 +6,9 @@ import sys
 
 from msgspec import Struct
 
+from stepwire.daemons.host.stand_in import first_environment
 from stepwire.daemons.startup import added_paths
+from stepwire.fabric.journal.disk import read_file
 from stepwire.schemas import wire
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed
@@ -55,11 +57,16 @@ def node_python() -> str:
     return os.environ.get("STEPWIRE_NODE_PYTHON") or sys.executable
 
 
-def shell_script(name: str) -> bytes:
-    """One of ours without its comments, for `sh -c`."""
-    with open(f"{SCRIPTS}/{name}", "rb") as file:
-        lines = (line.strip() for line in file)
-        return b"\n".join(line for line in lines if line and not line.startswith(b"#"))
+def python_libraries() -> bytes:
+    """An LD_LIBRARY_PATH under which this Python starts."""
+    return first_environment(os.getpid()).get(b"LD_LIBRARY_PATH", b"")
+
+
+def shell_script(*paths: str) -> bytes:
+    """Of ours, by their paths in `daemons`, without comments."""
+    texts = (read_file(f"{SCRIPTS}/../{path}") or b"" for path in paths)
+    lines = (line.strip() for text in texts for line in text.splitlines())
+    return b"\n".join(line for line in lines if line and not line.startswith(b"#"))
 
 
 def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:

@@ -1,9 +1,9 @@
-# What a real srun starts as each task: PYTHON CODE COMMAND...
+# What a real srun starts as each task, after start_python.sh: LIBRARIES PYTHON CODE COMMAND...
 #
 # CODE runs publisher_start.py and then becomes task_parent.py. Where that cannot be, it becomes the command itself, whose
 # output then takes Slurm's own path.
-_sw_python=$1 _sw_code=$2
-shift 2
+_sw_libraries=$1 _sw_python=$2 _sw_code=$3
+shift 3
 _sw_nodes=$SLURM_STEP_NUM_NODES _sw_index=$SLURM_NODEID _sw_tasks=$SLURM_GTIDS _sw_node=$SLURMD_NODENAME
 if [ -n "$SPUR_JOB_ID" ]; then
     # Spur tells a task neither its node nor its neighbours, so each has a publisher of its own.
@@ -21,11 +21,12 @@ if [ -n "$SLURM_STEPWIRE_LABELIO" ]; then export SLURM_LABELIO="$SLURM_STEPWIRE_
 unset SLURM_STEPWIRE_SOCKET SLURM_STEPWIRE_MARKS SLURM_STEPWIRE_JOB_NAME SLURM_STEPWIRE_LABELIO
 
 # The first Python also proves that the second will run. After the exec, a failure would be the task's.
+_sw_run() { _sw_become "$_sw_libraries" "$_sw_python" -E -S -c "$_sw_code" "$@"; }
 _sw_why=missing
 if [ -z "$_sw_tasks" ]; then
     :
-elif "$_sw_python" -E -S -c "$_sw_code" publisher_start "$_sw_socket" "$_sw_identity" "$PPID" </dev/null >/dev/null 2>&1; then
-    exec "$_sw_python" -E -S -c "$_sw_code" task_parent "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
+elif (_sw_run publisher_start "$_sw_socket" "$_sw_identity" "$PPID") </dev/null >/dev/null 2>&1; then
+    _sw_run task_parent "$_sw_socket" "$_sw_identity" "$_sw_marks" "$@"
 elif [ $? = 4 ]; then
     _sw_why=pipes
 fi

@@ -20,6 +20,7 @@ from stepwire.daemons.host.stand_in import (
     Witness,
     end_like,
     first_environment,
+    given_environment,
     read_proc,
     restore_signals,
     use_all_cpus,
@@ -40,6 +41,7 @@ _START_SECONDS = 20.0
 _LISTEN_SECONDS = 1.0
 _END_SECONDS = 600.0
 _PIPE_BYTES = 1 << 20
+_OUR_VARIABLES = b"SLURM_STEPWIRE_"
 
 
 def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
@@ -57,6 +59,14 @@ def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoRetur
             break
     os.write(2, b"stepwire: error: execve(): %b: %b\n" % (argv[0], os.strerror(cause).encode()))
     os._exit(cause)
+
+
+def _task_environment() -> dict[bytes, bytes]:
+    """Slurm's, without our own variables, and with the two that task.sh has put right."""
+    changed = (b"SLURM_JOB_NAME", b"SLURM_LABELIO")
+    given, shells = given_environment(), first_environment(os.getpid())
+    kept = {name: given[name] for name in given if not (name in changed or name.startswith(_OUR_VARIABLES))}
+    return kept | {name: shells[name] for name in changed if name in shells}
 
 
 def _write_all(fd: int, data: bytes) -> None:
@@ -231,9 +241,7 @@ def main() -> None:
     """Arguments: the publisher's socket, the node's place in the step, whether srun wants marks, the task."""
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     address, identity, marked = sys.argv[1:4]
-    argv, environment = [os.fsencode(word) for word in sys.argv[4:]], first_environment(os.getpid())
-    environment.pop(b"SLURM_STEPWIRE_LINK", None)
-    forwards_ray = environment.pop(b"SLURM_STEPWIRE_RAY", None)
+    argv, environment = [os.fsencode(word) for word in sys.argv[4:]], _task_environment()
     try:
         parent = _Parent(_connect(address), plain_marks("killed", identity) if marked else (b"", b""))
         parent.join()
@@ -242,6 +250,6 @@ def main() -> None:
         for channel, mark in enumerate(plain_marks(why, identity) if marked else ()):
             _write_all(channel + 1, mark)
         _become_task(argv, environment)
-    if forwards_ray:
+    if "SLURM_STEPWIRE_RAY" in os.environ:
         environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
     parent.run(argv, environment)

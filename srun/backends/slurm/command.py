@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, MutableMapping
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from stepwire.daemons.slurm.link import (
     RAY_SILENCED,
     NodeLink,
     node_python,
+    python_libraries,
     shell_script,
     task_parent_code,
     to_text,
@@ -210,6 +212,8 @@ def real_srun(
     environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
     # Bash, unlike dash, hands exported functions on.
     shell = [b"/bin/bash", b"-p"] if os.path.exists("/bin/bash") else [b"/bin/sh"]
-    task = [*shell, b"-c", shell_script("task.sh"), b"stepwire-task", os.fsencode(node_python())]
-    task += [task_parent_code().encode(), *options.argv]
+    python = node_python()
+    libraries = python_libraries() if python == sys.executable else environment.get(b"LD_LIBRARY_PATH", b"")
+    task = [*shell, b"-c", shell_script("host/start_python.sh", "slurm/task.sh"), b"stepwire-task"]
+    task += [libraries, os.fsencode(python), task_parent_code().encode(), *options.argv]
     return [os.fsencode(require_real("srun")), *flags, *task], environment

@@ -1,6 +1,7 @@
 """The output that reaches srun through the real one: Slurm's words, and what nodes could not publish."""
 
 import os
+import re
 import time
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ _BATCH: wire.Codec[Batch] = wire.Codec(Batch)
 _READ_BYTES = 64 * limits.KIB
 _EARLY_BYTES = 4 * limits.MIB
 _LAYOUT_TICKS = 8
+_OUR_SHELLS_WARNING = re.compile(rb"(?m)^/bin/bash: warning: setlocale: .*\n")
 _UNNAMED = "this step is in no journal: the real srun has not said which step it is"
 _WARNINGS = {
     "missing": "Stepwire cannot be started on {}, whose output takes Slurm's own path",
@@ -208,7 +210,9 @@ class FromSlurm:
     def _take_slurms_words(self, words: SlurmText, now_ns: int) -> None:
         """They follow what the tasks wrote before."""
         text, log = words.data, self._log
-        if self._is_void(text):
+        if words.task is not None:
+            text = _OUR_SHELLS_WARNING.sub(b"", text)
+        if not text or self._is_void(text):
             return
         if log:
             # A lone task's last line may be unfinished and still on its way, so its exit comes at the end.

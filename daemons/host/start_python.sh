@@ -1,0 +1,13 @@
+# _sw_become LIBRARIES PROGRAM...: a shell gives way to our Python, with LIBRARIES as LD_LIBRARY_PATH.
+#
+# A job's own libraries may not suit that Python, as after `module purge`, and bash changes SHELLOPTS, PS1 and
+# more. So what the shell was given goes along in a pipe, for `given_environment` in stand_in.py.
+# That takes bash 4.4. Any other shell passes its environment on as it is.
+_sw_become() {
+    if [ -n "$BASH" ] && mapfile -d '' _sw_given </proc/$$/environ &&
+        eval 'exec {_sw_fd}< <(printf "%s\0" "${_sw_given[@]}")'; then
+        export SLURM_STEPWIRE_GIVEN="$_sw_fd $!" LD_LIBRARY_PATH="$1"
+    fi 2>/dev/null
+    shift
+    exec "$@"
+}
