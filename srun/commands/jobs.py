@@ -3,8 +3,11 @@
 import fnmatch
 import json
 import os
+import shutil
+import sys
 import time
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime, timezone
 from typing import get_args
 
@@ -17,7 +20,7 @@ from stepwire.schemas.parsing import quoted
 from stepwire.schemas.text import printable
 from stepwire.schemas.times import format_duration, format_moment
 from stepwire.srun.commands.click_support import backend_option
-from stepwire.srun.diagnosis.wording import counted
+from stepwire.srun.diagnosis.wording import clip, counted
 from stepwire.srun.reading.arrays import as_one, indexes_text
 from stepwire.srun.reading.overview import all_jobs
 from stepwire.srun.reading.selection import parse_since
@@ -25,6 +28,8 @@ from stepwire.srun.reading.targets import Target
 
 _HEADER = ("ID", "NAME", "STATE", "EXIT", "SUBMITTED", "ELAPSED", "NODES", "NOTE")
 _WIDEST_CELL = 40
+_SPARED = ("NODES", "EXIT", "ELAPSED")
+"""On a narrow terminal, in this order."""
 
 
 def _states(texts: tuple[str, ...]) -> set[str]:
@@ -93,15 +98,24 @@ def _row(members: list[Job]) -> list[str]:
     ]
 
 
+def _lines(columns: Collection[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+
+
 def _print_table(rows: list[list[str]]) -> None:
     def cell(text: str) -> str:
         text = printable(text)
         return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
 
     table = [[*map(cell, row[:-1]), printable(row[-1])] for row in (list(_HEADER), *rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        click.echo("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip())
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    shown = dict(zip(_HEADER, zip(*table, strict=True), strict=True))
+    for spared in _SPARED:
+        if max(map(len, _lines(shown.values()))) > columns:
+            del shown[spared]
+    for line in _lines(shown.values()):
+        click.echo(clip(line, columns))
 
 
 @click.command()

@@ -46,6 +46,8 @@ def header(picture: Picture, width: int) -> Strip:
         (f"  attempt {picture.attempt}" if picture.attempt else "", theme.FAINT),
         (f"  {len(picture.steps)} steps" if len(picture.steps) > 1 else "", theme.FAINT),
     )
+    if job.kind == "file":  # which has no id, state or times
+        left = strip((" stepwire ", theme.BRAND), (f" {printable(job.name)}", theme.STRONG))
     counts = [(picture.healths[health], health, *look) for health, look in theme.HEALTH.items()]
     flow = (f" {picture.total.flow} ", theme.FAINT)
     right = strip(*((f" {mark} {n} {health} ", style) for n, health, mark, style in counts if n), flow)

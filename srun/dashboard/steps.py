@@ -144,7 +144,7 @@ class Steps:
 
     def name(self, scope: PaneScope) -> str:
         if scope.step is None or scope.stream is None:
-            return "all nodes" if scope.node is None else printable(scope.node) or "(node unknown)"
+            return "all nodes" if scope.node is None else printable(scope.node) or "output"
         if is_file(scope.stream):
             return f"{printable(scope.node or '')} {self._file_label(scope.step, scope.stream)}"
         if scope.step.step == BATCH:

@@ -23,7 +23,7 @@ class Transcript:
 
     def add(self, text: str, time_ns: int) -> None:
         """A line that is drawn again after a carriage return counts as a new one."""
-        text = _TERMINAL_CODE.sub("", text).replace("\r", "\n")
+        text = _TERMINAL_CODE.sub("", text).replace("\r", "\n").replace("\xa0", " ")
         self._pieces.append(text)
         self.starts.append(self.size)
         self.times_ns.append(time_ns)

@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 
 from stepwire.schemas import limits
-from stepwire.schemas.errors import NotFound
+from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.logfiles.sieve import Sieve
 
@@ -22,6 +22,14 @@ _PIPE_SECONDS = 0.02
 _SEARCHED_PER_READ = 64
 _READ_PER_EXCERPT = 4
 _GZIP_MAGIC = b"\x1f\x8b"
+_CONVERTERS = {
+    (b"\xfd7zXZ\0",): ("packed with xz", "xzcat"),
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): ("packed with bzip2", "bzcat"),
+    (b"\x28\xb5\x2f\xfd",): ("packed with zstd", "zstdcat"),
+    (b"PK\3\4",): ("a zip archive", "funzip"),
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): ("in UTF-16", "iconv -f utf-16 -t utf-8"),
+}
+"""Read as they are, such files would seem to show no failure."""
 
 
 class LogInput:
@@ -149,7 +157,11 @@ class LogInput:
         if self._raw is None:
             self._open()
         if self._raw and not self._file:
-            packed = self._raw.peek(2).startswith(_GZIP_MAGIC)
+            start = self._raw.peek(2)
+            for magic, (form, converter) in _CONVERTERS.items():
+                if start.startswith(magic) and not self._awaited:
+                    raise UsageError(f"{self.name} is {form}: pipe it through `{converter}`")
+            packed = start.startswith(_GZIP_MAGIC)
             self._file = gzip.GzipFile(fileobj=self._raw) if packed else self._raw
             self.seekable = not (packed or self._is_pipe)
             if self._offset:

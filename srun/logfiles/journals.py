@@ -60,15 +60,17 @@ class FileJournals:
         logs: Sequence[Sequence[LogInput]],
         outcome: Callable[[], Outcome | None] | None = None,
         siblings: int = 1,
+        name: str = "",
     ) -> None:
         """`outcome` tells whether the job that writes the files has ended, and how.
 
         `siblings` is the number of jobs that are read together, and share the memory.
+        Steps bear the job's `name`, or else that of their file.
         """
         self.inputs = [each for log in logs for each in log]
         self.finished = False
         self.troubles: list[str] = []
-        self._job, self._attempt = job, attempt
+        self._job, self._attempt, self._name = job, attempt, name
         self._files = logs
         self._end_bytes = max(_LEAST_END_BYTES, _END_BYTES // (siblings * len(self.inputs)))
         self._outcome = outcome
@@ -164,7 +166,9 @@ class FileJournals:
 
         def journal(step: int, name: str) -> MemoryJournal:
             key = StepKey(self._job, step, self._attempt)
-            return self._journals.setdefault(key, MemoryJournal(key, name, self._time_ns, kept_bytes))
+            return self._journals.setdefault(
+                key, MemoryJournal(key, self._name or name, self._time_ns, kept_bytes)
+            )
 
         self._unlabelled = journal(0, "files") if self.several else journal(BATCH, self.inputs[0].name)
         self._logs = [

@@ -162,6 +162,9 @@ def resolve(
         # All that may be left of a job that Slurm has forgotten is its file, under the default name.
         if _BY_ID.fullmatch(str(target)) and step is None and _is_log(default := f"slurm-{target}.out"):
             return _files([default], step, attempt)
+        if isinstance(target, str) and os.path.isdir(target) and not _BY_ID.fullmatch(target):
+            folder = printable(target.rstrip("/"))
+            raise NotFound(f"{folder} is a folder and no job: name its files, as in {folder}/*") from None
         if not is_file:
             raise
         return _files([str(target)], step, attempt)
@@ -184,6 +187,9 @@ def _is_log(path: str) -> bool:
 def _files(paths: Sequence[str | os.PathLike[str]], step: int | str | None, attempt: Attempt) -> Target:
     if step is not None or attempt not in (None, 0, "all"):
         raise UsageError("a log file does not tell steps or attempts apart: leave that option out")
+    for path in [os.fspath(each) for each in paths if len(paths) > 1]:
+        if _BY_ID.fullmatch(path) and not os.path.exists(path):
+            raise UsageError(f"there is no file {path}, and only files can be named together: name one job")
     backend = FileBackend([os.fsencode(path) for path in paths])
     return Target(backend, backend.catalog(), backend.job(FILES_JOB), None, 0)
 

@@ -1,5 +1,6 @@
 """The timeline and the plots. Only shapes are SVG, so that text keeps its size on a phone."""
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -80,7 +81,8 @@ def _lane(survey: Survey, logs: list[Log]) -> Html:
             shapes.append(_box("saved", at - 0.2, at + 0.2, text, 0))
     words, tone = ending(logs[0])
     if logs[0].exit:
-        shapes.append(_box(f"exit.{tone}", right - 1, right, words, 0))
+        last = max(math.ceil(right), slots.bit_length(), 1)  # so that no output shows after it
+        shapes.append(_box(f"exit.{tone}", last - 1, last, words, 0))
     return tag(
         "svg", *shapes, viewBox=f"0 0 {SLOTS} 16", preserveAspectRatio="none", role="img", aria_label=words
     )
@@ -157,6 +159,22 @@ def _path(curve: Curve, bounds: tuple[float, float, float, float]) -> str:
             )
     points = [f"{x} {y:.1f}" for x, ys in columns.items() for y in sorted({min(ys), max(ys)}, key=ys.index)]
     return f"M{'L'.join(points)}h0" if points else ""
+
+
+def bars(name: str, values: dict[str, float]) -> Html:
+    """For jobs that have printed one value each."""
+    ends = [0, *filter(drawable, values.values())]
+    lowest, span = min(ends), max(ends) - min(ends) or 1
+    cells = []
+    for job, value in values.items():
+        zero, end = ((each - lowest) / span * SLOTS for each in (0, value if drawable(value) else 0))
+        bar = _box("bar", min(zero, end), max(zero, end))
+        cells += [
+            tag("div", job),
+            tag("svg", bar, viewBox=f"0 0 {SLOTS} 16", preserveAspectRatio="none"),
+            tag("div.end", f"{value:.4g}"),
+        ]
+    return tag("div", tag("h3", name), tag("div.lanes", *cells))
 
 
 def plot(name: str, runs: list[RunProgress]) -> Html:

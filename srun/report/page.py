@@ -52,11 +52,19 @@ class ReportPage:
         shared = os.path.commonprefix([file.name for file in survey.file_bytes])
         self._folder = shared[: shared.rfind("/") + 1]
         ranks = set(findings.verdict.ranks)
+        odd = [findings.members[index] for group in findings.groups if group.odd for index in group.tasks]
+        odd_members = {
+            (each.step, each.task) for each in odd if findings.array and findings.verdict.kind == "error"
+        }
         self._blamed = {
             log
             for log in survey.logs.values()
             if str(log.state.info.key) == findings.verdict.step
             and (log.worker if log.state.workers else log.task) in ranks
+        } | {
+            log
+            for log in survey.logs.values()
+            if (log.state.info.key, log.task) in odd_members and not log.state.workers
         }
 
     def html(self) -> str:
@@ -186,9 +194,10 @@ class ReportPage:
         if not names:
             return Html()
         labels = {job: f"{survey.jobs[job].display_id}: " if len(runs) > 1 else "" for job in runs}
+        single = {name for name in names if all(len(run.series(name)) <= 1 for run in runs.values())}
         legend = [
             tag("span", tag(f"i.curve.{figures.curve_class(number)}"), survey.jobs[job].display_id)
-            for number, job in enumerate(runs if len(runs) > 1 else ())
+            for number, job in enumerate(runs if len(runs) > 1 and len(single) < len(names) else ())
         ]
         remarks = [
             f"{labels[job]}{remark}"
@@ -196,11 +205,17 @@ class ReportPage:
             for remark in filter(None, (run.divergence_text(), run.slowdown()))
         ]
         remarks += [f"{name} stayed at {min(values[name]):g}" for name in constants[:_NOTICES]]
-        plots = (figures.plot(name, [*runs.values()]) for name in names[: figures.PLOTS])
+
+        def figure(name: str) -> Html:
+            if name not in single:
+                return figures.plot(name, [*runs.values()])
+            points = ((job, point) for job, run in runs.items() for point in run.series(name))
+            return figures.bars(name, {survey.jobs[job].display_id: point.value for job, point in points})
+
         return tag(
             "section",
             tag("h2", "Progress"),
-            tag("div.plots", *plots),
+            tag("div.plots", *map(figure, names[: figures.PLOTS])),
             tag("p.legend", *legend),
             _items(remarks),
         )

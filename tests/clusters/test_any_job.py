@@ -72,7 +72,8 @@ def test_why_looks_into_a_plain_job_unless_told_not_to(cluster):
         "sbatch", "--parsable", "-N2", "--wrap", "srun sh -c 'echo up; exec sleep 600'"
     ).strip()
     wait_until(lambda: cluster.read(f"slurm-{job}.out").count(b"up") == 2)
-    assert "sleeping" not in cluster.out("why", job, "--no-stacks")
+    said = cluster.out("why", job, "--no-stacks")
+    assert "sleeping" not in said and "(wrap)" in said
     groups = json.loads(cluster.out("why", job, "--json"))["groups"]
     sleeping = [task for group in groups if group["activity"] == "sleeping" for task in group["tasks"]]
     assert sorted((task["task"], task["node"]) for task in sleeping) == [(0, "n1"), (1, "n2")]

@@ -264,7 +264,9 @@ class SlurmCatalog(CatalogWithFiles):
         paths = {found.stderr: STDERR, found.stdout: STDOUT}
         inputs = [LogInput(path, paths[path], awaited=True) for path in sorted(paths, key=paths.__getitem__)]
         siblings = found.array.count if found.array else 1
-        self._log_files[job] = FileJournals(job, found.attempt, [inputs], partial(self._end, job), siblings)
+        self._log_files[job] = FileJournals(
+            job, found.attempt, [inputs], partial(self._end, job), siblings, found.name
+        )
         return self._log_files[job]
 
     def _has_record(self, job: int) -> bool:

@@ -85,14 +85,14 @@ async def seated(backend, *target, size=(120, 30)):
 
 
 class Terminal:
-    def __init__(self, fabric, *args, size=(80, 24)):
+    def __init__(self, fabric, *args, size=(80, 24), command="dashboard"):
         self.screen = pyte.Screen(*size)
         self.received = b""
         self._stream = pyte.ByteStream(self.screen)
         self._fd, child = os.openpty()
         self.resize(*size)
         env = {"TERM": "xterm-256color", "COLUMNS": "", "LINES": ""}
-        self.process = fabric.start("dashboard", *args, stdin=child, stdout=child, stderr=child, env=env)
+        self.process = fabric.start(command, *args, stdin=child, stdout=child, stderr=child, env=env)
         os.close(child)
 
     def resize(self, columns, rows):

@@ -279,3 +279,13 @@ def test_each_worker_that_writes_has_a_pane(tmp_path):
             await seat.see("from zero", "bar 2", after="enter", without=["from two", "launching", "shutting"])
 
     asyncio.run(use())
+
+
+def test_a_log_file_is_not_called_a_job(fabric):
+    (fabric.cwd / "run.log").write_text("a line\n")
+    terminal = Terminal(fabric, "run.log")
+    try:
+        terminal.see("stepwire  run.log", "a line")
+    finally:
+        terminal.type(b"q")
+        terminal.close()

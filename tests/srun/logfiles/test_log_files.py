@@ -1,7 +1,9 @@
 """Log files that were written without Stepwire, as targets."""
 
+import bz2
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 
@@ -102,6 +104,27 @@ def test_a_file_whose_lines_end_in_carriage_returns_is_told_the_way_out(fabric):
         assert "carriage" not in fabric.out("why", "-", input=bars)
 
 
+@pytest.mark.parametrize(
+    "data, way_out",
+    [
+        (lzma.compress(SRUN), b"xzcat"),
+        (bz2.compress(SRUN), b"bzcat"),
+        (SRUN.decode().encode("utf-16"), b"iconv"),
+    ],
+    ids=["xz", "bzip2", "utf-16"],
+)
+def test_what_would_be_misread_is_refused(fabric, data, way_out):
+    (fabric.cwd / "log").write_bytes(data)
+    for done in (fabric.run("why", "log", check=False), fabric.run("logs", "-", input=data, check=False)):
+        assert done.returncode and way_out in done.stderr and done.stderr.count(b"\n") == 1
+
+
+def test_a_folder_or_several_jobs_get_the_way_out(fabric):
+    (fabric.cwd / "logs").mkdir()
+    assert b"as in logs/*" in fabric.run("why", "logs/", check=False).stderr
+    assert b"name one job" in fabric.run("why", "1001", "1002", check=False).stderr
+
+
 def test_a_pipe_keeps_its_order_and_has_no_times(fabric):
     assert fabric.run("logs", "-l", "-", input=SRUN + FAILURE).stdout == SRUN + FAILURE
     first = json.loads(fabric.out("logs", "--json", "-", input=SRUN).splitlines()[0])
@@ -189,9 +212,19 @@ def told(*endings):
         (TRACEBACK + told("task 0: Killed", "task 1: Killed"), "the batch script failed: ValueError"),
         (told("task 1: Exited with exit code 1", "task 3: Bus error"), "rank 3 on n1 died of signal 7"),
         (told("task 2: Killed", "task 0: Exited with exit code 1"), "rank 2 on n1 died of signal 9"),
+        (told("task 3: Bus error").replace(" ", "\xa0"), "rank 3 on n1 died of signal 7"),
         (told("task 3: Out Of Memory", "tasks 0-2: Terminated"), "rank 3 on n1 died of Out Of Memory"),
     ],
-    ids=["error", "others-go-on", "whose-is-unclear", "killed-after-it", "crash", "killed-first", "memory"],
+    ids=[
+        "error",
+        "others-go-on",
+        "whose-is-unclear",
+        "killed-after-it",
+        "crash",
+        "killed-first",
+        "copied",
+        "memory",
+    ],
 )
 def test_without_labels_srun_names_the_rank(fabric, text, verdict):
     assert fabric.out("why", "-", input=(steps("", 3) + text).encode()).startswith(verdict)

@@ -8,6 +8,7 @@ import pytest
 
 from stepwire.srun.api.types import RunOptions, SubmitOptions
 from stepwire.srun.options.table import options_of
+from tests.srun.dashboard.dashboard_support import Terminal
 from tests.support import REPO
 
 TYPED = """
@@ -60,3 +61,14 @@ def test_mypy_finds_a_misspelt_option_and_state(tmp_path):
     done = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=REPO, capture_output=True)
     option, state = (line for line in done.stdout.decode().splitlines() if ": error:" in line)
     assert '"tiem"' in option and "COMPLETE'" in state
+
+
+def test_a_row_is_one_line_on_a_narrow_terminal(fabric):
+    fabric.run(
+        "sbatch", "--wait", "-J", "a-long-sweep", "-a0-1", "--wrap", "exit $SLURM_ARRAY_TASK_ID", check=False
+    )
+    terminal = Terminal(fabric, command="jobs")
+    try:
+        terminal.see("SUBMITTED            NOTE", "1 completed, 1 failed")
+    finally:
+        terminal.close()

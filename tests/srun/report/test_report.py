@@ -105,3 +105,11 @@ def test_an_array_has_a_curve_for_each_job(fabric):
     fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq -f 'step %g loss=0.5' 9")
     page = fabric.out("report", "1001", "-o", "-")
     assert "Array 1001" in page and 'path d="M' in page and page.count('class="curve') == 2
+
+
+def test_an_array_with_one_value_for_each_job_has_bars_and_blames_all_that_failed(fabric):
+    script = "echo loss=0.$SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID = 2 ]"
+    fabric.run("sbatch", "--wait", "-a", "1,2,4", "--wrap", script, check=False)
+    page = fabric.out("report", "1001", "-o", "-")
+    assert re.findall(r'width="([\d.]+)"[^>]* class="bar"', page) == ["30.00", "60.00", "120.00"]
+    assert re.findall('class="blamed">([^<]+)', page) == ["1001_1", "1001_4"]
