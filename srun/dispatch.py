@@ -11,12 +11,14 @@ from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.text import printable
 
 _ON_EITHER_BACKEND = ("srun", "sattach", "sbatch")
+_ABOUT_SLURM = ("-V", "--version", "-h", "--help", "--usage")
+"""Programs such as Open MPI's mpirun choose their flags by the answers."""
 
 
-def dispatch(name: str | None, argv: list[str]) -> int:
+def dispatch(name: str | None, argv: list[str], by_slurms_name: bool = False) -> int:
     undo_locale_coercion()
     try:
-        code = _run(name, argv)
+        code = _run(name, argv, by_slurms_name)
         if sys.stdout:
             sys.stdout.flush()
         return code
@@ -44,13 +46,13 @@ def dispatch(name: str | None, argv: list[str]) -> int:
     return code
 
 
-def _run(name: str | None, argv: list[str]) -> int:
+def _run(name: str | None, argv: list[str], by_slurms_name: bool) -> int:
     if name is None:
         from stepwire.srun.commands.cli import cli
         from stepwire.srun.commands.click_support import run_command
 
         return run_command(cli, argv, "stepwire")
-    if name not in _ON_EITHER_BACKEND:
+    if name not in _ON_EITHER_BACKEND or (by_slurms_name and len(argv) == 1 and argv[0] in _ABOUT_SLURM):
         from stepwire.srun.commands.slurm_names.delegation import pass_to_real_slurm
 
         argv = pass_to_real_slurm(name, argv)

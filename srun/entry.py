@@ -11,6 +11,7 @@ from stepwire.srun.command_names import SLURM_COMMANDS
 def main(name: str | None = None) -> None:
     """`name` is given where the executable itself bears a Slurm name."""
     argv = sys.argv[1:]
+    by_slurms_name = name is not None
     if name is None and argv and argv[0] in SLURM_COMMANDS:
         name, argv = argv[0], argv[1:]
     if GIVEN_VARIABLE in os.environ:
@@ -26,7 +27,7 @@ def main(name: str | None = None) -> None:
     speed_up_imports()
     from stepwire.srun.dispatch import dispatch
 
-    os._exit(dispatch(name, argv))  # tearing down the interpreter would only cost time
+    os._exit(dispatch(name, argv, by_slurms_name))  # tearing down the interpreter would only cost time
 
 
 def _open_standard_descriptors() -> None:

@@ -97,4 +97,4 @@ def exec_real(name: str, argv: Sequence[str | bytes]) -> NoReturn:
     path = require_real(name)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execve(path, [path, *argv], without_own_job(os.environ))
+    os.execve(path, [name, *argv], without_own_job(os.environ))

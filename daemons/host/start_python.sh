@@ -4,7 +4,7 @@
 # more. So what the shell was given goes along in a pipe, for `given_environment` in stand_in.py.
 # That takes bash 4.4. Any other shell passes its environment on as it is.
 _sw_become() {
-    if [ -n "$BASH" ] && mapfile -d '' _sw_given </proc/$$/environ &&
+    if [ -n "$BASH" ] && mapfile -d '' _sw_given </proc/self/environ &&
         eval 'exec {_sw_fd}< <(printf "%s\0" "${_sw_given[@]}")'; then
         export SLURM_STEPWIRE_GIVEN="$_sw_fd $!" LD_LIBRARY_PATH="$1"
     fi 2>/dev/null

@@ -38,6 +38,7 @@ unset SLURM_STEPWIRE_LINK SLURM_STEPWIRE_RAY
 # Like Slurm, looks along PATH and then here, and exits with the errno.
 _sw_errno=
 case $1 in
+.*) _sw_name=$1 && shift && set -- "$PWD/$_sw_name" "$@" ;;
 */*) ;;
 *) command -v -- "$1" >/dev/null || { [ -e "$1" ] && _sw_name=$1 && shift && set -- "./$_sw_name" "$@"; } || _sw_errno=2 ;;
 esac

@@ -44,15 +44,25 @@ _PIPE_BYTES = 1 << 20
 _OUR_VARIABLES = b"SLURM_STEPWIRE_"
 
 
+def _places_of(name: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
+    """Like Slurm: along PATH and then here. The task gets the one that serves as its own name."""
+    if name.startswith(b"."):
+        try:
+            return [os.path.join(os.getcwdb(), name)]
+        except OSError:
+            return [name]
+    folders = [] if b"/" in name else environment.get(b"PATH", b"").split(b":")
+    return [*(os.path.join(folder, name) for folder in folders), name]
+
+
 def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
-    """Like Slurm, looks along PATH and then here, and exits with the errno."""
+    """Like Slurm, exits with the errno if it cannot."""
     restore_signals()
     environment[b"SLURM_TASK_PID"] = b"%d" % os.getpid()
-    folders = [b""] if b"/" in argv[0] else [*environment.get(b"PATH", b"").split(b":"), b"."]
     cause = errno.ENOENT
-    for folder in folders:
+    for path in _places_of(argv[0], environment):
         try:
-            os.execve(os.path.join(folder, argv[0]), argv, environment)
+            os.execve(path, [path, *argv[1:]], environment)
         except OSError as error:
             cause = cause if error.errno in (errno.ENOENT, errno.ENOTDIR) else error.errno or cause
         except ValueError:

@@ -34,7 +34,7 @@ class RealSrun:
             # In a session of its own, it outlives a terminal, and gets no signal both from there and from us.
             self.pid = os.posix_spawn(
                 argv[0],
-                argv,
+                [os.path.basename(argv[0]), *argv[1:]],
                 environment,
                 file_actions=actions,
                 setsid=True,
