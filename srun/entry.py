@@ -3,7 +3,12 @@
 import os
 import sys
 
-from stepwire.daemons.host.stand_in import GIVEN_VARIABLE, given_environment, set_environment
+from stepwire.daemons.host.stand_in import (
+    GIVEN_VARIABLE,
+    given_environment,
+    set_command_line,
+    set_environment,
+)
 from stepwire.daemons.startup import speed_up_imports
 from stepwire.srun.command_names import SLURM_COMMANDS
 
@@ -20,6 +25,8 @@ def main(name: str | None = None) -> None:
     if name == "srun" and "SLURM_JOB_ID" in os.environ:
         from stepwire.srun.backends.slurm.thin_srun import run_if_served
 
+        if by_slurms_name:
+            set_command_line([name, *argv])
         try:
             run_if_served("stepwire.srun.commands.slurm_names.srun_in_job", argv)
         except KeyboardInterrupt:

@@ -12,6 +12,7 @@ from functools import cache
 from stepwire.daemons.host.stand_in import first_environment as first_environment
 from stepwire.daemons.host.stand_in import ignore_signals as ignore_signals
 from stepwire.daemons.host.stand_in import read_proc as read_proc
+from stepwire.daemons.host.stand_in import set_title as set_title
 from stepwire.daemons.host.stand_in import use_all_cpus as use_all_cpus
 from stepwire.schemas.specs import Owner
 
@@ -217,11 +218,6 @@ def close_descriptors(keep: Collection[int] = ()) -> None:
         os.closerange(start, fd)
         start = fd + 1
     os.closerange(start, max(start, *map(int, os.listdir("/proc/self/fd"))) + 1)
-
-
-def set_title(title: str) -> None:
-    with open("/proc/self/comm", "wb", buffering=0) as file:
-        file.write(f"stepwire-{title}".encode())
 
 
 def fork(title: str, run: Callable[[], int | None], *, keep: Collection[int] = ()) -> int:

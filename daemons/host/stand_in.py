@@ -56,6 +56,23 @@ def set_environment(environment: dict[bytes, bytes]) -> None:
     os.environb.update(environment.items() - os.environb.items())
 
 
+def set_command_line(words: list[str]) -> None:
+    """As `ps` shows it. A job that cleans up with `pkill -f python` does not mean us."""
+    try:
+        start, end = map(int, read_proc(os.getpid(), "stat").rpartition(b") ")[2].split()[45:47])
+        with open("/proc/self/mem", "wb", buffering=0) as memory:
+            memory.seek(start)
+            memory.write(os.fsencode("\0".join(words))[: end - start - 1].ljust(end - start, b"\0"))
+    except (OSError, ValueError):
+        pass
+
+
+def set_title(title: str) -> None:
+    with open("/proc/self/comm", "wb", buffering=0) as file:
+        file.write(f"stepwire-{title}".encode())
+    set_command_line(["stepwire:", title])
+
+
 def inherited_descriptors() -> list[int]:
     """Python opens none that an exec would pass on, so these are the caller's."""
     found = []

@@ -10,6 +10,7 @@
             printf -v _stepwire_keep '%s${BASH_CMDS[%q]:=%q}' \
                 "$_stepwire_keep" "${_stepwire_path##*/}" "$_stepwire_path"
         done
+        shopt -s checkhash # or no srun would be found once the job has cleaned /tmp
         # Setting PATH empties bash's table of commands, so it is filled again before each command.
         # A function would not do: in `srun ... &`, $! would be a subshell, which takes srun's signals.
         # Under -v, which batch_hook.sh may have put aside, bash would print the trap each time.

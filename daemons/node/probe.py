@@ -197,7 +197,7 @@ def _counted(pid: int, file: str, counters: re.Pattern[bytes]) -> int:
 
 def _is_ours(pid: int) -> bool:
     """Such as a task's parent, which must not make a C program pass for a Python one."""
-    return b"stepwire.daemons.slurm." in processes.read_proc(pid, "cmdline")
+    return processes.read_proc(pid, "comm").startswith(b"stepwire-")
 
 
 def _is_users_python(pid: int, languages: Mapping[int, str]) -> bool:

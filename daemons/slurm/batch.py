@@ -270,21 +270,25 @@ def _run(script: _Script, task: BatchTask) -> Exit:
     return exit
 
 
-def _extract_script(text: bytes, beside: str) -> str:
-    """Beside Slurm's own copy, it is removed with the job."""
-    path = os.path.join(os.path.dirname(beside), "stepwire_script")
+def _extract_script(text: bytes, wrapper: str) -> str:
+    """Into the place of our wrapper, where Slurm would have put it and will remove it."""
     try:
-        replace_file(path, text, mode=0o700)
+        os.chmod(wrapper, 0o700)
+        with open(wrapper, "r+b") as file:  # the folder is root's
+            file.write(text)
+            file.truncate()
+        return wrapper
     except OSError:
         import tempfile
 
         path = os.path.join(tempfile.gettempdir(), f"stepwire-script-{os.urandom(8).hex()}")
         replace_file(path, text, mode=0o700)
-    return path
+        return path
 
 
 def main() -> None:
     """Arguments: --shell, bash and its own words; or a file that has the script in it, and the script's."""
+    processes.set_title("batch")
     environment = processes.first_environment(os.getpid())  # as Slurm gave it
     settings = environment.pop(TASK_VARIABLE.encode(), b"")
     for name in (b"SLURM_STEPWIRE_PYTHON", b"SLURM_STEPWIRE_BOOT"):
@@ -296,7 +300,7 @@ def main() -> None:
             argv.insert(1, b"--noprofile")
     else:
         head, _, text = (read_file(sys.argv[1]) or b"").partition(SCRIPT_MARK)
-        settings = settings or head.rpartition(TASK_MARK)[2]  # where the first release put them
+        settings = settings or head.rpartition(TASK_MARK)[2]  # under --export-file, and in the first release
         extracted = _extract_script(text, sys.argv[1])
         argv = [*script_command(text, os.fsencode(extracted)), *words[1:]]
         program = argv[0]
@@ -310,6 +314,6 @@ def main() -> None:
         environment |= {b"STEPWIRE_BASH_ENV": environment[b"BASH_ENV"]} if b"BASH_ENV" in environment else {}
         environment[b"BASH_ENV"] = keeping
     exit = _run(_Script(program, argv, environment), task)
-    if extracted:
+    if extracted not in ("", sys.argv[1]):
         remove_file(extracted)
     end_like(exit.code, exit.signal)

@@ -23,6 +23,7 @@ from stepwire.daemons.host.stand_in import (
     given_environment,
     read_proc,
     restore_signals,
+    set_title,
     use_all_cpus,
 )
 from stepwire.daemons.node.invitation import invite_workers
@@ -250,6 +251,7 @@ class _Parent:
 def main() -> None:
     """Arguments: the publisher's socket, the node's place in the step, whether srun wants marks, the task."""
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    set_title("task")
     address, identity, marked = sys.argv[1:4]
     argv, environment = [os.fsencode(word) for word in sys.argv[4:]], _task_environment()
     try:

@@ -122,6 +122,15 @@ class Job:
             self._backend.cancel(self.id, None, signal)
 
 
+def _as_slurm_finds(name: bytes, options: Options, environ: Mapping[str, str]) -> bytes:
+    """In the folder of --chdir, along PATH, and then here."""
+    if name.startswith((b".", b"/")) or (not options.chdir and os.path.exists(name)):
+        return name
+    folders = [options.chdir or b".", *map(os.fsencode, os.get_exec_path(environ))]
+    places = (os.path.abspath(os.path.join(folder, name)) for folder in folders)
+    return next(filter(os.path.isfile, places), name)
+
+
 def _read_script(path: bytes | None) -> bytes:
     try:
         if path is None:
@@ -146,6 +155,8 @@ def submit_arguments(
     if options.help or options.version:
         return None, options
     path, wrap = split_sbatch_arguments(argv)
+    if path and foreign:
+        path = _as_slurm_finds(path, options, environ)
     script = None
     if wrap is None:
         script = clean_script(_read_script(path) if text is None else text, os.fsdecode(path or b"on stdin"))

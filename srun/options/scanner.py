@@ -45,8 +45,13 @@ class Scanner(Generic[FlagT]):
         command: str,
         flags: Iterable[FlagT],
         takes_next_word: Callable[[str], bool] = lambda word: False,
+        has_parts: bool = False,
     ) -> None:
-        """`takes_next_word` is asked about what a tolerant scan cannot read."""
+        """`takes_next_word` is asked about what a tolerant scan cannot read.
+
+        With `has_parts`, such a scan goes on after a colon, as between the parts of a heterogeneous job.
+        """
+        self._has_parts = has_parts
         self._takes_next_word = takes_next_word
         self._command = command
         named = [(name, flag) for flag in flags for name in flag.names]
@@ -66,6 +71,9 @@ class Scanner(Generic[FlagT]):
         for word in words:
             if word == "--":
                 break
+            if word == ":" and tolerant and self._has_parts:
+                found.append((None, Use(None, (word,))))
+                continue
             if word == "-" or not word.startswith("-"):
                 operands.append(word)
                 if not permute:

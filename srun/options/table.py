@@ -268,4 +268,4 @@ def options_of(command: str) -> list[Option]:
 
 @cache
 def scanner_of(command: str) -> Scanner[Option]:
-    return Scanner(command, options_of(command), partial(takes_next_word, command))
+    return Scanner(command, options_of(command), partial(takes_next_word, command), command == "sbatch")

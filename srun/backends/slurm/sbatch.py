@@ -17,7 +17,7 @@ from stepwire.daemons.host.home import Home, slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.slurm import records
-from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_VARIABLE, BatchTask
+from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
@@ -64,11 +64,11 @@ _BACK_TO_STARTER = (
 )
 
 
-def _wrapped(script: bytes) -> bytes:
+def _wrapped(script: bytes, settings: bytes) -> bytes:
     code = bootstrap(_MODULE, otherwise=_BACK_TO_STARTER)
     starter = _STARTER.format(python=shlex.quote(node_python()), code=shlex.quote(code))
     header = without_own_directives(script).partition(b"\n")[2].rstrip(b"\n")
-    return b"#!/bin/sh\n" + header + b"\n" + os.fsencode(starter) + SCRIPT_MARK + script
+    return b"#!/bin/sh\n" + header + b"\n" + os.fsencode(starter) + settings + SCRIPT_MARK + script
 
 
 def _flags(options: Options, served: tuple[str, ...]) -> list[str]:
@@ -146,9 +146,12 @@ class _Submission:
         self._add_task()
 
     def wrap(self) -> None:
-        self.script = _wrapped(self.script or wrap_script(self._options.wrap or b""))
         self._variables[b"SLURM_STEPWIRE_NEXT"] = os.fsencode(KEEP_COMMANDS)
+        by_file = _is_given("export-file", self._options, self.script)  # then no variable of ours arrives
+        self._exported = [b"NONE"] if by_file else self._exported
         self._add_task()
+        settings = TASK_MARK + self.environment[TASK_VARIABLE.encode()] + b"\n" if by_file else b""
+        self.script = _wrapped(self.script or wrap_script(self._options.wrap or b""), settings)
 
     def leave_unchanged(self) -> None:
         """Each srun of the script then starts a collector, and the script's own lines are not kept."""
@@ -211,7 +214,9 @@ def submit(
     _make_folders(options, cwd)
     elsewhere = _is_given("clusters", options, script) or environ.get("SBATCH_CLUSTERS")
     left = bool(elsewhere or _is_given("test-only", options, script))
-    flags = [*_flags(options, ("wrap",) if left else ("wrap", *_SERVED)), *submission.flags]
+    flags = _flags(options, ("wrap",) if left else ("wrap", *_SERVED))
+    first_part_end = flags.index(":") if ":" in flags else len(flags)
+    flags[first_part_end:first_part_end] = submission.flags
     with ExitStack() as stack:
         stdin = stack.enter_context(tempfile.TemporaryFile())
         if script is None:
