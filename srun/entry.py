@@ -1,5 +1,6 @@
 """Where every command starts. It imports nothing heavy until it knows which command is meant."""
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -21,6 +22,7 @@ def main(name: str | None = None) -> None:
         name, argv = argv[0], argv[1:]
     if GIVEN_VARIABLE in os.environ:
         set_environment(given_environment())
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if the caller ignores it, exit codes are lost
     _open_standard_descriptors()
     if name == "srun" and "SLURM_JOB_ID" in os.environ:
         from stepwire.srun.backends.slurm.thin_srun import run_if_served
