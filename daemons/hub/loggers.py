@@ -14,10 +14,11 @@ from stepwire.daemons.hub.dispatch import Call, Dispatcher
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.logger.main import forget_logger, run_logger
+from stepwire.daemons.store.recovery import load_or_discard
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.errors import Malformed, StepwireError
+from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.messages import AwaitFiles, AwaitLogger, Done, LoggerReport, Waiting
@@ -71,14 +72,9 @@ class LoggerPool:
 
     def recover(self) -> None:
         for name in filter(str.isdigit, list_folder(self._home.loggers)):
-            path = f"{self._home.loggers}/{name}"
-            try:
-                task = LOGGER_FORMAT.loads(read_file(path) or b"", path)
+            if task := load_or_discard(LOGGER_FORMAT, f"{self._home.loggers}/{name}"):
                 logger = self._add(replace(task, contact=self._contact))  # the folder may have moved
                 logger.pid = int(read_file(self._lock_path(logger)) or 0)
-            except Malformed as error:
-                processes.log(str(error))
-                remove_file(path)
 
     def pin_new_step(self, step: HubStep) -> None:
         for logger in self.loggers.values():

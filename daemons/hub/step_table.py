@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
-from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.dispatch import NODES, Call, Dispatcher
 from stepwire.daemons.hub.step import OWNER_PIN, HubStep, Phase
+from stepwire.daemons.store.recovery import load_or_discard
 from stepwire.daemons.store.syncer import Syncer
 from stepwire.daemons.store.trash import TrashingDisk
 from stepwire.fabric.collector import Collector, LiveStep
-from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
+from stepwire.fabric.journal.disk import list_folder, remove_file, replace_file
 from stepwire.fabric.journal.reader import END
 from stepwire.fabric.net.server import Server
 from stepwire.schemas.errors import Malformed, NotFound
@@ -70,11 +70,7 @@ class StepTable:
             if name.endswith(".new"):
                 remove_file(path)
                 continue
-            try:
-                stored = STEP_FORMAT.loads(read_file(path) or b"", path)
-            except Malformed as error:
-                processes.log(str(error))
-                remove_file(path)
+            if (stored := load_or_discard(STEP_FORMAT, path)) is None:
                 continue
             try:
                 live = self.collector.recover(stored.info.key)

@@ -7,10 +7,10 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.hub.claims import claims_folder
 from stepwire.daemons.store.catalog import Catalog
+from stepwire.daemons.store.recovery import load_or_discard
 from stepwire.fabric.journal.disk import (
     LocalDisk,
     list_folder,
-    read_file,
     remove_file,
     remove_folder,
     replace_file,
@@ -129,12 +129,7 @@ class JobTable:
             self._ended[submission] = time.monotonic()
 
     def _recover(self, submission: int) -> None:
-        path = f"{self._home.specs}/{submission}"
-        try:
-            spec = SPEC_FORMAT.loads(read_file(path) or b"", path)
-        except Malformed as error:
-            processes.log(str(error))
-            remove_file(path)
+        if (spec := load_or_discard(SPEC_FORMAT, f"{self._home.specs}/{submission}")) is None:
             return
         members = []
         for job in range(
