@@ -7,7 +7,7 @@ import tempfile
 
 import click
 
-from stepwire.schemas.errors import UsageError
+from stepwire.schemas.errors import StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.findings import diagnose
@@ -38,6 +38,8 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         path = output or f"stepwire-{'report' if of_files else found}.html"
         if of_files and os.path.exists(path) and any(os.path.samefile(name, path) for name in names):
             raise UsageError(f"{printable(path)} is a log that the report reads: give -o another name")
+        if path != "-":
+            _check_place(path)
         job, findings = diagnose(found)
         examined = {state.info.key for state in findings.steps}
         finals = findings.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
@@ -45,10 +47,30 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
             found = resolve(names, backend)
         survey = Survey(Following(found, Selection(), follow=False), finals)
     page = ReportPage(job, findings, survey).html().encode()
-    with click.open_file(path, "wb") as file:
-        file.write(page)
-    if path != "-":
-        click.echo(f"{printable(path)} ({size_text(len(page))})")
+    if path == "-":
+        click.echo(page, nl=False)
+        return
+    try:
+        with open(path, "wb") as file:
+            file.write(page)
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from None
+    click.echo(f"{printable(path)} ({size_text(len(page))})")
+
+
+def _unwritable(path: str, cause: str | None) -> StepwireError:
+    return StepwireError(f"cannot write {printable(path)} ({cause}): give -o another path")
+
+
+def _check_place(path: str) -> None:
+    """Before a large log is read. Nothing is opened, so that a report that fails leaves the last one."""
+    folder = os.path.dirname(path) or "."
+    if os.path.isdir(path):
+        raise _unwritable(path, "it is a folder")
+    if not os.path.isdir(folder):
+        raise _unwritable(path, "there is no such folder")
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise _unwritable(path, "no permission")
 
 
 def _rereadable(name: str, folder: str) -> str:

@@ -1,6 +1,7 @@
 """The numbers in one line, or in one state of a progress bar."""
 
 import re
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -105,5 +106,10 @@ def _values(text: str) -> dict[str, float]:
     for part in text.split("|"):
         cell = _CELL.fullmatch(part) if "|" in text else None
         pairs += [(cell[1], cell[2])] if cell else _PAIR.findall(part)
-    named = ((_NOT_IN_A_NAME.sub("_", name.lower()).strip("_"), value) for name, value in pairs[:_NAMES])
-    return {name: float(value.replace(",", "")) for name, value in named if not _NOT_MEASURES.fullmatch(name)}
+    return {name: float(value.replace(",", "")) for word, value in pairs[:_NAMES] if (name := _measure(word))}
+
+
+@lru_cache(maxsize=1024)
+def _measure(word: str) -> str | None:
+    name = _NOT_IN_A_NAME.sub("_", word.lower()).strip("_")
+    return None if _NOT_MEASURES.fullmatch(name) else name

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
 
 from stepwire.fabric.render.remarks import remark_on
@@ -27,6 +27,11 @@ _SCANNED_BYTES = 8 * limits.MIB
 _SAMPLED_BYTES = 2 * limits.KIB
 _REMARKS = 200
 _RUNS = 64
+_PLOTTED_LOGS = 32
+"""So many of a step's writers are searched for numbers to the end."""
+_TELLING_SAMPLES = 32
+_NOT_FINITE = re.compile(rb"\b(?:nan|inf|infinity)\b", re.IGNORECASE)
+_WAITING_BYTES = 4 * limits.KIB
 
 
 def _span_of(first: int, stop: int) -> int:
@@ -53,6 +58,9 @@ class Log:
         self.file: LogInput | None = None
         self.start = self.end = b""
         self._room_bytes = room_bytes
+        self._waiting = bytearray()
+        """Of one stream. In a log file most frames are single lines, which cost less together."""
+        self._waiting_stream = stream
         self._cutters: dict[int, tuple[StateCutter, bytes]] = {}
 
     @property
@@ -69,14 +77,24 @@ class Log:
 
     def add(self, frame: Output) -> None:
         self.size += len(frame.data)
-        cutter, drawn = self._cutters.get(frame.stream) or (StateCutter(), b"")
-        whole, newline, rest = (drawn + cutter.feed(frame.data)).rpartition(b"\n")
+        if frame.stream != self._waiting_stream:
+            self._cut_waiting()
+        self._waiting_stream = frame.stream
+        self._waiting += frame.data
+        if len(self._waiting) > min(_WAITING_BYTES, self._room_bytes):
+            self._cut_waiting()
+
+    def _cut_waiting(self) -> None:
+        stream, data, self._waiting = self._waiting_stream, bytes(self._waiting), bytearray()
+        cutter, drawn = self._cutters.get(stream) or (StateCutter(), b"")
+        whole, newline, rest = (drawn + cutter.feed(data)).rpartition(b"\n")
         self._keep(last_states(whole + newline))
         if cutter.held_bytes > self._room_bytes:
             self._keep(last_state(cutter.finish()))
-        self._cutters[frame.stream] = cutter, (last_state(rest) + b"\r" if rest else b"")[-self._room_bytes :]
+        self._cutters[stream] = cutter, (last_state(rest) + b"\r" if rest else b"")[-self._room_bytes :]
 
     def finish(self) -> None:
+        self._cut_waiting()
         for cutter, drawn in self._cutters.values():
             if rest := last_state(drawn + cutter.finish()):
                 self._keep(rest + b"\n")
@@ -138,6 +156,8 @@ class Survey:
         )
         self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
         self._scanner, self._scanned_bytes = SampleScanner(), 0
+        self._sample_counts: defaultdict[StepKey, Counter[Log]] = defaultdict(Counter)
+        self._passed_over: set[Log] | None = None
         with closing(following):
             for news in following:
                 if isinstance(news, Delivery):
@@ -173,7 +193,7 @@ class Survey:
                     self._mark_place(log, files.input_of(state.info.key, item.stream), bytes(item.data))
                 else:
                     log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
-                self._scan(state.info.key, item)
+                self._scan(state.info.key, log, item)
                 continue
             if isinstance(item, Notice) and item.evidence and len(self.marks) < _REMARKS:
                 self.marks.append((item.time_ns, item.text))
@@ -194,8 +214,11 @@ class Survey:
         if log.file is None or stop > self.file_bytes[log.file]:
             log.file = file
 
-    def _scan(self, key: StepKey, frame: Output) -> None:
+    def _scan(self, key: StepKey, log: Log, frame: Output) -> None:
         if key.job not in self.runs and len(self.runs) >= _RUNS:
+            return
+        if self._scanned_bytes > _SCANNED_BYTES and self._passes_over(log, frame):
+            self.sampled = True
             return
         if self._scanned_bytes > _SCANNED_BYTES and len(frame.data) > _SAMPLED_BYTES:
             self.sampled = True
@@ -214,6 +237,20 @@ class Survey:
         self._scanned_bytes += len(frame.data)
         for sample in self._scanner.feed(key, frame):
             (self.runs.get(key.job) or self.runs.setdefault(key.job, RunProgress())).add(sample)
+            self._sample_counts[key][log] += 1
+
+    def _passes_over(self, log: Log, frame: Output) -> bool:
+        """A plot shows the writer that gives a number most often. The rest matter only if they diverge."""
+        if self._passed_over is None:
+            self._passed_over = {
+                each
+                for counts in self._sample_counts.values()
+                for each, count in counts.most_common()[_PLOTTED_LOGS:]
+                if count >= _TELLING_SAMPLES
+            }
+        if log in self._passed_over and _NOT_FINITE.search(frame.data):
+            self._passed_over.remove(log)
+        return log in self._passed_over
 
     def _index(self, job: int) -> int:
         array = self.jobs[job].array

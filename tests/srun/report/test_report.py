@@ -101,6 +101,22 @@ def test_files_share_a_scale_and_show_where_their_errors_are(fabric):
     assert boxes("erred", "logs/short") == [12]
 
 
+def test_among_many_ranks_the_plots_rest_on_a_few_and_on_any_that_diverges(fabric):
+    lines = [f"{rank:2}: step {n} loss=0.{n} {'.' * 1000}\n" for n in range(160) for rank in range(64)]
+    (fabric.cwd / "run.out").write_text("".join(lines) + "63: step 160 loss=nan\n")
+    page = fabric.out("report", "run.out", "-o", "-")
+    assert "the plots rest on samples" in page
+    assert "<li>loss became nan at step 160</li>" in page.partition("<h2>Progress</h2>")[2]
+
+
+def test_a_place_that_cannot_be_written_is_named(fabric):
+    (fabric.cwd / "run.out").write_text("ready\n")
+    for path in (".", "missing/run.html", "/dev/full"):
+        refused = fabric.run("report", "run.out", "-o", path, check=False)
+        assert refused.returncode == 1
+        assert re.fullmatch(rf".*cannot write {path} .*: give -o another path\n", refused.stderr.decode())
+
+
 def test_an_array_has_a_curve_for_each_job(fabric):
     fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq -f 'step %g loss=0.5' 9")
     page = fabric.out("report", "1001", "-o", "-")
