@@ -67,7 +67,10 @@ def metrics(
                 yield name, sample
 
     if as_csv or as_json:
-        (write_csv if as_csv else write_json)(_narrowed(samples(), wanted), sys.stdout)
+        names: dict[str, None] = {}
+        (write_csv if as_csv else write_json)(_narrowed(samples(), wanted, names), sys.stdout)
+        if wanted:
+            _require(wanted, list(names))
         return
     runs: dict[str, RunProgress] = {}
     for name, sample in samples():
@@ -75,21 +78,31 @@ def metrics(
     _show(runs, wanted, running)
 
 
-def _narrowed(samples: Iterable[tuple[str, Sample]], names: tuple[str, ...]) -> Iterator[tuple[str, Sample]]:
+def _narrowed(
+    samples: Iterable[tuple[str, Sample]], names: tuple[str, ...], seen: dict[str, None]
+) -> Iterator[tuple[str, Sample]]:
+    """`seen` gets those of `names` that occur, and a few of the others."""
     for job, sample in samples:
         if names:
+            for name in sample.numbers.values:
+                if name in names or len(seen) < _LISTED_NAMES:
+                    seen[name] = None
             sample.numbers.values = {name: v for name, v in sample.numbers.values.items() if name in names}
         if sample.numbers.values or not names:
             yield job, sample
 
 
-def _show(runs: dict[str, RunProgress], wanted: tuple[str, ...], running: set[str]) -> None:
-    names = list(dict.fromkeys(name for run in runs.values() for name in run.names()))
+def _require(wanted: tuple[str, ...], names: list[str]) -> None:
     if not names:
         raise NotFound("there are no numbers in the output: print a tqdm bar, or lines such as loss=0.41")
     if missing := [name for name in wanted if name not in names]:
         choice = ", ".join(names[:_LISTED_NAMES])
         raise NotFound(f"nothing is called {printable(missing[0])}: choose among {choice}")
+
+
+def _show(runs: dict[str, RunProgress], wanted: tuple[str, ...], running: set[str]) -> None:
+    names = list(dict.fromkeys(name for run in runs.values() for name in run.names()))
+    _require(wanted, names)
     shown, coloured = wanted or names[:_PLOTS], wants_colour(1, "auto")
     columns, rows = shutil.get_terminal_size((100, 32))
     height = max(7, min(20, (rows - len(runs) - 3) // len(shown) - 2))

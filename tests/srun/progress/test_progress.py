@@ -160,5 +160,7 @@ def test_a_bar_as_states_and_as_data(fabric):
     assert json.loads(fabric.out("metrics", "b", "--json"))[0]["loss"] == "nan"
     plot = fabric.out("metrics", "a", "b")
     assert "step 5000/5000, loss 0.0002, 9 it/s" in plot and "loss became nan at step 1" in plot
-    refused = fabric.run("metrics", "a", "-m", "lost", check=False)
-    assert refused.returncode and refused.stderr.endswith(b"choose among loss, rate\n")
+    for form in ([], ["--csv"], ["--json"]):
+        refused = fabric.run("metrics", "a", "-m", "lost", *form, check=False)
+        assert refused.returncode and refused.stderr.endswith(b"choose among loss, rate\n")
+    assert json.loads(fabric.out("metrics", "a", "b", "-m", "acc", "--json"))[0]["acc"] == 0.5
