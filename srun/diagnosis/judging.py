@@ -21,6 +21,7 @@ from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, node_list
+from stepwire.srun.logfiles.catalog import has_files_for_nodes
 
 LEAST_STALL_SECONDS = 3.0
 USUAL_PAUSES = 3
@@ -259,7 +260,8 @@ def verdict_on(state: StepState, blame: Blame, where: str, alone: bool) -> Verdi
             who = f"rank{'s' * (len(numbers) > 1)} {clip(format_ranks(numbers), 32)}"
         else:
             who = f"the workers of task {clip(format_ranks(rank.task for rank in blame.guilty), 32)}"
-        summary = f"{who}{f' of {where}' if where else ''}{node_list(nodes)} {blame.words}"
+        place = node_list(nodes, has_files_for_nodes(state))
+        summary = f"{who}{f' of {where}' if where else ''}{place} {blame.words}"
     return Verdict(
         kind=blame.kind,
         summary=summary,

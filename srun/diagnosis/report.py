@@ -13,7 +13,7 @@ from stepwire.srun.diagnosis.findings import Findings
 from stepwire.srun.diagnosis.groups import Group, with_victims_as_one
 from stepwire.srun.diagnosis.stacks import in_library, is_bystander, short_frame
 from stepwire.srun.diagnosis.wording import clip, condition, counted, foremost, job_list, node_list, task_list
-from stepwire.srun.logfiles.catalog import FILES_JOB
+from stepwire.srun.logfiles.catalog import FILES_JOB, has_files_for_nodes
 
 _NOTES = 3
 _STACKS = 2
@@ -149,7 +149,8 @@ def headline_of(group: Group, findings: Findings) -> str:
     else:
         who = task_list([member.task for member in members])
         who += f" of step {example.step}" if several_steps and example.step.job != FILES_JOB else ""
-    text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes)}: {condition(group)}"
+    in_files = all(has_files_for_nodes(state) for state in findings.steps if state.info.key in steps)
+    text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes, in_files)}: {condition(group)}"
     if not group.failed_first or example.step.step == BATCH:
         return text
     if len(members) == 1:

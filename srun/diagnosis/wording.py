@@ -38,12 +38,12 @@ def job_list(names: list[str]) -> str:
     return f"{parts[0][0]}_[{format_ranks(int(index) for _, _, index in parts)}]"
 
 
-def node_list(nodes: list[str]) -> str:
+def node_list(nodes: list[str], are_files: bool = False) -> str:
     """With a space before it, and empty while the nodes are unknown."""
     names = printable(compress(nodes))
     if len(names) > _LIST_CHARACTERS and len(nodes) > 1:
-        return f" on {len(nodes)} nodes"
-    return f" on {names}" if names else ""
+        names = f"{len(nodes)} {'files' if are_files else 'nodes'}"
+    return f" {'in' if are_files else 'on'} {names}" if names else ""
 
 
 def condition(group: Group) -> str:

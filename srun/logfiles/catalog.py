@@ -9,9 +9,10 @@ from stepwire.fabric.journal.reader import JournalReader
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
+from stepwire.schemas.steps import StepState
 from stepwire.schemas.stored import StoredJob
 from stepwire.srun.logfiles.inputs import LogInput
-from stepwire.srun.logfiles.journals import FileJournals
+from stepwire.srun.logfiles.journals import FILES_STEP_NAME, FileJournals
 
 FILES_JOB = 0
 """The id of the job that files named by the user stand for."""
@@ -29,6 +30,11 @@ class CatalogWithFiles(Catalog):
 
 def files_of(catalog: Catalog, job: int) -> FileJournals | None:
     return catalog.log_files(job) if isinstance(catalog, CatalogWithFiles) else None
+
+
+def has_files_for_nodes(state: StepState) -> bool:
+    """The lines without a label of several files make one step, with a task for each file."""
+    return state.info.key.job == FILES_JOB and state.info.name == FILES_STEP_NAME
 
 
 class FileCatalog(CatalogWithFiles):

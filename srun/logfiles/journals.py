@@ -24,6 +24,8 @@ from stepwire.srun.logfiles.labels import Author, LabelReader
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
 from stepwire.srun.logfiles.sieve import Sieve
 
+FILES_STEP_NAME = "files"
+
 _END_BYTES = 16 * limits.MIB
 _LEAST_END_BYTES = 256 * limits.KIB
 _TAIL_BYTES = (_LEAST_END_BYTES, 2 * limits.MIB, _END_BYTES, 64 * limits.MIB)
@@ -170,7 +172,9 @@ class FileJournals:
                 key, MemoryJournal(key, self._name or name, self._time_ns, kept_bytes)
             )
 
-        self._unlabelled = journal(0, "files") if self.several else journal(BATCH, self.inputs[0].name)
+        self._unlabelled = (
+            journal(0, FILES_STEP_NAME) if self.several else journal(BATCH, self.inputs[0].name)
+        )
         self._logs = [
             _Log(log, journal(index + self.several, log[0].name), index, log[0].name if self.several else "")
             for index, log in enumerate(self._files)

@@ -230,6 +230,14 @@ def test_without_labels_srun_names_the_rank(fabric, text, verdict):
     assert fabric.out("why", "-", input=(steps("", 3) + text).encode()).startswith(verdict)
 
 
+def test_why_does_not_call_files_nodes(fabric):
+    names = [f"worker-{number}.log" for number in range(6)]
+    for name in names:
+        (fabric.cwd / name).write_text("ready\n" + TRACEBACK * (name == "worker-2.log"))
+    said = fabric.out("why", *names)
+    assert said.startswith("rank 2 in worker-2.log failed") and "in 5 files" in said and "nodes" not in said
+
+
 def test_why_on_an_empty_file_and_one_with_blanks(fabric):
     (fabric.cwd / "log").touch()
     assert "log is empty" in fabric.out("why", "log")
