@@ -1,6 +1,7 @@
 """What dask's workers print, live, and the last words of one that never reached the scheduler.
 
 It needs the `dask` extra: pip install '.[dask]'
+Workers must run on this host, so on a cluster set STEPWIRE_BACKEND=local.
 """
 
 import os

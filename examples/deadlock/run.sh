@@ -3,7 +3,7 @@
 # Python's stacks need the `stacks` extra: pip install '.[stacks]'
 set -euo pipefail
 
-step=$(stepwire srun -Q --detach --overcommit -n8 python "$(dirname "$0")/train.py")
+step=$(stepwire srun -Q --detach --overcommit -N1 -n8 python "$(dirname "$0")/train.py")
 trap 'stepwire scancel "$step"' EXIT
 until [ "$(stepwire logs "$step" | grep -c 'step 3')" = 8 ]; do sleep 0.2; done
 stepwire why "$step" --stacks

@@ -4,7 +4,7 @@
 #
 # Ray contacts outside addresses as it starts, and `ray stop` kills every Ray that it can see. So this
 # script moves into its own network and PID namespaces, with no route out, and starts a fabric there.
-# On a cluster, `sbatch job.sbatch` is all that you need.
+# On a cluster, `stepwire sbatch job.sbatch DRIVER.py` is all that you need. The driver gets Ray's address.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 

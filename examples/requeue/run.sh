@@ -2,6 +2,7 @@
 # On a real Slurm: a job is warned of its time limit, saves a checkpoint, requeues itself and resumes.
 # One viewer follows both attempts.
 set -euo pipefail
+export STEPWIRE_BACKEND=slurm  # so that the id which the real scancel gets is one of Slurm's
 here=$(cd "$(dirname "$0")" && pwd)
 
 job=$(stepwire sbatch --parsable --signal=USR1@60 --requeue "$here/job.sh" "$here/train.py")

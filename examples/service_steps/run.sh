@@ -1,9 +1,10 @@
 #!/bin/bash
 # Sixteen steps that never end, and whose lines are in the job's output file while they run.
+# They run on a local fabric of their own, also where there is a Slurm.
 set -euo pipefail
 
 STEPWIRE_HOME=$(mktemp -d)
-export STEPWIRE_HOME
+export STEPWIRE_HOME STEPWIRE_BACKEND=local
 trap 'stepwire down >/dev/null; rm -rf "$STEPWIRE_HOME"' EXIT
 stepwire up --nodes 16 --cpus 1 >/dev/null
 eval "$(stepwire env)"

@@ -80,7 +80,8 @@ def test_the_runner_refuses_doubled_and_misplaced_output(shown):
 def test_the_requeue_example_resumes_while_one_viewer_follows(tmp_path, slurm_conf):
     settings = {"SLURM_CONF": slurm_conf, "STEPWIRE_LISTEN": "127.0.0.1"}
     with contextlib.closing(Fabric(tmp_path, **settings)) as fabric:
-        shown = fabric.out(program=REPO / "examples/requeue/run.sh")
+        # The example hands its job's id to the real scancel, so it must not heed this.
+        shown = fabric.out(program=REPO / "examples/requeue/run.sh", env={"STEPWIRE_BACKEND": "local"})
     assert re.findall(r"(?m)^step (\d+) loss", shown) == [str(step) for step in range(60)]
     saved = re.search(r"saved a checkpoint before step (\d+)", shown)[1]
     assert re.findall(r"starting at step (\d+)", shown) == ["0", saved]
