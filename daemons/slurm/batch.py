@@ -70,6 +70,7 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     submitted_ns: int = 0
     warn_silent_seconds: float | None = None
     guard: Guard = Guard()
+    real_srun: bytes = b""
 
 
 class _Script:
@@ -141,11 +142,17 @@ def _identity() -> str:
     return f"{job} 1 1 0 {array} 0 {get('SLURMD_NODENAME') or host_name()}"
 
 
-def _behind_shell(program: str) -> bytes:
-    """A command that starts whatever the script has done to LD_LIBRARY_PATH."""
-    words = shlex.join([os.fsdecode(python_libraries()), program])
-    start = shell_script("host/start_python.sh")
-    return b'#!/bin/bash -p\n%b\n_sw_become %b "$@"\n' % (start, os.fsencode(words))
+def _behind_shell(program: str, stand_by: bytes) -> bytes:
+    """A command that starts whatever the script has done to LD_LIBRARY_PATH.
+
+    `stand_by`, if there is one, runs in its place once Stepwire has been uninstalled.
+    """
+    words = program, sys.executable, __file__, python_libraries(), stand_by
+    own, python, code, libraries, other = (os.fsencode(shlex.quote(os.fsdecode(word))) for word in words)
+    lines = [b"#!/bin/bash -p", shell_script("host/start_python.sh")]
+    if stand_by:
+        lines.append(b'[[ -x %b && -r %b ]] || exec %b "$@"' % (python, code, other))
+    return b"\n".join([*lines, b'_sw_become %b %b "$@"\n' % (libraries, own)])
 
 
 def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
@@ -153,7 +160,7 @@ def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
     for name, content in task.programs.items():
         if content and os.path.exists("/bin/bash"):
             replace_file(program := f"{folder.path}/python/{name}", content, mode=0o700)
-            content = _behind_shell(program)
+            content = _behind_shell(program, task.real_srun if name == "srun" else b"")
         replace_file(f"{folder.path}/bin/{name}", content, mode=0o700)
     if os.access(commands + b"/srun", os.X_OK):  # which it is not where /tmp allows no programs
         path = script.environment.get(b"PATH", os.fsencode(os.defpath))

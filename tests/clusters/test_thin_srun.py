@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
+import stepwire
 from tests.faults.rig import daemons
 from tests.support import alive, wait_until
 
@@ -80,6 +82,17 @@ def test_what_the_first_srun_ran_under_does_not_reach_later_ones(cluster, first)
     assert "stepwire-output" not in [each.name() for each in keeper.children()]
     cluster.touch("go")
     cluster.await_job_end(job)
+
+
+def test_steps_go_on_once_stepwire_is_uninstalled(cluster):
+    venv = cluster.cwd / "venv"
+    cluster.run("-m", "venv", "--without-pip", venv, program=sys.executable)
+    cluster.write("job.sh", "#!/bin/bash\nsrun echo one; rm -r venv; srun echo two\n")
+    env = {"PYTHONPATH": ":".join([os.path.dirname(stepwire.__path__[0]), *sys.path[1:]])}
+    words = ["-m", "stepwire", "sbatch", "--parsable", "-o", "out", "job.sh"]
+    job = cluster.out(*words, program=venv / "bin/python", env=env).strip()
+    cluster.await_job_end(job)
+    assert cluster.read("out") == b"one\ntwo\n" and cluster.out("logs", f"{job}.0") == "one\n"
 
 
 def test_a_lock_that_srun_has_inherited_is_free_once_it_returns(cluster):

@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
+from stepwire.daemons.host.aside import do_aside
 from stepwire.daemons.host.home import Home, slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
@@ -33,10 +34,11 @@ from stepwire.srun.options.script import directives
 from stepwire.srun.options.specs import forwarding_variables
 from stepwire.srun.options.table import scanner_of
 from stepwire.srun.shims import KEEP_COMMANDS, install_shims, shim_files
-from stepwire.srun.site import is_spur, require_real, without_own_job
+from stepwire.srun.site import is_spur, real_command, require_real, without_own_job
 
 _MODULE = "stepwire.daemons.slurm.batch"
 _COMMANDS = ("srun", "stepwire")
+_RECORD_SECONDS = 2.0
 _SERVED = ("wait", "parsable", "quiet")
 _BASH = re.compile(
     rb"#! *(?:\S*/env +(?:-S +)?)?\S*\bbash((?: +(?:-[efluxE]+|--login|-e?o +\w+|-euo +\w+))*) *\n"
@@ -175,6 +177,7 @@ class _Submission:
             warn_silent_seconds=self._options.warn_silent,
             guard=guard_of(self._options),
             submitted_ns=self.time_ns,
+            real_srun=os.fsencode(real_command("srun") or ""),
         )
         self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()
 
@@ -254,7 +257,6 @@ def submit(
 
 def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
     """A state folder that hangs must not keep the job's id from its owner."""
-    import threading
 
     def write() -> None:
         home = Home(root)
@@ -265,9 +267,7 @@ def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
             facts.add(stored.job.id, Facts({}, members, int(time.time()), members, asked))
             facts.save(stored.job.id)
 
-    thread = threading.Thread(target=write, daemon=True)
-    thread.start()
-    thread.join(2)
+    do_aside(write, _RECORD_SECONDS)
 
 
 def _real_sbatch(arguments: list[bytes], stdin: int, environment: dict[bytes, bytes]) -> int:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from functools import partial
 
-from stepwire.daemons.host import processes
+from stepwire.daemons.host.aside import do_aside
 from stepwire.daemons.host.home import slurm_root
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import replace_file
@@ -16,14 +16,10 @@ _READ_BYTES = 65536
 
 
 def note_unseen(job: int, reason: str) -> None:
-    """In a process that is nobody's child, since the state folder may hang."""
-    with suppress(OSError):
-        write = partial(_write, job, reason)
-        os.waitpid(processes.fork("srun", lambda: processes.fork("srun", write) and 0), 0)
+    do_aside(partial(_write, job, reason), 0)
 
 
 def _write(job: int, reason: str) -> None:
-    processes.let_go_of_caller()
     folder = f"{slurm_root()}/jobs/{job}"
     if os.path.isdir(folder):  # in a job without a record, a later step's number shows the gap
         attempt = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
