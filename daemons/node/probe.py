@@ -38,8 +38,9 @@ _WORKER_VARIABLES = {
     b"TORCHELASTIC_RUN_ID": b"RANK",
     b"CROSS_RANK": b"RANK",
     b"OMPI_COMM_WORLD_RANK": b"OMPI_COMM_WORLD_RANK",
+    b"MPI_LOCALRANKID": b"PMI_RANK",
 }
-"""What torchrun, DeepSpeed and mpirun give their workers, and where each puts the global rank."""
+"""What torchrun, DeepSpeed, mpirun and Hydra give their workers, and where each puts the global rank."""
 
 
 class _Subject(Struct):

@@ -12,7 +12,7 @@ _UNLISTED_EXCEPTION = KnownMessage(Meaning.ERROR, "Python", "")
 _LAUNCHERS_ERROR = KnownMessage(Meaning.ERROR, "torchrun", "", certain=False)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
 _LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate/commands/")
-_OUTERMOST = re.compile(r", in (<module>|_run_module_as_main|_bootstrap\w*)$")
+_OUTERMOST = re.compile(r", in (<module>|_run_module_as_main|_bootstrap\w*|_wrap)$")
 _RULE = re.compile(r"[-=*\s]*")
 _LOWER_CASE = ZEROED | {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _RECORD_LINES = 400

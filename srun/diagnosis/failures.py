@@ -254,8 +254,13 @@ def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
         mixed = any(error.consequence for error in first.rank.errors)
         alone = len(failed) == len(faults) == 1 and (not mixed or len(ranks) == 2)
         guilty = failed if alone else guilty
-    elif first.kind == "error" and not first.rank.errors and (told := _among_launchers_lines(first, ranks)):
-        first = replace(first, cause=f"{first.rank.exit}, after: {told.text}".removeprefix("Exited with "))
+    elif _gave_up(first.rank) and not first.rank.errors and (told := _among_launchers_lines(first, ranks)):
+        if first.kind == "error":
+            first = replace(
+                first, cause=f"{first.rank.exit}, after: {told.text}".removeprefix("Exited with ")
+            )
+        elif told.certain:
+            first = replace(first, kind="error", cause=told.text)
     record = first.error.record[:-1] if first.error and first.error.meaning == Meaning.ERROR else []
     frames = [line.strip() for line in record if line.lstrip().startswith('File "')]
     own = [line for line in frames if "-packages/" not in line and "/lib/python" not in line] or frames

@@ -87,6 +87,8 @@ def _behind_exit_code_0(ranks: Sequence[Rank], errors: dict[Rank, Error]) -> Bla
 
 def _left_mpi(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]) -> Blame | None:
     """Slurm kills a step when a rank exits without MPI_Finalize, even with code 0, and names that rank."""
+    if state.outcome and (gone := [rank for rank in ranks if rank.left_mpi]):
+        return left_early(gone, ranks, errors, "mpirun ended the others, since it did not call MPI_Finalize")
     for notice in sorted(state.notices, key=lambda notice: notice.time_ns):
         if named := _PMIX_DEPARTURE.search(notice.text):
             failed = [rank for rank in ranks if rank.state == "failed"]

@@ -1,9 +1,12 @@
 """When a step last got somewhere."""
 
+import math
 import re
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from stepwire.srun.diagnosis.errors import Error
@@ -15,7 +18,12 @@ SECOND_NS = 10**9
 _MOMENT_NS = SECOND_NS // 20
 _DYING_NS = SECOND_NS * 3 // 10
 _BACKLOG_NS = 3 * SECOND_NS
-"""What a rank wrote to its other stream before an error may be read this much after it."""
+"""What a rank wrote to its other stream before an error may well be read this much after it."""
+_LONG_BACKLOG_NS = 60 * SECOND_NS
+_BACKLOG_CHARACTERS = 1024
+"""A pipe with a backlog gives 4 KiB or more at a time, however late it is read."""
+_STEPS_OF_SLACK = 5
+"""How far ranks may get without a peer that they depend on."""
 _RECENT_MOMENTS = 10
 _SEARCHED_TRANSCRIPTS = 32
 _RECENT_CHARACTERS = 4096
@@ -44,6 +52,18 @@ def _usual_pause_seconds(times_ns: Sequence[int]) -> float:
     """Of late. The longest is left out: it may be the start, or a checkpoint."""
     pauses = sorted(b - a for a, b in pairwise(_moments(times_ns)[-_RECENT_MOMENTS:]))
     return pauses[-2] / SECOND_NS if len(pauses) > 1 else 0
+
+
+def _fresh_steps(transcript: Transcript, backlog_until_ns: float = math.inf) -> list[int]:
+    """When it told of new steps, leaving out what may have waited in a pipe for long."""
+    bursts: dict[int, str] = defaultdict(str)
+    for text, time_ns in transcript.pieces(0, transcript.size):
+        bursts[time_ns] += text
+    firsts: dict[str, int] = {}
+    for time_ns, text in bursts.items():
+        if (len(text) < _BACKLOG_CHARACTERS or time_ns > backlog_until_ns) and (step := _STEP.search(text)):
+            firsts.setdefault(step[0], time_ns)
+    return _moments(list(firsts.values()))
 
 
 class Timeline:
@@ -112,15 +132,35 @@ class Timeline:
             if any(_STEP.search(each.text) for each in rank.transcripts):
                 return False
         if error is rank.errors[-1] and rank.state == "failed" and rank.signal in (0, 6):
-            if not later.strip() and rank.ended_ns - error.time_ns < _BACKLOG_NS:
-                return False
-            # Others may work on for long while it uploads its logs. Only its own word counts.
-            return any(
-                _STEP.search(each.since(error.time_ns + _DYING_NS).text) is not None
-                for each in rank.transcripts
-                if each is not error.transcript
-            ) and self._went_on(rank, error)
+            return self._exited_for_another_reason(rank, error, last_word=not later.strip())
         return self._went_on(rank, error)
+
+    def _exited_for_another_reason(self, rank: Rank, error: Error, *, last_word: bool) -> bool:
+        """For the last error of a rank that then failed by itself."""
+        handled, since_ns = error.caught or not error.certain, error.time_ns + _DYING_NS
+        if handled and not error.consequence and self._kept_peers_going(rank, since_ns):
+            return True
+        if last_word and rank.ended_ns - error.time_ns < _BACKLOG_NS:
+            return False
+        # Independent ranks may work on for long while it uploads its logs. Only its own word counts.
+        until_ns = error.time_ns + _LONG_BACKLOG_NS if handled else math.inf
+        own = (each.since(since_ns) for each in rank.transcripts if each is not error.transcript)
+        return any(len(_fresh_steps(each, until_ns)) > 2 for each in own) and self._went_on(rank, error)
+
+    def _kept_peers_going(self, rank: Rank, since_ns: int) -> bool:
+        """Ranks that could not do without it, as their complaints show, made many steps in that time."""
+        if not self._troubles or self._troubles[0] < since_ns:
+            return False
+        until_ns = min(rank.ended_ns, self._troubles[0])
+        return any(
+            bisect_left(times, until_ns) - bisect_left(times, since_ns) > _STEPS_OF_SLACK
+            for writer, times in self._steps_by_writer.items()
+            if writer not in rank.transcripts
+        )
+
+    @cached_property
+    def _steps_by_writer(self) -> dict[Transcript, list[int]]:
+        return {each: _fresh_steps(each) for each in self._transcripts[:_SEARCHED_TRANSCRIPTS]}
 
     def _went_on(self, rank: Rank, error: Error) -> bool:
         limits = [rank.ended_ns] if rank.ended_ns else []

@@ -11,18 +11,13 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.backends.slurm.endings import Endings
 from stepwire.srun.diagnosis.errors import Error, find_errors
 from stepwire.srun.diagnosis.groups import task_state
+from stepwire.srun.diagnosis.launchers import MPIRUN, by_signature, reported_exits
 from stepwire.srun.diagnosis.messages import LAUNCHER_FRAME
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 
 _PREFIX = re.compile(r"^(?:\[[a-z]+\d+\]:)?\[rank(\d{1,9})\]: ?", re.MULTILINE)
 _TABLE_ROW = re.compile(r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) ")
 _LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)|torch\.multiprocessing\.spawn\.Process")
-_MPIRUN = re.compile(r"\b(mpirun|mpiexec|prterun) (noticed|detected|has exited)|BAD TERMINATION OF ONE")
-_MPIRUN_EXIT = re.compile(
-    r"(?:noticed that process rank |Process name: \[\S+,|MPI_ABORT was invoked on rank )(\d{1,9})"
-    r"(?: with PID .*\s+exited on\s+signal (\d\d?)|\]\s+Exit code: +(\d{1,3})"
-    r"| in communicator MPI_COMM_WORLD)"
-)
 _SUSPICIOUS_LINES = 100
 _SIGNALS_OF_SHELLS = (4, 6, 7, 8, 9, 11, 15)
 
@@ -39,6 +34,8 @@ class Rank(Struct, kw_only=True, eq=False):
     transcripts: list[Transcript] = []
     errors: list[Error] = []
     probe: TaskProbe | None = None
+    left_mpi: bool = False
+    """Its launcher says that it exited without MPI_Finalize."""
 
     @property
     def signal(self) -> int:
@@ -132,12 +129,17 @@ def _of_task(
         for row in _TABLE_ROW.finditer(each.text):
             tabled = True
             _note_exit(worker(int(row[1])), Exit.from_returncode(int(row[3])), each.time_at(row.start()))
-    for each in whole.transcripts if state.info.task_count == 1 and how != "completed" else ():
-        launches = launches or bool(_MPIRUN.search(each.text))
-        # Of mpirun's ranks, only the first that failed is known.
-        if said := _MPIRUN_EXIT.search(each.text):
-            exit = Exit(signal=int(said[2])) if said[2] else Exit(code=int(said[3] or 1))
-            _note_exit(worker(int(said[1])), exit, each.time_at(said.start()))
+    # Only a step's one task is sure to count its ranks from 0.
+    if state.info.task_count == 1 and how != "completed":
+        launches |= any(MPIRUN.search(each.text) for each in whole.transcripts)
+        mixed, whole.transcripts = whole.transcripts, []
+        for each in mixed:
+            for signer, part in by_signature(each).items():
+                launches |= signer is not None
+                (whole if signer is None else worker(signer)).transcripts.append(part)
+            for number, exit, time_ns in reported_exits(each):
+                _note_exit(worker(number), exit, time_ns)
+                workers[number].left_mpi = not exit.failed
     for number, seen in state.workers.items():
         if seen.task == task:
             launches, rank = True, worker(number)

@@ -116,7 +116,11 @@ def find_hang(ranks: Sequence[Rank], seconds: float) -> Blame | None:
         if state:
             cause = f"{state} in {where}" if where else state
             return blame(guilty, f"{verb(guilty, 'is', 'are')} {cause}", cause)
-        return blame(guilty, f"{verb(guilty, 'hangs', 'hang')} in {where}", where)
+        apart = [rank for rank in guilty if _last_place(rank) != _last_place(guilty[0])]
+        words = f"hang, rank {guilty[0].number}" if apart else verb(guilty, "hangs", "hang")
+        found = blame(guilty, f"{words} in {where}", where)
+        found.evidence[:0] = [f"rank {rank.number} is in {whereabouts(rank, running)}" for rank in apart[:2]]
+        return found
 
     for doing, state in (("stopped", "stopped"), ("disk", "waiting on disk")):
         held = [rank for rank in running if activity(rank) == doing]

@@ -11,6 +11,8 @@ Writer = tuple[int, int | None, int]
 """A task, the rank of its worker if a worker wrote, and the channel."""
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_OPEN_BAR = re.compile(r"\[\d[\d:]*<[^\]\n]{1,300}\](?: *\Z|(?=\S))")
+"""A progress bar leaves its line open, and the next message joins it."""
 _LINE_CHARACTERS = 500
 
 
@@ -24,6 +26,7 @@ class Transcript:
     def add(self, text: str, time_ns: int) -> None:
         """A line that is drawn again after a carriage return counts as a new one."""
         text = _TERMINAL_CODE.sub("", text).replace("\r", "\n").replace("\xa0", " ")
+        text = _OPEN_BAR.sub("\\g<0>\n", text)
         self._pieces.append(text)
         self.starts.append(self.size)
         self.times_ns.append(time_ns)
@@ -44,6 +47,14 @@ class Transcript:
             if end > cut:
                 after.add(self.text[max(start, cut) : end], time_ns)
         return before, after
+
+    def pieces(self, start: int, end: int) -> Iterator[tuple[str, int]]:
+        """The text between two offsets as it arrived, with the times."""
+        index = bisect_right(self.starts, start)
+        while start < end:
+            stop = min(end, self.starts[index]) if index < len(self.starts) else end
+            yield self.text[start:stop], self.times_ns[index - 1]
+            start, index = stop, index + 1
 
     def since(self, time_ns: int) -> "Transcript":
         first = bisect_left(self.times_ns, time_ns)

@@ -94,6 +94,32 @@ def test_a_backlog_on_stdout_does_not_mean_that_an_error_was_survived():
     assert verdict(said, everybody(14, FAILED, r1=(11.2, FAILED))) == ("error", [1], "KeyError: 1")
 
 
+@pytest.mark.parametrize("function, seconds", [("<module>", 4), ("<module>", 900), ("main", 30)])
+def test_a_backlog_may_arrive_long_after_the_error(function, seconds):
+    backlog = [(10 + seconds * n / 8, 1, f"step {n} loss=0.5\n" * 240, 0) for n in range(1, 9)]
+    said = [(10, 1, traceback("KeyError: 1").replace("main", function)), *backlog]
+    exits = everybody(12 + seconds, Exit(), r1=(10.1 + seconds, FAILED))
+    assert verdict(said, exits) == ("error", [1], "KeyError: 1")
+
+
+def test_a_rank_that_reports_step_after_step_has_survived_its_error():
+    said = [(1, 1, traceback("OSError: bad image")), *((n, 1, f"step {n}\n", 0) for n in range(2, 10))]
+    assert verdict(said, everybody(12, Exit(), r1=(10, FAILED)))[2] == "exit code 1, after: step 9"
+
+
+def test_a_quiet_rank_has_survived_its_error_if_ranks_that_need_it_went_on():
+    said = [*STEPS, (1, 1, traceback("OSError: bad image"))]
+    exits = everybody(11, FAILED, r1=(10, Exit(code=7)))
+    assert verdict([*said, *victims(10.1, LOST, but=1)], exits)[2].startswith("exit code 7")
+    assert verdict(said, everybody(11, Exit(), r1=(10, FAILED)))[2] == "OSError: bad image"
+
+
+def test_a_message_that_joins_a_progress_bar_is_a_line_of_its_own():
+    bar = (9, 1, "\r 30%|###   | 30/100 [00:03<00:07, 9.9it/s]")
+    said = [bar, (9.5, 1, "W0301 10:00:00 sending SIGTERM to a helper\n"), (10, 1, traceback("KeyError: 1"))]
+    assert verdict(said, everybody(11, STOPPED, r1=(10, FAILED))) == ("error", [1], "KeyError: 1")
+
+
 def test_a_rank_that_is_killed_before_it_can_report_the_common_error_is_innocent():
     said = victims(1, traceback("KeyError: 'lr'"), but=3)
     assert verdict(said, everybody(1.1, FAILED, r3=(1.15, KILLED))) == ("error", [0, 1, 2], "KeyError: 'lr'")
@@ -358,9 +384,68 @@ def test_log_files(kind, tmp_path):
     ],
 )
 def test_under_mpirun_the_one_writer_is_not_rank_0(text, kind, ranks, tmp_path):
-    (tmp_path / "job.out").write_text(f"{PROGRESS}{text}\n")
-    found = stepwire.why(tmp_path / "job.out")
+    found = judged_file(text, tmp_path)
     assert (found.kind, found.ranks) == (kind, ranks)
+
+
+def judged_file(text, folder):
+    (folder / "job.out").write_text(f"{PROGRESS}{text}\n")
+    return stepwire.why(folder / "job.out")
+
+
+def open_mpi_error(rank, place, error):
+    lines = [f"An error occurred in {place}", f"reported by process [4711,{rank}]", "on communicator", error]
+    return "".join(f"[n1:7] *** {line}\n" for line in lines)
+
+
+def hydra_abort(rank, text):
+    return f"Abort(9) on node {rank} (rank {rank} in comm 0): {text}\n"
+
+
+def intel_table(*signals):
+    row = "=   BAD TERMINATION OF ONE OF\n=   RANK {} PID 7 RUNNING AT n1\n=   KILLED BY SIGNAL: {} (x)\n"
+    return "".join(row.format(*each) for each in enumerate(signals))
+
+
+CLOSED = open_mpi_error(0, "Socket closed", "Unknown error")
+OTHER = hydra_abort(0, "Fatal error in PMPI_Bcast: Unknown error class, error stack:")
+SPAWN = "torch.multiprocessing.spawn.Process"
+RAISED = traceback(f"{SPAWN}RaisedException: ") + "\n-- Process 2 terminated with the following error:\n"
+EXITED = traceback(f"{SPAWN}ExitedException: process 3 terminated with signal SIGKILL")
+
+
+@pytest.mark.parametrize(
+    "text, kind, ranks, cause",
+    [
+        (CLOSED + open_mpi_error(3, "MPI_Send", "MPI_ERR_RANK: invalid rank"), "error", [3], "invalid rank"),
+        (f"mesh: Is a directory\n{CLOSED} Process name: [n1@1,2]\n Exit code: 1", "error", [2], "mesh"),
+        (CLOSED, "unknown", [], ""),
+        ("due to process rank 2 with PID 0 on\nnode n1 exiting improperly.", "hang", [2], "left early"),
+        ("due to process rank 2 with PID 9 on node n1 exiting\nimproperly.", "hang", [2], "left early"),
+        ("no mesh\n" + hydra_abort(4, "application called MPI_Abort(W, 9)") + OTHER, "error", [4], "no mesh"),
+        (OTHER + hydra_abort(5, "Fatal error in internal_Send: Invalid rank"), "error", [5], "Invalid rank"),
+        (intel_table(9, 11, 9), "killed", [1], "SIGSEGV"),
+        ("malloc(): corrupted top size\n" + intel_table(9, 9, 6), "error", [2], "malloc"),
+        (intel_table(9, 9), "unknown", [], ""),
+        (RAISED + traceback("KeyError: 1"), "error", [2], "KeyError"),
+        (RAISED + LOST, "unknown", [], ""),
+        (EXITED, "killed", [3], "SIGKILL"),
+        (EXITED + PROGRESS + traceback("KeyError: 1"), "error", [], "KeyError"),
+        (f"{RAISED}{LOST}\n{PROGRESS}{traceback('KeyError: 1')}", "error", [], "KeyError"),
+    ],
+)
+def test_ranks_that_are_named_in_mixed_output(text, kind, ranks, cause, tmp_path):
+    found = judged_file(text, tmp_path)
+    assert (found.kind, found.ranks, cause in found.cause) == (kind, ranks, True)
+
+
+def test_a_spawned_workers_index_is_no_rank_among_several_tasks():
+    said = [(10, 1, RAISED + traceback("KeyError: 1"))]
+    assert verdict(said, everybody(11, STOPPED, r1=(10, FAILED))) == ("error", [], "KeyError: 1")
+
+
+def test_open_mpis_closed_socket_is_a_consequence():
+    assert verdict(victims(9, CLOSED, but=2), everybody(9.1, FAILED, r2=(10, KILLED)))[:2] == ("killed", [2])
 
 
 def test_only_what_tells_of_the_writer_is_left_out_of_similar_lines():
