@@ -71,6 +71,9 @@ def _crashed(rank: Rank) -> bool:
 
 def _decisive(errors: list[Error]) -> Error:
     """Of a rank's last errors, the one that started its end."""
+    # Where lines are mixed, the complaints of an abort's victims follow it.
+    abort = next((index for index, error in enumerate(errors) if error.aborts), len(errors))
+    errors = [error for index, error in enumerate(errors) if index < abort or not error.consequence]
     # One that went on to wait for its peers has got over what came before.
     complaint = next((error for error in errors if error.consequence and error.certain), None)
     if complaint and complaint.meaning != Meaning.TERMINATED:
@@ -138,6 +141,7 @@ def _killed_first(
         first_ns = min(limits, default=0)
         signalled = [rank for rank in signalled if rank.ended_ns <= first_ns]
         signalled = [rank for rank in signalled if not (rank in errors and errors[rank].consequence)]
+        signalled = [rank for rank in signalled if not rank.dismissed] or signalled
         signalled = [rank for rank in signalled if rank.signal == signal.SIGKILL] or signalled
         signalled = [rank for rank in signalled if rank.number is not None] or signalled
     return [_Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns) for rank in signalled]

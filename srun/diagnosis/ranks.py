@@ -16,7 +16,9 @@ from stepwire.srun.diagnosis.messages import LAUNCHER_FRAME
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 
 _PREFIX = re.compile(r"^(?:\[[a-z]+\d+\]:)?\[rank(\d{1,9})\]: ?", re.MULTILINE)
-_TABLE_ROW = re.compile(r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) ")
+_TABLE_ROW = re.compile(
+    r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) (?:\(pid: (\d+))?"
+)
 _LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)|torch\.multiprocessing\.spawn\.Process")
 _SUSPICIOUS_LINES = 100
 _SIGNALS_OF_SHELLS = (4, 6, 7, 8, 9, 11, 15)
@@ -34,6 +36,8 @@ class Rank(Struct, kw_only=True, eq=False):
     transcripts: list[Transcript] = []
     errors: list[Error] = []
     probe: TaskProbe | None = None
+    dismissed: bool = False
+    """Its launcher says that it told it to stop."""
     left_mpi: bool = False
     """Its launcher says that it exited without MPI_Finalize."""
 
@@ -128,6 +132,7 @@ def _of_task(
     for each in whole.transcripts:
         for row in _TABLE_ROW.finditer(each.text):
             tabled = True
+            worker(int(row[1])).dismissed = f"Sending process {row[4]} closing signal" in each.text
             _note_exit(worker(int(row[1])), Exit.from_returncode(int(row[3])), each.time_at(row.start()))
     # Only a step's one task is sure to count its ranks from 0.
     if state.info.task_count == 1 and how != "completed":

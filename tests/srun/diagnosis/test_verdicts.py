@@ -420,6 +420,13 @@ EXITED = traceback(f"{SPAWN}ExitedException: process 3 terminated with signal SI
         (CLOSED + open_mpi_error(3, "MPI_Send", "MPI_ERR_RANK: invalid rank"), "error", [3], "invalid rank"),
         (f"mesh: Is a directory\n{CLOSED} Process name: [n1@1,2]\n Exit code: 1", "error", [2], "mesh"),
         (CLOSED, "unknown", [], ""),
+        (
+            "no mesh\nMPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD\n"
+            "An MPI communication peer process has unexpectedly disconnected.",
+            "error",
+            [3],
+            "no mesh",
+        ),
         ("due to process rank 2 with PID 0 on\nnode n1 exiting improperly.", "hang", [2], "left early"),
         ("due to process rank 2 with PID 9 on node n1 exiting\nimproperly.", "hang", [2], "left early"),
         ("no mesh\n" + hydra_abort(4, "application called MPI_Abort(W, 9)") + OTHER, "error", [4], "no mesh"),
@@ -442,6 +449,12 @@ def test_ranks_that_are_named_in_mixed_output(text, kind, ranks, cause, tmp_path
 def test_a_spawned_workers_index_is_no_rank_among_several_tasks():
     said = [(10, 1, RAISED + traceback("KeyError: 1"))]
     assert verdict(said, everybody(11, STOPPED, r1=(10, FAILED))) == ("error", [], "KeyError: 1")
+
+
+def test_a_worker_that_torchrun_told_to_stop_is_innocent():
+    told = "W0301 torch/distributed/elastic/api.py:1] Sending process 7 closing signal SIGTERM\n"
+    said = [(10, 0, told + table(r4=-15) + table(r5=-15).replace("pid: 7", "pid: 8"))]
+    assert verdict(said, everybody(12, FAILED))[:2] == ("killed", [5])
 
 
 def test_open_mpis_closed_socket_is_a_consequence():
