@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 CATCHABLE: set[int] = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 _SPREAD_SECONDS = 0.02
 """How long a sender may take to go from one process of a family to the next."""
+WITNESS_PROGRAM = "/bin/cat"
+SRUN_WITNESS = "witness/srun"
+"""In a batch job's folder."""
 GIVEN_VARIABLE = "SLURM_STEPWIRE_GIVEN"
 _given = b""
 
@@ -116,8 +119,10 @@ class Witness:
     It is an idle child, placed as the other one is. It blocks all signals, so /proc lists those it got.
     """
 
-    def __init__(self, *, own_session: bool = False) -> None:
+    def __init__(self, *, own_session: bool = False, alias: str = "") -> None:
+        """`alias` is a link to its program. It then answers to that name, as in `pkill NAME`."""
         self._own_session = own_session
+        self._alias = alias
         self._unclaimed: set[int] = set()
         self.pid, self._input = self._start()
         self._former: tuple[int, int, set[int]] = 0, -1, set()
@@ -153,9 +158,11 @@ class Witness:
             (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ]
+        aliased = os.access(self._alias, os.X_OK)
+        program, argv = (self._alias, ["cat", "-", self._alias]) if aliased else (WITNESS_PROGRAM, ["cat"])
         try:
             pid = os.posix_spawn(
-                "/bin/cat", ["cat"], {}, file_actions=actions, setsid=self._own_session, setsigmask=CATCHABLE
+                program, argv, {}, file_actions=actions, setsid=self._own_session, setsigmask=CATCHABLE
             )
         except OSError:
             os.close(ours)

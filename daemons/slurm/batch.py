@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import host_name
-from stepwire.daemons.host.stand_in import CATCHABLE, Witness, become, end_like
+from stepwire.daemons.host.stand_in import CATCHABLE, SRUN_WITNESS, WITNESS_PROGRAM, Witness, become, end_like
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
 from stepwire.daemons.slurm import spur_batch
@@ -162,6 +162,8 @@ def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
             replace_file(program := f"{folder.path}/python/{name}", content, mode=0o700)
             content = _behind_shell(program, task.real_srun if name == "srun" else b"")
         replace_file(f"{folder.path}/bin/{name}", content, mode=0o700)
+    os.makedirs(os.path.dirname(alias := f"{folder.path}/{SRUN_WITNESS}"), 0o700)
+    os.symlink(WITNESS_PROGRAM, alias)
     if os.access(commands + b"/srun", os.X_OK):  # which it is not where /tmp allows no programs
         path = script.environment.get(b"PATH", os.fsencode(os.defpath))
         script.environment |= {b"PATH": commands + b":" + path, b"STEPWIRE_COMMANDS": commands}

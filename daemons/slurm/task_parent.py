@@ -53,7 +53,7 @@ def _places_of(name: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
         except OSError:
             return [name]
     folders = [] if b"/" in name else environment.get(b"PATH", b"").split(b":")
-    return [*(os.path.join(folder, name) for folder in folders), name]
+    return [*filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), name]
 
 
 def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":

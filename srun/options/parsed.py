@@ -91,4 +91,4 @@ class Options(Struct, frozen=True, kw_only=True):
     wait_seconds: int = 0
     """srun's --wait."""
     detach: bool = False
-    on_disconnect: Literal["detach", "cancel"] = "detach"
+    on_disconnect: Literal["detach", "cancel"] | None = None

@@ -81,7 +81,7 @@ def step_spec(options: Options, environ: Mapping[str, str], cwd: bytes, *, insid
         time_limit_seconds=options.time if inside_job else None,
         warn_silent_seconds=options.warn_silent,
         guard=guard_of(options),
-        on_disconnect=options.on_disconnect,
+        on_disconnect=options.on_disconnect or "detach",
     )
 
 

@@ -186,7 +186,7 @@ TABLE = (
     _option("wrap=COMMAND", "run this shell command in place of a script", os.fsencode, of=SBATCH),
     _option("ignore-pbs", "say nothing about #PBS and #BSUB lines", of=SBATCH, variables="SBATCH_IGNORE_PBS"),
     _option("detach", "start the step, print its id and return", of=SRUN, own=True),
-    _option("on-disconnect=ACTION", "if srun is lost: detach (the default) or cancel",
+    _option("on-disconnect=ACTION", "if srun is lost: detach, or cancel as in a batch job on Slurm",
             values.one_of("detach", "cancel"), of=SRUN, own=True, variables="STEPWIRE_ON_DISCONNECT"),
     _option("backend=NAME", "who launches tasks: local or slurm", values.one_of(*BACKENDS), own=True),
     _option("help|h|usage", "show this text", output=True),

@@ -132,7 +132,8 @@ def test_an_attendant_is_replaced_though_its_folder_is_gone(cluster):
 
 def test_a_killed_srun_lets_go_of_its_reader_and_the_step_runs_on(cluster):
     task = f"echo one; {until('go')}; echo two; touch over"
-    script = f"{{ srun sh -c '{task}' & echo $! >srun; }} 2>&1 | cat; echo released; {until('end')}"
+    srun = f"srun --on-disconnect=detach sh -c '{task}'"
+    script = f"{{ {srun} & echo $! >srun; }} 2>&1 | cat; echo released; {until('end')}"
     job = submit(cluster, script)
     cluster.await_text("out", b"one\n")
     os.kill(int(cluster.await_text("srun")), signal.SIGKILL)

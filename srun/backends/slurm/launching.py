@@ -51,6 +51,9 @@ def _cancel_for_loss(attendant: Attendant, launched: Launched) -> None:
 def announce_loss(attendant: Attendant, launched: Launched, options: Options) -> None:
     """The step's srun has died, and --on-disconnect decides."""
     launched.record(detached=True)
+    # A script that kills its srun means the step, whose CPUs the next one would wait for.
+    by_script = not options.detach and launched.folder.has_script()
+    cancels = options.on_disconnect == "cancel" if options.on_disconnect else by_script
 
     def announce() -> None:
         if attendant.merge is None:
@@ -59,7 +62,7 @@ def announce_loss(attendant: Attendant, launched: Launched, options: Options) ->
             return
         attendant.on_turn = lambda: None
         key = attendant.merge.state.info.key
-        if options.on_disconnect == "cancel":
+        if cancels:
             _cancel_for_loss(attendant, launched)
         elif not (options.detach or launched.has_ended()):
             attendant.note(

@@ -5,12 +5,19 @@ import os
 import select
 import time
 
-from stepwire.daemons.host.stand_in import Witness
+from stepwire.daemons.host.stand_in import SRUN_WITNESS, Witness, read_proc
 
 # Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
 _ENDING = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGTERM)
 _PASSED_ON = (*_ENDING, _signal.SIGALRM, _signal.SIGUSR1, _signal.SIGUSR2)
 _STUCK_SECONDS = 8.0
+
+
+def _witness_alias() -> str:
+    """Where we bear the real srun's name, `pkill srun` signals both, and the witness has to see that."""
+    commands = os.environ.get("STEPWIRE_COMMANDS")
+    is_namesake = commands and read_proc(os.getpid(), "comm") == b"srun\n"
+    return f"{commands}/../{SRUN_WITNESS}" if is_namesake else ""
 
 
 class RealSrun:
@@ -50,7 +57,7 @@ class RealSrun:
 
     def pass_signals_on(self) -> None:
         """Each goes to the real srun, unless whoever sent it went through our children too."""
-        self._witness = Witness(own_session=True)
+        self._witness = Witness(own_session=True, alias=_witness_alias())
         for number in _PASSED_ON:
             _signal.signal(number, self._pass_on)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
