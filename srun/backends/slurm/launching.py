@@ -52,7 +52,7 @@ def announce_loss(attendant: Attendant, launched: Launched, options: Options) ->
     """The step's srun has died, and --on-disconnect decides."""
     launched.record(detached=True)
     # A script that kills its srun means the step, whose CPUs the next one would wait for.
-    by_script = not options.detach and launched.folder.has_script()
+    by_script = launched.folder.has_script() and not (options.detach or launched.has_ended())
     cancels = options.on_disconnect == "cancel" if options.on_disconnect else by_script
 
     def announce() -> None:
