@@ -18,6 +18,8 @@ class Blame(Struct):
     time_ns: int = 0
     record: list[str] = []
     """The lines of the error."""
+    nodes: list[str] = []
+    """Those that are to blame, where no rank is."""
 
 
 def verb(subjects: Sized, singular: str, plural: str) -> str:

@@ -13,6 +13,7 @@ _LAUNCHERS_ERROR = KnownMessage(Meaning.ERROR, "torchrun", "", certain=False)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
 _LAUNCHERS_OWN = re.compile(r"/torch/distributed/(run\.py|launcher/)|/accelerate/commands/")
 _OUTERMOST = re.compile(r", in (<module>|_run_module_as_main|_bootstrap\w*|_wrap)$")
+_HARMLESS_TITLES = ("Exception ignored", "--- Logging error ---")
 _RULE = re.compile(r"[-=*\s]*")
 _LOWER_CASE = ZEROED | {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _RECORD_LINES = 400
@@ -59,7 +60,8 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
         if record[0].rstrip().endswith(_TRACEBACK):
             record, end = _traceback(transcript, end)
             message = recognize(record[-1]) if len(record) > 1 else None
-            ignored = text.startswith("Exception ignored", transcript.line_around(max(0, start - 1))[0])
+            ignored = text.startswith(_HARMLESS_TITLES, transcript.line_around(max(0, start - 1))[0])
+            ignored |= len(record) > 1 and record[1].endswith(", in _run_finalizers")
             if len(record) > 1 and not (message and message.certain) and not record[-1].startswith(" "):
                 message = message if message and message.meaning in CONSEQUENCES else _UNLISTED_EXCEPTION
             if any(map(_LAUNCHERS_OWN.search, record[:12])):
@@ -73,6 +75,8 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
             if message.meaning == Meaning.ABORT:
                 before = [line for line in transcript.lines_before(start, 3) if not _RULE.fullmatch(line)]
                 record = before[-1:] + record
+            elif len(record) == 1 and (reason := _reason_nearby(transcript, message, start, end)):
+                record = [reason]
             errors.append(
                 Error(
                     meaning=message.meaning,
@@ -86,6 +90,18 @@ def find_errors(transcript: Transcript, most_lines: int | None = None) -> list[E
                 )
             )
     return errors
+
+
+def _reason_nearby(transcript: Transcript, message: KnownMessage, start: int, end: int) -> str:
+    """For messages whose telling part is on other lines."""
+    line = transcript.text[start:end].strip()
+    if message.source == "GROMACS":
+        paragraph = transcript.text[end : end + _LINE_CHARACTERS].partition("\n\n")[0]
+        return " ".join([line, *paragraph.split()])
+    if message.source == "VASP" and line.startswith("|"):
+        _, title, rows = transcript.text[max(0, start - 2 * _LINE_CHARACTERS) : start].rpartition("###")
+        return " ".join(word for word in rows.split() if word != "|") if title else ""
+    return ""
 
 
 def unfinished_from(text: str) -> int:

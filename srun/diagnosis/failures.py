@@ -12,7 +12,7 @@ from stepwire.schemas.ranks import format_ranks
 from stepwire.srun.diagnosis.blame import Blame, others, verb
 from stepwire.srun.diagnosis.errors import Error
 from stepwire.srun.diagnosis.likeness import form_of
-from stepwire.srun.diagnosis.messages import OPERATION, Meaning
+from stepwire.srun.diagnosis.messages import OPERATION, REASONS_FOR_ABORT, Meaning
 from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.stalls import minority, whereabouts
@@ -29,6 +29,7 @@ _FATES = {
 }
 
 
+TIMED_OUT_FOR_NOBODY = "ranks timed out, and it is not clear for whom"
 _OTHER_FATES = {"running": "ran on", "lost": "left no exit status"}
 
 
@@ -206,9 +207,14 @@ def find_failure(
     # A launcher's complaint counts only if its workers have none, and a worker's words may be among its own.
     explained = any(error.certain for error in errors.values())
     mixed = {rank.task for rank, error in errors.items() if rank.number is None and error.certain}
+    # NCCL's watchdog aborts the worker in which it times out.
+    waited = {
+        rank.task for rank in errors if rank.number is None and errors[rank].meaning == Meaning.TIMED_OUT
+    }
     faults = [
         fault
         for fault in faults
+        if not (fault.rank.task in waited & mixed and fault.rank.signal == signal.SIGABRT and not fault.error)
         if not (fault.rank.number is None and explained and fault.error and not fault.error.certain)
         if not (fault.rank.task in mixed and fault.kind == "error" and not fault.error)
     ]
@@ -246,7 +252,10 @@ def _among_launchers_lines(fault: _Fault, ranks: Sequence[Rank]) -> Error | None
     """The error that a worker wrote before it exited, if its lines cannot be told apart."""
     mixed = (rank for rank in ranks if rank.task == fault.rank.task and rank.number is None)
     errors = [error for rank in mixed for error in rank.errors if not error.consequence]
-    return next((each for each in errors[::-1] if 0 <= fault.time_ns - each.time_ns <= _OUTLIVED_NS), None)
+    near = [each for each in errors if 0 <= fault.time_ns - each.time_ns <= _OUTLIVED_NS][-2:]
+    if len(near) == 2 and near[1].meaning == Meaning.ABORT and near[0].source in REASONS_FOR_ABORT:
+        return near[0]
+    return near[-1] if near else None
 
 
 def _of_faults(faults: list[_Fault], ranks: Sequence[Rank]) -> Blame:
@@ -338,5 +347,5 @@ def _of_complaints(
         else "look at the network and the nodes"
     )
     if first.meaning == Meaning.TIMED_OUT:
-        return Blame("hang", [], "ranks timed out, and it is not clear for whom", first.text, [quote, advice])
+        return Blame("hang", [], TIMED_OUT_FOR_NOBODY, first.text, [quote, advice])
     return Blame("unknown", [], "ranks lost a peer, and it is not clear which", first.text, [quote, advice])

@@ -30,13 +30,16 @@ from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
+from stepwire.srun.diagnosis.log_verdicts import with_pointer, with_true_numbers, with_unseen_ranks
 from stepwire.srun.diagnosis.quotes import telling_lines
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
+from stepwire.srun.diagnosis.slurms_lines import with_slurms_word
 from stepwire.srun.diagnosis.unlabelled import with_sruns_word
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.without_journal import first_error, look_without_journal
 from stepwire.srun.diagnosis.wording import clip, job_list
 from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.logfiles.labels import LabelReader
 from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.targets import Target
 
@@ -161,22 +164,26 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     lines = read_last_words(reader)[1]
     state, end = reader.state_at()
     ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
-    if files_of(catalog, key.job):
-        ranks = _in_log_file(catalog, key, ranks)
+    if files := files_of(catalog, key.job):
+        ranks = _in_log_file(catalog, key, ranks, files.labels_of(key))
     blame = judge_step(job, state, ranks, time.time_ns())
-    if files_of(catalog, key.job) and catalog.steps(key.job) == [replace(key, step=BATCH)]:
+    if files and catalog.steps(key.job) == [replace(key, step=BATCH)]:
         blame = with_sruns_word(ranks, blame)
+    if files and state.outcome and job.state != "COMPLETED":
+        blame = with_pointer(ranks, with_slurms_word(ranks, with_unseen_ranks(ranks, blame)))
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     lines |= telling_lines(ranks, blame)
+    if files and not probes:
+        blame = with_true_numbers(ranks, blame, files.labels_of(key), unlabelled=key.step == BATCH)
     seen = {(task.task, each.rank): each for task in probes for each in task.workers or [task]}
     for rank in ranks:  # of a step that has ended, from the evidence
         rank.probe = rank.probe or seen.get((rank.task, rank.number)) or seen.get((rank.task, None))
     return _Examined(state, lines, probes, blame, ranks)
 
 
-def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank]) -> list[Rank]:
+def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank], labels: LabelReader) -> list[Rank]:
     """There, what launchers say of the ranks is in the batch step, and the ranks' own lines are not."""
     keys, script = catalog.steps(key.job), StepKey(key.job, BATCH, key.attempt)
     if script not in keys or len(keys) == 1:
@@ -184,7 +191,9 @@ def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank]) -> list[Rank
     if key == script:
         return [rank for rank in ranks if rank.transcripts]
     reader = catalog.reader(script)
-    return with_remarks(ranks, list(read_transcripts(reader, *reader.state_at()).values()))
+    return with_remarks(
+        ranks, list(read_transcripts(reader, *reader.state_at()).values()), labels.local_ranks
+    )
 
 
 def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:
@@ -215,7 +224,27 @@ def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdi
     if len(jobs) > 1:
         names = [jobs[step.state.info.key.job].display_id for step in alike]
         where = f"job{'s' * (len(names) > 1)} {clip(job_list(names), 32)}"
-    return verdict_on(first.state, first.blame, where, alone=len(by_job[key.job]) == 1), alike
+    running = [each for each in steps if each.state.info.key.step != BATCH and not each.state.outcome]
+    if len(jobs) == 1 and len(running) > 1 and first.blame.kind in ("unknown", "healthy"):
+        if all(each.blame.kind == first.blame.kind and not each.blame.cause for each in running):
+            return _of_all(running)
+    # In a file, lines without a label may be any rank's.
+    alone = len(by_job[key.job]) == 1 and jobs[key.job].kind != "file"
+    return verdict_on(first.state, first.blame, where, alone), alike
+
+
+def _of_all(running: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:
+    """None of these steps stands out, so the headline is about the job."""
+    newest = max(running, key=lambda step: max((rank.heard_ns for rank in step.ranks), default=0))
+    where = (
+        f"the last to write was step {newest.state.info.key}"
+        if any(rank.heard_ns for rank in newest.ranks)
+        else ""
+    )
+    verdict = verdict_on(newest.state, newest.blame, where, alone=False)
+    how = "all are at work" if verdict.kind == "healthy" else "none stands out"
+    summary = f"the job has {len(running)} running steps, and {how}"
+    return replace(verdict, summary=summary, evidence=[verdict.summary, *verdict.evidence]), [newest]
 
 
 def _left_behind(steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]] | None:

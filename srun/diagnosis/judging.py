@@ -19,6 +19,7 @@ from stepwire.srun.diagnosis.failures import find_failure, last_errors, left_ear
 from stepwire.srun.diagnosis.messages import Meaning
 from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
+from stepwire.srun.diagnosis.slurms_lines import CANCELLATION, cancellations
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, node_list
 from stepwire.srun.logfiles.catalog import has_files_for_nodes
@@ -32,7 +33,6 @@ _ENDINGS = {
     "CANCELLED": "was cancelled",
 }
 _DUE_TO = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "JOB REQUEUE": "REQUEUED"}
-_CANCELLATION = re.compile(r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT .*")
 _PMIX_DEPARTURE = re.compile(r"mpi/pmix.*Error handler invoked.*\[slurm\.pmix\.[\d.]+:(\d{1,9})\]")
 _URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknown", "healthy")
 
@@ -105,8 +105,11 @@ def _left_mpi(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]
 def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int | None]:
     """Whether the step was ended from outside, as a key of _ENDINGS, and when."""
     said = [(notice.time_ns, notice.text) for notice in state.notices if notice.kind == "cancel"]
-    for transcript in (each for rank in ranks for each in rank.transcripts if "CANCELLED AT" in each.text):
-        said += [(transcript.time_at(at.start()), at[0]) for at in _CANCELLATION.finditer(transcript.text)]
+    if state.outcome and state.outcome.state == UNKNOWN:
+        said += cancellations(ranks)
+    else:
+        for each in (each for rank in ranks for each in rank.transcripts if "CANCELLED AT" in each.text):
+            said += [(each.time_at(at.start()), at[0]) for at in CANCELLATION.finditer(each.text)]
     reasons = [ending for words, ending in _DUE_TO.items() if any(words in text for _, text in said)]
     reasons += [state.outcome.state] if state.outcome and state.outcome.state in _ENDINGS else []
     if job.state in _ENDINGS and state.outcome and state.outcome.ended_ns >= job.ended_ns - 60 * SECOND_NS:
@@ -268,7 +271,7 @@ def verdict_on(state: StepState, blame: Blame, where: str, alone: bool) -> Verdi
         kind=blame.kind,
         summary=summary,
         ranks=[] if script and not alone else numbers,
-        nodes=nodes,
+        nodes=nodes or blame.nodes,
         cause=blame.cause,
         evidence=blame.evidence,
         step=str(state.info.key),

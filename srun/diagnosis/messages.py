@@ -52,6 +52,8 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (NOISE, "Open MPI", r"MPI_ERRORS_ARE_FATAL|An error occurred in MPI|\] (Signal code|\[ ?0+\])"),
     (NOISE, "MPICH", r"^(P?MPI|internal)\w+\(0+\)\.*: "),
     (NOISE, "MPICH, Intel MPI", r"^\[(proxy|mpiexec)[:0]*@\S+\] "),
+    (NOISE, "TensorFlow, JAX", r"Unable to register cu\w+ factory|computation placer already registered"),
+    (NOISE, "pip", r"pip's dependency resolver does not"),
     (NOISE, "gfortran", r"^Backtrace for this error|^Error termination"),
     # The rank that hangs prints the first of these too, and any failure of NCCL the second.
     (NOISE, "PyTorch, NCCL", r"(?i)dump signal|signal dumping|dump (the )?debug info|flight ?recorder"),
@@ -69,6 +71,7 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (LOST_PEER, "Gloo, PyTorch", r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives"),
     (LOST_PEER, "PyTorch", r"Failed to (recv|send), (got|sent) 0 bytes"),
     (LOST_PEER, "MPICH", r"Fatal error in (?!\w+_Init)\w+: (Other MPI|Unknown error class|Process failed)"),
+    (LOST_PEER, "Horovod", r"Horovod has been shut down"),
     (LOST_PEER, "NCCL", r"ncclRemoteError|remote process exit|NCCL communicator was aborted"),
     (LOST_PEER, "PyTorch", r"DistNetworkError(?!.*listen)|Rendezvous(Connection|Closed)Error"),
     (LOST_PEER, "Open MPI", r"btl_tcp_(frag|endpoint).*failed|MPI_ERR_PROC_|PMIX ERROR: (UNREACH|LOST)"),
@@ -84,6 +87,10 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (ERROR, "Fortran", r"forrtl: (severe|error)|Fortran runtime error|^ERROR STOP"),
     (ERROR, "gfortran", r"^(Operating system error|Internal Error: )|Error allocating 0+ bytes"),
     (ERROR, "gfortran", r"^STOP \S", False),
+    (ERROR, "LAMMPS", r"^ERROR( on proc 0+)?: .*\.cpp:0+\)"),
+    (ERROR, "GROMACS", r"^Fatal error:\s*$"),
+    (ERROR, "VASP", r"I REFUSE TO CONTINUE WITH THIS SICK JOB|ZBRENT: fatal error"),
+    (ERROR, "bash", r": line 0+: syntax error"),
     (ERROR, "MPI", r"\*\*\* MPI_ERR_|Fatal error in (P?MPI|internal_)"),
     (ERROR, "MPI", r"\*\*\* .*MPI.* function was called|^Attempting to use an MPI routine"),
     (ERROR, "C, Rust", r"Assertion (.* )?failed|panicked at|double free|\*\*\* .* detected \*\*\*"),
@@ -98,6 +105,7 @@ MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] 
     (ERROR, "any", r"\b(ERROR|FATAL|CRITICAL)\b|^\[?[EF]0{3,4} ", False),
     (ERROR, "any", r"(?i)\b(error|fatal)( in \S+)?:|out of memory|no space left", False),
     (ERROR, "any", r"(?i)command not found|no such file|permission denied|quota exceeded", False),
+    (ERROR, "any", r"\binternal error in ", False),
     (ERROR, "perror", r": ((Not|Is) a directory|Input/output error)$", False),
     (ERROR, "perror", r": (Cannot allocate memory|Stale file handle)$", False),
 )  # fmt: skip
@@ -107,9 +115,15 @@ HINTS = (
     "peer", "pipe", "sig", "abort", "killed", "fault", "illegal", "memory", "():", "forrtl", "mpi_err",
     "nccl", "gloo", "_status_", "panicked", "double free", "detected *", "no space", "not found", "no such",
     "denied", "quota", "interrupt", "stop ", "function was called", "an mpi routine", "corrupted",
-    "a directory", "stale file", "barrier", "mismatch", "[e0", "\ne0", "[f0", "\nf0",
+    "a directory", "stale file", "barrier", "mismatch", "sick job", "shut down",
+    "[e0", "\ne0", "[f0", "\nf0",
 )  # fmt: skip
 """In lower case. Looking for these first spares nearly all lines the patterns."""
+
+REASONS_FOR_ABORT = ("LAMMPS", "GROMACS", "VASP")
+"""These call MPI_Abort right after their message."""
+WATCHDOG_FIRED = re.compile(r"detected by watchdog at work")
+"""The rank was in a collective that timed out or failed."""
 
 LAUNCHER_FRAME = re.compile(
     r"/torch/distributed/(run|launch)\.py|/accelerate/commands/|/deepspeed/launcher/"

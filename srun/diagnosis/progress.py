@@ -28,7 +28,9 @@ _RECENT_MOMENTS = 10
 _SEARCHED_TRANSCRIPTS = 32
 _RECENT_CHARACTERS = 4096
 _STEP = re.compile(
-    r"(?i)\b(?:global_)?(step|iter(?:ation)?|batch|cycle)['\"]?[ :=#\[]{1,8}(\d{1,12})|\| *(\d{1,12})/\d+ \["
+    r"(?i)\b(?:global_)?(step|iter(?:ation)?|batch|cycle)['\"]?[ :=#\[]{1,8}(\d{1,12})"
+    r"(?!\d|\.(?:\d|batch|extern))"  # Slurm's STEP 123.0
+    r"|\| *(\d{1,12})/\d+ \["
 )
 _EPOCH = re.compile(r"(?i)\b(epoch)['\"]?[ :=#\[]{1,8}(\d{1,12})")
 
@@ -37,6 +39,12 @@ def step_in(line: str) -> str:
     """Such as `step 1200`, or empty."""
     match = _STEP.search(line) or _EPOCH.search(line)
     return f"{(match[1] or 'step').lower()} {match[2] or match[3]}" if match else ""
+
+
+def has_more_steps(transcript: Transcript, offset: int) -> bool:
+    """The program went on after this place."""
+    later = transcript.text[offset : offset + _RECENT_CHARACTERS * 4]
+    return len({match[0] for match in _STEP.finditer(later)}) > 2
 
 
 def _moments(times_ns: Sequence[int]) -> list[int]:
@@ -124,14 +132,14 @@ class Timeline:
         return f"the last progress was {step}{clock if timed else ''}"
 
     def survived(self, rank: Rank, error: Error) -> bool:
-        later = error.transcript.text[error.end : error.end + _RECENT_CHARACTERS * 4]
-        if len({match[0] for match in _STEP.finditer(later)}) > 2:
+        if has_more_steps(error.transcript, error.end):
             return True
         if not self.timed and error.certain and error.record[-1] == rank.last_line:
             # In a log file, a rank that reported its steps and then only this has not got over it.
             if any(_STEP.search(each.text) for each in rank.transcripts):
                 return False
         if error is rank.errors[-1] and rank.state == "failed" and rank.signal in (0, 6):
+            later = error.transcript.text[error.end : error.end + _RECENT_CHARACTERS * 4]
             return self._exited_for_another_reason(rank, error, last_word=not later.strip())
         return self._went_on(rank, error)
 

@@ -1,7 +1,7 @@
 """What is known of each rank of a step. A task is one rank, unless it launches workers. No I/O."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -16,6 +16,7 @@ from stepwire.srun.diagnosis.messages import LAUNCHER_FRAME
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 
 _PREFIX = re.compile(r"^(?:\[[a-z]+\d+\]:)?\[rank(\d{1,9})\]: ?", re.MULTILINE)
+_LOCAL_PREFIX = re.compile(r"\[default\d+\]:")
 _TABLE_ROW = re.compile(
     r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) (?:\(pid: (\d+))?"
 )
@@ -75,10 +76,18 @@ def ranks_of(
     return ranks
 
 
-def with_remarks(ranks: list[Rank], remarks: Sequence[Transcript]) -> list[Rank]:
+def with_remarks(
+    ranks: list[Rank], remarks: Sequence[Transcript], local_ranks: Collection[int] = ()
+) -> list[Rank]:
     """Adds what torchrun and srun have said in a log file's lines without a label. It may name new ranks."""
-    by_number = {rank.number: rank for rank in ranks}
     text = "".join(each.text for each in remarks)
+    rows = {(int(row[1]), int(row[2])) for row in _TABLE_ROW.finditer(text)}
+    for rank in (rank for rank in ranks if rank.task in local_ranks and rank.errors):
+        # Every node has a [default2]. The table tells whose worker failed.
+        numbers = {number for number, local in rows if local == rank.number}
+        if len(numbers) == 1 and not any(each.number in numbers for each in ranks):
+            rank.number = numbers.pop()
+    by_number = {rank.number: rank for rank in ranks}
     exits = [(int(row[1]), Exit.from_returncode(int(row[3]))) for row in _TABLE_ROW.finditer(text)]
     if not _LAUNCHER.search(text):
         exits += [*Endings().read(text.encode(errors="replace")).items()]
@@ -93,7 +102,7 @@ def with_remarks(ranks: list[Rank], remarks: Sequence[Transcript]) -> list[Rank]
 
 def by_prefix(transcript: Transcript) -> dict[int | None, Transcript]:
     """PyTorch puts [rank3]: before the lines of a traceback and of its own log."""
-    if "[rank" not in transcript.text:
+    if "[rank" not in transcript.text and "[default" not in transcript.text:
         return {None: transcript}
     parts: dict[int | None, Transcript] = {}
     for line, time_ns in transcript.lines():
@@ -101,6 +110,7 @@ def by_prefix(transcript: Transcript) -> dict[int | None, Transcript]:
         rank = int(prefix[1]) if prefix else None
         if rank not in parts:
             parts[rank] = Transcript()
+        prefix = prefix or _LOCAL_PREFIX.match(line)
         parts[rank].add(line[prefix.end() if prefix else 0 :] + "\n", time_ns)
     return parts
 

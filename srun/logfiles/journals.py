@@ -157,6 +157,9 @@ class FileJournals:
             self._append(journal, [])
             return journal.state.info.key
 
+    def labels_of(self, key: StepKey) -> LabelReader:
+        return next((log.labels for log in self._logs if log.labelled.state.info.key == key), LabelReader())
+
     def is_unlabelled(self, key: StepKey) -> bool:
         return key == self._unlabelled.state.info.key
 

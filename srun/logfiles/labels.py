@@ -47,7 +47,8 @@ class _Form:
 
 _SRUN = _Form(rb"(?P<padded> {0,4}(?P<task>0|[1-9][0-9]{0,4}))" + _COLON, b":")
 _OPEN_MPI = _Form(
-    rb"\[[\w.@-]+,(?P<task>[0-9]{1,5})\](?:\[(?P<node>[\w.-]+):[0-9]+\])?<(?P<channel>std[a-z]{3,4})>: ?",
+    rb"\[(?:[\w.@-]+,)?(?P<task>[0-9]{1,5})\](?:\[(?P<node>[\w.-]+):[0-9]+\])?"
+    rb"<(?P<channel>std[a-z]{3,4})>: ?",
     b"]<std",
 )
 _HOST = _Form(
@@ -115,6 +116,17 @@ class LabelReader:
     @property
     def are_known(self) -> bool:
         return self._form is not None
+
+    @property
+    def numbers_are_made_up(self) -> bool:
+        return self._form in (_HOST, _RAY)
+
+    @property
+    def local_ranks(self) -> set[int]:
+        """The tasks that are known only by their rank within a node."""
+        known = [(label, author.task) for label, author in self._authors.items() if author]
+        local = {task for label, task in known if b"[default" in label}
+        return local - {task for label, task in known if b"[rank" in label}
 
     def learn(self, text: bytes) -> None:
         """Settles which form the labels have, if this text shows it."""

@@ -1,0 +1,163 @@
+"""The verdict on logs of the kinds that people have lying about."""
+
+import pytest
+
+import stepwire
+
+STEPS = "step 1\nstep 2\nstep 3\nstep 4\n"
+TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\nValueError: bad shard\n'
+TIMEOUT = (
+    "[E ProcessGroupNCCL.cpp:6] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)\n"
+)
+OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n"
+MPI_ABORT = "MPI_ABORT was invoked on rank {} in communicator MPI_COMM_WORLD\n"
+
+
+def cancelled(what="STEP 7.0", why=""):
+    return f"slurmstepd: error: *** {what} ON n1 CANCELLED AT 2025-01-01T00:00:00{why} ***\n"
+
+
+def told(task, how):
+    return f"srun: error: n{task}: task {task}: {how}\n"
+
+
+def labelled(label, text):
+    return "".join(f"{label}{line}\n" for line in text.splitlines())
+
+
+def table(rank, local, code):
+    return f"torch/distributed/run.py\n  rank : {rank} (local_rank: {local})\n  exitcode : {code} (pid: 5)\n"
+
+
+def timeouts(*ranks):
+    return "".join(f"[rank{rank}]:{TIMEOUT}" for rank in ranks)
+
+
+KILL_THE_REST = cancelled() + told(0, "Terminated")
+CASES = {
+    "-K after an error": (
+        TRACEBACK + told(2, "Exited with exit code 1") + KILL_THE_REST,
+        "error",
+        [2],
+        "bad shard",
+    ),
+    "-K after a crash": (told(2, "Segmentation fault") + KILL_THE_REST, "killed", [2], "signal 11"),
+    "-K with labels": (
+        "0: a\n1: a\n" + told(1, "Bus error") + "0: " + KILL_THE_REST,
+        "killed",
+        [1],
+        "signal 7",
+    ),
+    "scancel of a step": (
+        cancelled() + told(2, "Exited with exit code 1"),
+        "ended",
+        [],
+        "the step was cancelled",
+    ),
+    "scancel, told late": (
+        "srun: Job step aborted\n" + told(2, "Killed") + cancelled(),
+        "ended",
+        [],
+        "cancelled",
+    ),
+    "time limit after a crash": (
+        told(2, "Bus error") + cancelled("JOB 7", " DUE TO TIME LIMIT"),
+        "ended",
+        [],
+        "before that: srun: error: n2",
+    ),
+    "Slurm's step is no progress": (STEPS + cancelled(), "ended", [], "progress was step 4"),
+    "error after a requeue": (
+        cancelled("JOB 7", " DUE TO JOB REQUEUE") + STEPS + TRACEBACK,
+        "error",
+        [],
+        "bad shard",
+    ),
+    "work after preemption": (
+        cancelled("JOB 7", " DUE TO PREEMPTION") + STEPS,
+        "unknown",
+        [],
+        "went on after",
+    ),
+    "lost node": (
+        "srun: error: Node failure on n9\n" + cancelled(why=" DUE TO NODE FAILURE"),
+        "killed",
+        [],
+        "node n9 failed",
+    ),
+    "memory": (OOM, "killed", [], "ran out of memory"),
+    "memory, polled": (
+        "slurmstepd: error: Job 7 exceeded memory limit (9 > 4)\n" + cancelled("JOB 7"),
+        "killed",
+        [],
+        "out of memory",
+    ),
+    "memory of a worker": (table(6, 2, -9) + OOM, "killed", [6], "Out Of Memory"),
+    "no step": ("srun: error: Unable to create step for job 7: no GPUs\n", "error", [], "no GPUs"),
+    "local rank": (
+        "[default0]:a\n" + labelled("[default2]:", TRACEBACK) + table(6, 2, 1),
+        "error",
+        [6],
+        "t.py",
+    ),
+    "local rank alone": (labelled("[default2]:", TRACEBACK), "error", [2], "its local rank"),
+    "a host is no rank": ("gpu-1: a\n" + labelled("gpu-2: ", TRACEBACK), "error", [], "on gpu-2"),
+    "Horovod": (
+        "[0]<stderr>:Horovod has been shut down.\n" + labelled("[1]<stderr>:", TRACEBACK),
+        "error",
+        [1],
+        "bad shard",
+    ),
+    "one did not time out": ("[rank1]: hello\n" + timeouts(0, 2, 3), "hang", [1], "did not reach"),
+    "nor did unseen ones": ("[rank1]: hello\n" + timeouts(0, 2, 5), "hang", [], "rank 1,3-4"),
+    "its watchdog fired": (
+        "[rank1]: failure detected by watchdog at work: 5\n" + timeouts(0, 2),
+        "hang",
+        [],
+        "above 2",
+    ),
+    "aborted by the watchdog": (TIMEOUT + table(2, 2, -6), "hang", [], "timed out"),
+    "DeepSpeed": (
+        f"[ERROR] [launch.py:1:sigkill_handler] {['--flag'] * 200} exits with return code = -9\n",
+        "killed",
+        [],
+        "signal 9",
+    ),
+    "LAMMPS": (
+        "ERROR on proc 3: no atoms (a.cpp:4)\nLast command\n" + MPI_ABORT.format(3),
+        "error",
+        [3],
+        "no atoms",
+    ),
+    "GROMACS": (
+        "Fatal error:\nthe box\nis too small\n\nSee the manual\n",
+        "error",
+        [],
+        "the box is too small",
+    ),
+    "VASP": (
+        "| EEE ### |\n| no POSCAR |\n| I REFUSE TO CONTINUE WITH THIS SICK JOB |\n ---\n",
+        "error",
+        [],
+        "no POSCAR",
+    ),
+    "mpirun's rank 0": (MPI_ABORT.format(0), "error", [0], "rank 0 failed"),
+    "bash": ("job.sh: line 9: syntax error: unexpected end of file\nbye\n", "error", [], "syntax error"),
+    "perhaps survived": ("job.sh: line 2: module: command not found\nok\n", "unknown", [], "module: command"),
+    "TensorFlow's greeting": (
+        "E0000 00:00 a.cc:1] Unable to register cuDNN factory\n",
+        "unknown",
+        [],
+        "no failure",
+    ),
+    "clearing up": (TRACEBACK.replace("<module>", "_run_finalizers"), "unknown", [], "no failure"),
+    "logging": ("--- Logging error ---\n" + TRACEBACK, "unknown", [], "no failure"),
+}
+
+
+@pytest.mark.parametrize("text, kind, ranks, words", CASES.values(), ids=CASES)
+def test_verdict(tmp_path, text, kind, ranks, words):
+    (tmp_path / "log").write_text(text)
+    verdict = stepwire.why(tmp_path / "log")
+    assert (verdict.kind, verdict.ranks) == (kind, ranks)
+    assert words in "\n".join(verdict.lines)
