@@ -103,7 +103,8 @@ def _require(wanted: tuple[str, ...], names: list[str]) -> None:
 def _show(runs: dict[str, RunProgress], wanted: tuple[str, ...], running: set[str]) -> None:
     names = list(dict.fromkeys(name for run in runs.values() for name in run.names()))
     _require(wanted, names)
-    shown, coloured = wanted or names[:_PLOTS], wants_colour(1, "auto")
+    curves = [name for name in names[:_LISTED_NAMES] if any(run.is_curve(name) for run in runs.values())]
+    shown, coloured = wanted or (curves or names)[:_PLOTS], wants_colour(1, "auto")
     columns, rows = shutil.get_terminal_size((100, 32))
     height = max(7, min(20, (rows - len(runs) - 3) // len(shown) - 2))
 

@@ -42,6 +42,14 @@ def _lines(pattern: re.Pattern[str], ranks: Sequence[Rank]) -> list[_Line]:
     return sorted(found, key=lambda line: line.place)
 
 
+def slurms_errors(transcript: Transcript) -> Iterator[tuple[int, str]]:
+    """With their times. No rank reports these."""
+    for pattern in (_NODE_FAILURE, _MEMORY, _REFUSAL):
+        for match in pattern.finditer(transcript.text):
+            start, end = transcript.line_around(match.start())
+            yield transcript.time_at(start), shown(transcript.text[start:end])
+
+
 def _failures_before(cancellation: _Line, ranks: Sequence[Rank]) -> list[_Line]:
     begun = min(each.place for each in [cancellation, *_lines(_ABORT, ranks)[-1:]])
     return [each for each in _lines(_TASK_FAILURE, ranks) if each.place < begun and not each.outlived]

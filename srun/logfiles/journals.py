@@ -6,7 +6,7 @@ times, so each run of lines gets the file's last change plus a nanosecond, which
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -20,7 +20,7 @@ from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.steps import Outcome
 from stepwire.schemas.text import size_text
 from stepwire.srun.logfiles.inputs import LogInput
-from stepwire.srun.logfiles.labels import Author, LabelReader
+from stepwire.srun.logfiles.labels import Author, LabelReader, by_worker
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
 from stepwire.srun.logfiles.sieve import Sieve
 
@@ -247,17 +247,26 @@ class FileJournals:
         for journal, own in groupby(runs, itemgetter(0)):
             sizes: dict[int, int] = {}
             frames: list[Frame] = []
-            for _, stream, data in own:
+            for stream, rank, data in self._with_workers(journal, own):
                 if stream not in sizes:
                     sizes[stream] = known.size if (known := journal.state.streams.get(stream)) else 0
                 self._time_ns += 1
-                frames.append(Output(stream, sizes[stream], self._time_ns, memoryview(data)))
+                frames.append(Output(stream, sizes[stream], self._time_ns, memoryview(data), rank))
                 sizes[stream] += len(data)
                 if len(frames) == _FRAMES_PER_RECORD or len(data) > _LEAST_END_BYTES:
                     self._append(journal, frames)
                     frames = []
             if frames:
                 self._append(journal, frames)
+
+    def _with_workers(
+        self, journal: MemoryJournal, runs: Iterable[_Run]
+    ) -> Iterator[tuple[int, int | None, bytes]]:
+        """So that `logs --rank` finds [rank3]: behind another label. A verdict reads those by itself."""
+        nested = self._is_planned and journal is not self._unlabelled
+        for _, stream, data in runs:
+            for rank, part in by_worker(data) if nested else [(None, data)]:
+                yield stream, rank, part
 
     def _runs(self, log: _Log, source: LogInput, text: bytes) -> Iterator[_Run]:
         parts: list[tuple[Author | None, bytes]] = []

@@ -22,6 +22,7 @@ _SRUN_PIECE_BYTES = 1024
 _KNOWN_LABELS = 4 * limits.TASKS
 _COUNTED_THING = rb"(?:step|epoch|iter|iteration|batch|layer|fold|run|test|trial|rank|task|python|sha|md)"
 _SRUN_EXIT = re.compile(rb"srun: error: ([\w.-]+): tasks? ([0-9][0-9,-]*): (.+)")
+_WORKERS_LINE = re.compile(rb"((?:(?:\[default[0-9]+\]: ?)?\[rank([0-9]{1,5})\]:)?(?:.*\n|.+))")
 _SIGNALS = {signal.strsignal(each): int(each) for each in signal.Signals} | {"Out Of Memory": 9}
 
 
@@ -186,6 +187,15 @@ class LabelReader:
             channel = None if "channel" not in said else STDOUT if said["channel"] == b"stdout" else STDERR
             self._authors[label] = Author(task, node.decode(), channel) if task < limits.TASKS else None
         return self._authors.get(label)
+
+
+def by_worker(text: bytes) -> Iterator[tuple[int | None, bytes]]:
+    """Runs of lines with the same [rank3]: or none, for those of a task that holds many ranks."""
+    if b"[rank" not in text:
+        yield None, text
+        return
+    for rank, run in groupby(_WORKERS_LINE.findall(text), itemgetter(1)):
+        yield int(rank) if rank else None, b"".join([line for line, _ in run])
 
 
 def _is_piece(line: bytes) -> bool:

@@ -126,6 +126,13 @@ class RunProgress:
         loss = next((name for name, _ in counts.most_common() if is_loss(name)), None)
         return sorted(counts, key=lambda name: (name != loss, name != "rate", -counts[name]))
 
+    def is_curve(self, name: str) -> bool:
+        """Not a setting that is printed once by each rank, nor a number that belongs to no step."""
+        if name == "rate" or is_loss(name):
+            return True
+        points = self.series(name)
+        return len({point.step for point in points}) > 2 and len({point.value for point in points}) > 1
+
     def series(self, name: str) -> list[Point]:
         track = self._main_track() if name == "rate" else None
         if name == "rate" and not (track and track.names[name]) and (rates := self._rates()):

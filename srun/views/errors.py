@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas import limits
 from stepwire.schemas.ids import StepKey
-from stepwire.srun.diagnosis.errors import Error, find_errors, unfinished_from
+from stepwire.srun.diagnosis.errors import find_errors, unfinished_from
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.ranks import by_prefix
+from stepwire.srun.diagnosis.slurms_lines import slurms_errors
 from stepwire.srun.diagnosis.transcript import Transcript
 from stepwire.srun.reading.events import Frame, Gap
 from stepwire.srun.reading.output import Reading
@@ -24,7 +25,8 @@ _Writer = tuple[Author, str]
 
 
 class _ErrorList:
-    def __init__(self) -> None:
+    def __init__(self, from_files: bool) -> None:
+        self._from_files = from_files
         self.errors: dict[Hashable, tuple[int, list[str], set[Author]]] = {}
         """The time and the lines of the first of its kind, and who wrote one."""
         self.overflowed = False
@@ -49,22 +51,24 @@ class _ErrorList:
         step, _, node, _ = author
         for rank, part in by_prefix(transcript).items():
             for error in find_errors(part):
-                self._note(error, author if rank is None else (step, rank, node, None))
+                self._note(error.time_ns, error.record, author if rank is None else (step, rank, node, None))
+        for time_ns, line in slurms_errors(transcript) if self._from_files else ():
+            self._note(time_ns, [line], author)
 
-    def _note(self, error: Error, author: Author) -> None:
-        form = form_of(error.text, author[2])
+    def _note(self, written_ns: int, lines: list[str], author: Author) -> None:
+        form = form_of(lines[-1].strip(), author[2])
         if form not in self.errors and len(self.errors) >= _DISTINCT_ERRORS:
             self.overflowed = True
             return
-        time_ns, record, authors = self.errors.get(form) or (error.time_ns, error.record, set())
+        time_ns, record, authors = self.errors.get(form) or (written_ns, lines, set())
         authors.add(author)
-        self.errors[form] = *min((time_ns, record), (error.time_ns, error.record)), authors
+        self.errors[form] = *min((time_ns, record), (written_ns, lines)), authors
 
 
 def print_errors(target: Target, selection: Selection) -> None:
     """In the order in which they first appeared."""
     reading = Reading(target, selection, follow=False, frames=True, cursors=False)
-    found, following = _ErrorList(), reading.following
+    found, following = _ErrorList(bool(reading.following.from_files)), reading.following
     for event in reading:
         if isinstance(event, Frame):
             found.add(event)

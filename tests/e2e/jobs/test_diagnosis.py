@@ -145,6 +145,9 @@ def test_tasks_are_compared_across_the_steps_of_a_job(cluster):
     assert lines[2] == "    | refused 4"
     assert lines[3].startswith("  5 tasks of steps ")
     assert lines[5].startswith("  batch script on n1")
+    wait_until(
+        lambda: cluster.out("why", job).startswith("the job has 6 running steps, and none stands out\n")
+    )
 
 
 def test_a_script_is_not_blamed_for_a_step_that_cannot_be_explained(cluster):

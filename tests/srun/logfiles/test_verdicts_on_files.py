@@ -161,3 +161,19 @@ def test_verdict(tmp_path, text, kind, ranks, words):
     verdict = stepwire.why(tmp_path / "log")
     assert (verdict.kind, verdict.ranks) == (kind, ranks)
     assert words in "\n".join(verdict.lines)
+
+
+def test_the_rank_that_why_names_can_be_read_behind_sruns_label(fabric):
+    (fabric.cwd / "log").write_text("0: a\n1: [rank5]: b\n1: [rank6]: c\n1: d\n1: [default2]:[rank6]: e\n")
+    assert fabric.out("logs", "log", "--rank", "6") == "[rank6]: c\n[default2]:[rank6]: e\n"
+    assert fabric.out("logs", "log", "--task", "1").count("\n") == 4
+
+
+def test_slurms_own_errors_are_listed(fabric):
+    assert OOM in fabric.out("logs", "--errors", "-", input=(STEPS + OOM).encode())
+
+
+def test_a_setting_is_not_plotted_beside_the_loss(fabric):
+    (fabric.cwd / "log").write_text("decay=0.1\n" * 9 + "".join(f"step {n} loss=0.{n}\n" for n in range(5)))
+    lines = fabric.out("metrics", "log").splitlines()
+    assert "loss" in lines and "decay" not in lines
