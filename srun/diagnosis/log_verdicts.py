@@ -13,6 +13,8 @@ from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.wording import clip
 from stepwire.srun.logfiles.labels import LabelReader
 
+_CHORE = re.compile(r"(find|ls|rm|rmdir|mkdir|cp|mv|ln|cat|grep|du|chmod): ")
+"""Scripts go on after these fail, and their complaint is often the last line on stderr."""
 _DEEPSPEED_KILL = re.compile(r"sigkill_handler\] \[.*\] exits with return code = -(4|6|7|8|9|11)\b")
 
 
@@ -41,6 +43,8 @@ def with_unseen_ranks(ranks: Sequence[Rank], blame: Blame) -> Blame:
 
 def with_pointer(ranks: Sequence[Rank], blame: Blame) -> Blame:
     """Where nothing decides, the last error is still the place to look."""
+    if blame.kind == "error" and _CHORE.match(blame.cause) and not any(rank.exit for rank in blame.guilty):
+        blame = Blame("unknown", [], "")
     if blame.kind != "unknown" or blame.cause:
         return blame
     for transcript in (each for rank in ranks for each in rank.transcripts):

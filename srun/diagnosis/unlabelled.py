@@ -16,6 +16,7 @@ from stepwire.srun.diagnosis.wording import counted
 
 _EXIT_LINE = re.compile(r"srun: error: (\S+): tasks? [0-9,-]+: .*\S")
 _MOST_LINES = 256
+_FAREWELL_LINES = 5
 _NEARBY_CHARACTERS = 32_000
 
 
@@ -69,6 +70,10 @@ def with_sruns_word(ranks: Sequence[Rank], blame: Blame) -> Blame:
         is_theirs = alone and any(error.record == blame.record for error in before)
         return replace(blame, guilty=first.ranks) if is_theirs else blame
     evidence = [f"srun reports {counted(later, 'more failed task')}"] if later else []
+    last = told[-1]
+    after = [line for line in last.transcript.text[last.offset :].splitlines() if line.strip()]
+    if (count := sum(not line.startswith(("srun:", "slurmstepd")) for line in after)) > _FAREWELL_LINES:
+        evidence.append(f"the log goes on for {count} lines: the script may have got over it")
     if first.exit.signal:
         cause = "Out Of Memory" if first.starved else f"signal {first.exit.signal} ({first.exit})"
         return Blame("killed", first.ranks, f"died of {cause}", cause, evidence)

@@ -150,6 +150,8 @@ CASES = {
         [],
         "no failure",
     ),
+    "a chore": ("rm: cannot remove 'x': No such file or directory\n", "unknown", [], "rm: cannot"),
+    "a step that was retried": (told(0, "Aborted") + "again\n" * 9, "killed", [0], "goes on for 9 lines"),
     "clearing up": (TRACEBACK.replace("<module>", "_run_finalizers"), "unknown", [], "no failure"),
     "logging": ("--- Logging error ---\n" + TRACEBACK, "unknown", [], "no failure"),
 }
