@@ -10,7 +10,6 @@ import sys
 import pytest
 
 from stepwire.daemons.node.probe import probe_tasks
-from stepwire.daemons.slurm.link import task_parent_code
 from stepwire.fabric.journal.ledger import first_state
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
@@ -215,7 +214,8 @@ def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
 def test_a_tasks_parent_does_not_hide_a_native_program(monkeypatch, tmp_path):
     monkeypatch.setattr("stepwire.daemons.node.stack_tools.native_stack", lambda *_: ["main (solver.c:1)"])
     solver = shutil.copy(shutil.which("cat"), tmp_path)
-    command = [sys.executable, "-c", f"import subprocess; subprocess.run([{solver!r}])", task_parent_code()]
+    titled = "from stepwire.daemons.slurm.task_parent import set_title; set_title('task')"
+    command = [sys.executable, "-c", f"{titled}; import subprocess; subprocess.run([{solver!r}])"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as parent:
         parent.stdin.write(b"up\n")
         parent.stdout.readline()
