@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from stepwire.daemons.slurm.unread_input import UnreadInput
 
 _CHECK_SECONDS = 0.5
+_GATHER_SECONDS = 2.0
+"""How long a node's tasks wait for one that is late."""
 _LAST_WORDS_SECONDS = 0.3
 """How long Slurm's news of a task's end may wait for that task's output, while other tasks run on."""
 
@@ -118,6 +120,8 @@ class NodePublisher:
         self._diversion: _Diversion | None = None
         self._expected = set(join.tasks)
         """Those that have not come yet."""
+        self._arrived: list[socket.socket] = []
+        self._gather_until = time.monotonic() + _GATHER_SECONDS
         self._tasks: dict[int, _ServedTask] = {}
         self._ended: dict[int, tuple[float, int | None]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
@@ -182,8 +186,14 @@ class NodePublisher:
             unread.hang_up([fd for task in self._tasks.values() for fd in task.slurms])
 
     def _accept(self) -> None:
-        link = self._listener.accept()[0]
-        self._source.readers[link.fileno()] = partial(self._start, link)
+        self._arrived.append(self._listener.accept()[0])
+        self._admit(time.monotonic())
+
+    def _admit(self, now: float) -> None:
+        """All at once: a parent is named `python` until it comes, and a task may begin with `pkill`."""
+        if len(self._arrived) >= len(self._expected) or now >= self._gather_until:
+            self._source.readers.update({link.fileno(): partial(self._start, link) for link in self._arrived})
+            self._arrived, self._gather_until = [], now
 
     def _start(self, link: socket.socket) -> None:
         del self._source.readers[link.fileno()]
@@ -247,6 +257,7 @@ class NodePublisher:
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
+        self._admit(now)
         if self._expected and not self._source.pids:
             # Slurm forks all of a node's tasks before any starts, so those that are gone will not come.
             children = processes.process_tree().get(self._stepd, ())
