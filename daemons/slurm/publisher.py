@@ -193,7 +193,7 @@ class NodePublisher:
         """All at once: a parent is named `python` until it comes, and a task may begin with `pkill`."""
         if len(self._arrived) >= len(self._expected) or now >= self._gather_until:
             self._source.readers.update({link.fileno(): partial(self._start, link) for link in self._arrived})
-            self._arrived, self._gather_until = [], now
+            self._arrived.clear()
 
     def _start(self, link: socket.socket) -> None:
         del self._source.readers[link.fileno()]
