@@ -204,6 +204,11 @@ class JobFolder:
     def await_follower(self) -> None:
         self._await(self.follower_mark)
 
+    def wake_follower(self) -> None:
+        with suppress(OSError):  # there is none, or it looks twice a second anyway
+            with open(os.open(self.script_lifeline, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+                pipe.write(b".")
+
     def _await(self, path: str) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while not os.path.exists(path):

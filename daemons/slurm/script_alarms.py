@@ -22,6 +22,7 @@ def leave_alarm(folder: JobFolder, event: Frame) -> None:
         flags = os.O_WRONLY | os.O_APPEND
         with suppress(OSError), open(open_private(_path(folder), flags), "ab") as file:  # the journal has it
             file.write(f"stepwire: {event.text}\n".encode(errors="backslashreplace"))
+        folder.wake_follower()
 
 
 class AlarmCopier:

@@ -117,12 +117,14 @@ def follow_script(folder: JobFolder) -> None:
         alarms = AlarmCopier(folder, setup.script.parent.pid)
         check_at: float | None = 0
 
-        def script_has_ended() -> None:
+        def check_now() -> None:
+            """A byte stands for an alarm, and the pipe's end for the script's."""
             nonlocal check_at
-            del source.readers[lifeline]
+            if not processes.read_available(lifeline):
+                del source.readers[lifeline]
             check_at = check_at and 0
 
-        source.readers[lifeline] = script_has_ended
+        source.readers[lifeline] = check_now
         while not source.done:
             timer.postpone()
             if check_at is not None and time.monotonic() >= check_at:

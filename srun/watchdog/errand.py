@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
@@ -31,7 +32,6 @@ from stepwire.srun.watchdog.hooks import run_hook
 MOST_REQUEUES = 3
 _JOURNAL_SECONDS = 10.0
 _SEARCHED_BYTES = 8 << 20
-_NOTICE_SECONDS = 1.0
 
 
 def _remark(kind: str, text: str) -> None:
@@ -44,13 +44,15 @@ def _has_running_steps(backend: Backend, errand: Errand) -> bool:
     return any(not catalog.state(each).outcome for each in keys if each.attempt == key.attempt)
 
 
-def _await_journal(backend: Backend, errand: Errand) -> StepState | None:
-    """On Slurm, readers see a copy that is a moment behind, and steps may outlast their script."""
+def _await_journal(
+    backend: Backend, errand: Errand, is_ready: Callable[[StepState, int], bool]
+) -> StepState | None:
+    """On Slurm, readers see a copy that is a moment behind. `is_ready` gets its state and its end."""
     deadline, state = time.monotonic() + _JOURNAL_SECONDS, None
     while time.monotonic() < deadline:
         with suppress(StepwireError, OSError):
             state, end = backend.catalog().reader(errand.step).state_at()
-            if end >= errand.end and not (errand.ended and _has_running_steps(backend, errand)):
+            if is_ready(state, end):
                 break
         time.sleep(0.1)
     return state
@@ -119,9 +121,16 @@ def _requeue(backend: Backend, errand: Errand) -> None:
             client.call(Requeue(new_token(), errand.step.job), Done)
 
 
-def _announce(text: str) -> None:
+def _announce(backend: Backend, errand: Errand, text: str) -> None:
+    """Waits for the hub to record it, since a step that has ended takes no notices."""
+    said_ns = time.time_ns()
+
+    def is_recorded(state: StepState, end: int) -> bool:
+        noted = any(each.kind == "watchdog" and each.time_ns >= said_ns for each in state.notices)
+        return noted or state.outcome is not None
+
     _remark("watchdog", text)
-    time.sleep(_NOTICE_SECONDS)  # for the hub to record it before the step ends
+    _await_journal(backend, errand, is_recorded)
 
 
 def act(backend: Backend, errand: Errand) -> None:
@@ -132,12 +141,13 @@ def act(backend: Backend, errand: Errand) -> None:
     if errand.action == "requeue" and key.attempt >= MOST_REQUEUES:
         reason = f"it has been requeued {key.attempt} times already"
     elif errand.action == "requeue":
-        _announce(f"requeueing job {errand.job_name} ({reason})")
+        _announce(backend, errand, f"requeueing job {errand.job_name} ({reason})")
         try:
             return _requeue(backend, errand)
         except StepwireError as error:
             reason = f"it cannot be requeued: {error}"
-    _announce(f"cancelling {f'job {errand.job_name}' if errand.whole_job else f'step {key}'} ({reason})")
+    target = f"job {errand.job_name}" if errand.whole_job else f"step {key}"
+    _announce(backend, errand, f"cancelling {target} ({reason})")
     if errand.whole_job and errand.backend == "slurm":
         run_real("scancel", errand.job_name)
     else:
@@ -146,7 +156,12 @@ def act(backend: Backend, errand: Errand) -> None:
 
 def run(errand: Errand) -> None:
     backend = backend_called(errand.backend)
-    state = _await_journal(backend, errand)
+
+    def has_caught_up(state: StepState, end: int) -> bool:
+        """Steps may outlast their script."""
+        return end >= errand.end and not (errand.ended and _has_running_steps(backend, errand))
+
+    state = _await_journal(backend, errand, has_caught_up)
     if errand.event == "divergence":
         if not (state and (text := _divergence(backend, errand))):
             return

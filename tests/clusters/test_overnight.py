@@ -56,7 +56,10 @@ def test_a_hung_script_of_an_array_is_told_so_and_requeued_alone(cluster):
     cluster.await_text("events.2", b'"event": "end"')
     wait_until(lambda: cluster.real("squeue", "-hr", "-o%K", "-j", job).split() == ["2"], what="one requeue")
     cluster.real("scancel", job)
-    bar, alarm, action = cluster.read("out.2").split(b"\n")[:3]
+    # Slurm writes its own line to the file, in no set order with ours.
+    bar, alarm, action = [line for line in cluster.read("out.2").split(b"\n") if b"slurmstepd" not in line][
+        :3
+    ]
     assert bar == b"\rbar" and b"is hung" in alarm and action.startswith(b"stepwire: requeueing job")
     assert "is hung" not in cluster.out("logs", f"{job}_2", "--attempt=0", "--stream=stdout")
 

@@ -1,8 +1,10 @@
 """--hang-after, --on-hang and --notify on the local back end, and the rules behind them."""
 
+import itertools
 import json
 import os
 import sys
+import time
 from unittest.mock import MagicMock
 
 import pytest
@@ -168,16 +170,46 @@ def test_a_notice_is_not_glued_to_a_bar(fabric):
     ]
 
 
-@pytest.mark.parametrize("attempt, written_ns, done", [(2, 1, ["client"]), (3, 1, ["cancel"]), (0, 3, [])])
-def test_requeues_are_bounded_and_a_step_that_wrote_again_is_spared(attempt, written_ns, done):
-    key, backend = StepKey(1, 0, attempt), MagicMock()
+def act_on_hang(capfd, attempt, written_ns=1, missed_looks=0):
+    """What a requeue errand has had recorded and has done, in order. Its hub is `missed_looks` late."""
+    key, backend, happened, looks = StepKey(1, 0, attempt), MagicMock(), [], itertools.count()
     state = ledger.first_state(StepInfo(key=key, name="", task_count=1, started_ns=0), [])
     evidence = Evidence(time_ns=2, position=0, quiet_seconds=9, hung=True, probes=[])
-    state.notices = [Notice("hang", "", 2, [], pack_evidence(evidence))]
+    state.notices = [
+        Notice("watchdog", "of an earlier hang", 1),
+        Notice("hang", "", 2, [], pack_evidence(evidence)),
+    ]
     ledger.stream_state(state, 0).last_output_ns = written_ns
+
+    def look():
+        if next(looks) >= missed_looks:
+            for remark in map(json.loads, capfd.readouterr().out.splitlines()):
+                state.notices.append(Notice(remark["kind"], remark["text"], time.time_ns()))
+                happened.append(remark["text"].split()[0])
+        return state, 0
+
     backend.catalog().state.return_value = state
+    backend.catalog().reader().state_at = look
+    backend.client().__enter__().call = lambda *_: happened.append("requeued")
+    backend.cancel = lambda *_: happened.append("cancelled")
     act(backend, Errand(event="hang", backend="local", step=key, job_name="1", hooks=[], action="requeue"))
-    assert [name for name, _, _ in backend.method_calls if name != "catalog"] == done
+    return happened
+
+
+@pytest.mark.parametrize("missed_looks", [0, 3])
+def test_requeues_are_bounded_and_each_action_waits_for_its_notice(capfd, missed_looks):
+    assert act_on_hang(capfd, 2, missed_looks=missed_looks) == ["requeueing", "requeued"]
+    assert act_on_hang(capfd, 3, missed_looks=missed_looks) == ["cancelling", "cancelled"]
+
+
+def test_a_hub_that_never_records_the_notice_does_not_keep_a_hung_job(capfd, monkeypatch):
+    monkeypatch.setattr("stepwire.srun.watchdog.errand._JOURNAL_SECONDS", 0.2)
+    assert act_on_hang(capfd, 0, missed_looks=float("inf")) == ["requeued"]
+
+
+def test_a_step_that_wrote_again_is_spared(capfd):
+    assert act_on_hang(capfd, 0, written_ns=3) == []
+    assert "is left alone" in capfd.readouterr().out
 
 
 def test_why_says_when_the_rate_fell(fabric):
