@@ -8,6 +8,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
+from stepwire.schemas.privacy import Privacy
 from stepwire.schemas.specs import (
     Count,
     JobSpec,
@@ -161,6 +162,7 @@ class StartRun(Message, tag="JoinRun"):
     name: Name
     size: Count
     rank: Natural
+    privacy: Privacy = Privacy()
 
 
 class JoinStep(Message):

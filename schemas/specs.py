@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from stepwire.schemas import limits
+from stepwire.schemas.privacy import Privacy
 
 Count = Annotated[int, Meta(ge=1, le=limits.TASKS)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -147,6 +148,7 @@ class StepSpec(Spec, frozen=True, kw_only=True):
     on_disconnect: Literal["detach", "cancel"] = "detach"
     pinned: bool = True
     """Whether the owner reads the output, so that retention must wait for it."""
+    privacy: Privacy = Privacy()
 
 
 class Dependency(Spec, frozen=True, kw_only=True):

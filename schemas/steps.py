@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from stepwire.schemas.frames import Exit, Notice
 from stepwire.schemas.ids import StepKey, source_of_file, task_of
+from stepwire.schemas.privacy import Privacy
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -19,6 +20,7 @@ class StepInfo(Struct, frozen=True, kw_only=True):
     task_count: int
     started_ns: int
     pty: bool = False
+    privacy: Privacy = Privacy()
 
 
 class StreamState(Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stepwire.daemons.host.home import user_name
+from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.local.environment import batch_variables, encoded, job_variables, step_variables
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import DEFAULT_PARTITION, ArrayMember, Job, JobFacts
@@ -86,7 +87,12 @@ def new_step(
     task_count = sum(len(placement.tasks) for placement in placements)
     return StoredStep(
         info=StepInfo(
-            key=key, name=spec.name, task_count=task_count, started_ns=time.time_ns(), pty=bool(spec.pty)
+            key=key,
+            name=spec.name,
+            task_count=task_count,
+            started_ns=time.time_ns(),
+            pty=bool(spec.pty),
+            privacy=spec.privacy,
         ),
         placements=list(placements),
         spec=replace(spec, process=replace(spec.process, environment=environment)),
@@ -114,6 +120,7 @@ def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> St
         forwarding=batch.forwarding,
         warn_silent_seconds=batch.warn_silent_seconds,
         guard=batch.guard,
+        privacy=fingerprints(batch.process.environment, batch.process.argv),
         merge_stderr=job.stdout == job.stderr,  # one pipe keeps the two in the order written
     )
     variables = job_environment(job, spec, home) | encoded(batch_variables(job))

@@ -224,7 +224,11 @@ class JobRequests:
         return self._scheduler.open_step(
             StoredStep(
                 info=StepInfo(
-                    key=StepKey(job.id, 0), name=job.name, task_count=request.size, started_ns=job.started_ns
+                    key=StepKey(job.id, 0),
+                    name=job.name,
+                    task_count=request.size,
+                    started_ns=job.started_ns,
+                    privacy=request.privacy,
                 ),
                 placements=[Placement("", (rank,)) for rank in range(request.size)],
                 spec=StepSpec(name=job.name, process=Process(), overlap=True),

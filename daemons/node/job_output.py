@@ -24,6 +24,16 @@ def job_output_variables(fds: Sequence[int], paths: Sequence[bytes]) -> dict[byt
     return {variable.encode(): f"{_name(fd)}:".encode() + path for variable, fd, path in triples}
 
 
+def knows_job_output(environ: Mapping[str, str]) -> bool:
+    return _VARIABLES[0] in environ
+
+
+def is_job_output(status: os.stat_result, environ: Mapping[str, str]) -> bool:
+    """Whether this is one of the script's own two."""
+    name = f"{boot_id()}.{status.st_dev}.{status.st_ino}:"
+    return any(environ.get(variable, "").startswith(name) for variable in _VARIABLES)
+
+
 def job_output_path(fd: int, environ: Mapping[str, str]) -> bytes | None:
     """The job's file, if the descriptor is one of the script's own two."""
     if is_followed(status := os.fstat(fd), environ):

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import host_name
+from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.host.stand_in import CATCHABLE, SRUN_WITNESS, WITNESS_PROGRAM, Witness, become, end_like
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.spawn import script_command
@@ -203,6 +204,7 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
         attendants=(me,),
         warn_silent_seconds=task.warn_silent_seconds,
         guard=task.guard,
+        privacy=fingerprints(script.environment, script.argv),
         context=task.guard.context(script.environment, os.getcwdb()),
     )
     folder.write_launch(SCRIPT_LAUNCH, launch)

@@ -19,6 +19,7 @@ from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, re
 from stepwire.schemas.contact import Contact, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.frames import Exit
+from stepwire.schemas.privacy import Privacy
 from stepwire.schemas.specs import Forwarding, Guard, Owner, Process
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.wire import FileFormat
@@ -83,6 +84,7 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     guard: Guard = Guard()
     context: Process = Process()
     """For the watchdog's errands."""
+    privacy: Privacy = Privacy()
     holds_tasks: bool = False
     """As in NodeLink. The collector lets them go."""
     may_have_helper: bool = False

@@ -139,7 +139,11 @@ class SlurmSteps:
             record = launch.record
             stored = StoredStep(
                 info=StepInfo(
-                    key=join.step, name=record.name, task_count=join.task_count, started_ns=time.time_ns()
+                    key=join.step,
+                    name=record.name,
+                    task_count=join.task_count,
+                    started_ns=time.time_ns(),
+                    privacy=record.privacy,
                 ),
                 placements=[Placement()] * join.source_count,
                 spec=StepSpec(

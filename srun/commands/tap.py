@@ -6,6 +6,7 @@ from functools import partial
 
 import click
 
+from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.host.stand_in import become, end_like
 from stepwire.daemons.node.bypass import warn
 from stepwire.daemons.node.source import Source
@@ -25,7 +26,7 @@ _JOIN_SECONDS = 20.0
 
 def _join_fabric(me: LaunchedRank, name: str) -> Callable[[], Source]:
     with connect() as client:
-        request = StartRun(new_token(), me.run, name, me.size, me.rank)
+        request = StartRun(new_token(), me.run, name, me.size, me.rank, fingerprints(os.environb))
         step = client.call(request, StepStarted, patience_seconds=_JOIN_SECONDS).step
     return partial(Source, client.contact, step, me.rank, me.node, [me.rank], [])
 

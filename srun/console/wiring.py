@@ -32,6 +32,8 @@ class Wiring(Struct, frozen=True, kw_only=True):
     """The calling process owns the step, and --on-disconnect applies to it."""
     pinned: bool = True
     """The owner reads the output."""
+    attached: bool = True
+    """The caller's own stdout and stderr take part."""
 
 
 class Shown(Struct, frozen=True):
@@ -156,6 +158,7 @@ def plan_streams(options: Options, environ: Mapping[str, str], cwd: bytes, *, at
         logger=logger if any(routes) else None,
         never_forward=tuple((status.st_ino, status.st_dev) for status in own_files),
         owned=attached,
+        attached=attached,
     )
     return Plan(
         wiring=wiring,

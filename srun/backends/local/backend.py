@@ -42,6 +42,7 @@ from stepwire.srun.backends.base import Summarize
 from stepwire.srun.console.wiring import Wiring, plan_streams
 from stepwire.srun.options import Options, job_spec, step_spec
 from stepwire.srun.options.invocation import current_directory
+from stepwire.srun.options.privacy import privacy_of
 from stepwire.srun.shims import with_own_commands
 from stepwire.srun.site import has_slurm_settings, in_own_job, slurm_is_configured
 
@@ -132,6 +133,7 @@ class LocalBackend:
             pty=wiring.pty,
             pinned=wiring.pinned,
             forwarding=forwarding,
+            privacy=privacy_of(options, environ, attached=wiring.attached),
         )
         me = processes.this_process()
         with connect() as client:

@@ -34,6 +34,7 @@ from stepwire.srun.backends.slurm.srun_parent import RealSrun
 from stepwire.srun.console.wiring import Plan, plan_streams
 from stepwire.srun.options import Options, forwarding
 from stepwire.srun.options.guard import guard_of
+from stepwire.srun.options.privacy import privacy_of
 from stepwire.srun.site import in_own_job
 
 _SLURMS_INPUT_BYTES = 512 * 1024
@@ -80,6 +81,15 @@ def _may_get_much_input(options: Options) -> bool:
     return is_stream or status.st_size > _SLURMS_INPUT_BYTES
 
 
+def spare_discarded_output() -> None:
+    """In a job whose output goes to /dev/null, the script's pipes are for its own lines."""
+    folder = os.environ.get("STEPWIRE_JOB_DISCARDS")
+    for fd in (1, 2) if folder else ():
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(fd), os.stat(f"{folder}/discarded.{fd}")):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+
 class Launched:
     """Made before the launch, which `start` does."""
 
@@ -88,6 +98,9 @@ class Launched:
     ) -> None:
         """`token` is that of a launch that has happened already."""
         job = None if in_own_job(environ) else options.jobid
+        self._privacy = privacy_of(options, environ, attached=plan.wiring.attached)
+        if plan.wiring.attached:
+            spare_discarded_output()
         self.plan = plan
         self.quiet = options.quiet
         self.token = token or new_token() | 2
@@ -187,6 +200,7 @@ class Launched:
             warn_silent_seconds=self._options.warn_silent,
             guard=self._guard,
             context=self._context,
+            privacy=self._privacy,
         )
         with suppress(OSError):
             self.folder.write_launch(self.token, record)

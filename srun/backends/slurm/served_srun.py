@@ -13,7 +13,7 @@ from stepwire.srun.backends.base import Summarize
 from stepwire.srun.backends.slurm.attendant import Attendant
 from stepwire.srun.backends.slurm.launching import announce_loss
 from stepwire.srun.backends.slurm.real_srun import Launched, plan_output
-from stepwire.srun.backends.slurm.srun import conclude, is_for_slurm_alone, spare_discarded_output
+from stepwire.srun.backends.slurm.srun import conclude, is_for_slurm_alone
 from stepwire.srun.options import Options
 from stepwire.srun.options.invocation import current_directory
 
@@ -60,7 +60,6 @@ class _ThinSrun:
 
 
 def _prepare(options: Options, cwd: bytes, token: int = 0) -> Launched:
-    spare_discarded_output()
     return Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd, token)
 
 

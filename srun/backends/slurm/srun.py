@@ -80,15 +80,6 @@ def _relay_terminal(pipe: int) -> None:
     os.close(pipe)
 
 
-def spare_discarded_output() -> None:
-    """In a job whose output goes to /dev/null, the script's pipes are for its own lines."""
-    folder = os.environ.get("STEPWIRE_JOB_DISCARDS")
-    for fd in (1, 2) if folder else ():
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(fd), os.stat(f"{folder}/discarded.{fd}")):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-
-
 def _take_over(launched: Launched, options: Options) -> None:
     from stepwire.srun.backends.slurm.launching import take_over
 
@@ -148,7 +139,6 @@ def run_detached(options: Options) -> StepKey:
 def run_attached(options: Options, summarize: Summarize) -> int:
     _leave_to_slurm_if_needed(options)
     cwd = current_directory()
-    spare_discarded_output()
     try:
         launched = Launched(options, plan_output(options, cwd, attached=True), os.environ, cwd)
     except Unseen as error:

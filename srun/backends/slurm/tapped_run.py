@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import slurm_root
+from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.node.source import Source
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
@@ -112,7 +113,10 @@ class TappedRun:
         step = StepKey(self._job, self._step_number(), int(os.environ.get("SLURM_RESTART_COUNT") or 0))
         near = _Meeting(new_token() | 2, step, self._folder.contact)
         self._folder.write_launch(
-            near.launch, LaunchRecord(name=name, launcher=me, attendants=(me,), tapped=True)
+            near.launch,
+            LaunchRecord(
+                name=name, launcher=me, attendants=(me,), tapped=True, privacy=fingerprints(os.environb)
+            ),
         )
         replace_file(self._near, _MEETING.dumps(near))
         if listening.contact and self._me.size > 1:
