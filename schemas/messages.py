@@ -94,6 +94,8 @@ class Probe(Message):
     step: StepKey
     token: int
     stacks: bool = False
+    asked: bool = False
+    """The user wants this very look. No other may start a helper step or pause a thread."""
 
 
 class ProbeReport(Message):

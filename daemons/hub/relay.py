@@ -93,7 +93,7 @@ class ProbeRelay:
         gathering = self._gatherings.get((probe.token, probe.stacks))
         if gathering is None:
             step = self._step_table.running(probe.step)
-            if len(self._gatherings) >= _PROBES or not step.ready_for_probe():
+            if len(self._gatherings) >= _PROBES or (probe.asked and not step.ready_for_probe()):
                 return Waiting()
             routes = {
                 source: route for source, route in step.routes.items() if step.state.sources[source].open

@@ -83,9 +83,9 @@ class _Examined(Struct):
 Probes = Mapping[StepKey, Sequence[TaskProbe]]
 
 
-def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findings]:
+def diagnose(target: Target, *, stacks: bool | None = None, asked: bool = True) -> tuple[Job, Findings]:
     """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows."""
-    saved, notes = look_without_journal(target, visit=stacks is not False)
+    saved, notes = look_without_journal(target, visit=asked and stacks is not False)
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
         keys += replace(
@@ -96,7 +96,8 @@ def diagnose(target: Target, *, stacks: bool | None = None) -> tuple[Job, Findin
     if target.one_attempt and target.attempt < job.attempt:
         job = replace(job, state="REQUEUED", reason="")
     backend = None if notes or saved else target.backend
-    findings = examine(target.catalog, keys, backend=backend, stacks=stacks if backend else None, saved=saved)
+    stacks = stacks if backend else None
+    findings = examine(target.catalog, keys, backend=backend, stacks=stacks, asked=asked, saved=saved)
     findings.notes[:0] = first_error(target, findings.verdict.lines) + notes
     if target.whole_array and len(members := target.members()) > 1:
         job, findings.array = overall(members), group_members(members, partial(_cause, target.catalog, keys))
@@ -114,6 +115,7 @@ def examine(
     *,
     backend: Backend | None = None,
     stacks: bool | None = None,
+    asked: bool = False,
     saved: Probes | None = None,
 ) -> Findings:
     """Without a back end to ask, it judges by the journals, and by probes that were `saved` earlier.
@@ -125,7 +127,7 @@ def examine(
     if backend:
         running = [state.info.key for state in states if not state.outcome]
         with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-            answers |= zip(running, pool.map(partial(_probe, backend, stacks), running), strict=True)
+            answers |= zip(running, pool.map(partial(_probe, backend, stacks, asked), running), strict=True)
     jobs = {job: catalog.job(job) for job in {state.info.key.job for state in states}}
     steps, notes = [], []
     if len(states) < len(keys):
@@ -275,15 +277,15 @@ def _worth_examining(states: list[StepState]) -> list[StepState]:
     return [state for state in states if state.info.key not in left_out]
 
 
-def _probe(backend: Backend, stacks: bool | None, key: StepKey) -> list[TaskProbe] | str:
+def _probe(backend: Backend, stacks: bool | None, asked: bool, key: StepKey) -> list[TaskProbe] | str:
     try:
         with backend.client(key) as client:
-            return client.call(Probe(key, new_token(), stacks is not False), ProbeReport).tasks
+            return client.call(Probe(key, new_token(), stacks is not False, asked), ProbeReport).tasks
     except NotFound:
         return []  # it has just ended
     except StepwireError as error:
         if stacks is None and not isinstance(error, Unreachable):  # a viewer's key may not read stacks
-            return _probe(backend, False, key)
+            return _probe(backend, False, asked, key)
         return f"the tasks' processes were not examined: {printable(str(error))}"
 
 
