@@ -14,7 +14,7 @@ from stepwire.daemons.local.environment import encoded, task_variables
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.files.forwarder import Forwarder
-from stepwire.daemons.node.invitation import invite_workers
+from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.node.job_output import job_output_variables
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
@@ -142,14 +142,14 @@ class Stepd:
         if launch.script:
             replace_file(self._script_path, launch.script, mode=0o700)
             argv = (*spawn.script_command(launch.script, os.fsencode(self._script_path)), *argv)
-        else:
-            invite_workers(list(argv), environment, process.cwd, os.getpid())
         if argv[0] not in self._programs:
             self._programs[argv[0]] = spawn.find_program(argv[0], environment, process.cwd)
         terminal = self._spec.pty is not None and task == 0
         theirs: list[int] = []
         try:
             stdio = self._open_terminal(theirs) if terminal else self._open_stdio(task, theirs)
+            publisher = 0 if launch.script else os.getpid()
+            invite_pythons(list(argv), environment, stdio[1:], cwd=process.cwd, publisher=publisher)
             if launch.output_paths:
                 environment |= job_output_variables(stdio[1:], launch.output_paths)
                 environment |= echo_variables(self._echo_folder, stdio[1:])

@@ -1,13 +1,27 @@
-"""Asking the workers of a launcher to make themselves known. A task's parent imports this, so it is small.
+"""Makes a task's Pythons run worker_site/sitecustomize.py. A task's parent imports this, so it is small.
 
-The way in is PYTHONPATH: unlike torchrun's PYTHON_EXEC, it does no harm in a container that lacks the path.
+That keeps their prints to the job's output live, and makes a launcher's workers known. The way in is
+PYTHONPATH, which does no harm in a container that lacks the folder.
 """
 
 import os
 
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate launch")
-_SCRIPT_BYTES = 65536
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker_site")
+_SCRIPT_BYTES = 1 << 20
+_SITE = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker_site"))
+_PATH = b"PYTHONPATH"
+_OUTPUT = b"STEPWIRE_LIVE_OUTPUT"
+_SOCKET = b"STEPWIRE_WORKER_SOCKET"
+_STANDS_FOR = b"STEPWIRE_PYTHONPATH"
+"""What our entry stands for once a script has added others: nothing, an empty entry, or either.
+
+`src:$PYTHONPATH` would have had an empty entry, which means the current folder, if we had set none.
+"""
+_VALUE = rb"""["']?\$(?:PYTHONPATH\b|\{PYTHONPATH(?::?-)?\})["']?"""
+_EXTENDS = rb":%b(?!/)|%b:" % (_VALUE, _VALUE)
+_EXTENDS_IF_SET = rb"\$\{PYTHONPATH:?\+(?::%b|%b:|:)\}(?:%b)?" % (_VALUE, _VALUE, _VALUE)
+_READS = rb"\$\{?[#!]?PYTHONPATH\b|(?:-v|printenv|grep) +\W?PYTHONPATH"
+_HAS_DEFAULT = rb"\$\{PYTHONPATH:?[-=][^}]|-[znv] +\W*PYTHONPATH"
 
 
 def worker_address(publisher: int) -> str:
@@ -19,25 +33,63 @@ def _shell_script(path: bytes) -> bytes:
     try:
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                text = file.read(_SCRIPT_BYTES)
-            first = text.partition(b"\n")[0]
-            if path.endswith(b".sh") or (first.startswith(b"#!") and b"sh" in first):
-                return text
+                first = file.readline(256)
+                if path.endswith(b".sh") or (first.startswith(b"#!") and b"sh" in first):
+                    return first + file.read(_SCRIPT_BYTES)
     except (OSError, ValueError):
         pass
     return b""
 
 
-def invite_workers(
-    argv: "list[bytes]", environment: "dict[bytes, bytes]", cwd: bytes, publisher: int
+def _entry_stands_for(text: bytes, launches: bool) -> bytes | None:
+    """None if the script would act on our entry, as in `${PYTHONPATH:-src}` or `cd $PYTHONPATH`."""
+    if _PATH not in text:
+        return b"either"
+    import re
+
+    text, careful = re.subn(_EXTENDS_IF_SET, b"", text)
+    text, plain = re.subn(_EXTENDS, b"", text)
+    if re.search(_HAS_DEFAULT if launches else _READS, text):
+        return None
+    return b"empty" if plain else b"nothing" if careful else b"either"
+
+
+def withdraw_invitation(environment: "dict[bytes, bytes]") -> None:
+    """For what a job starts in turn: a step, or another job."""
+    for name in (_OUTPUT, _SOCKET):
+        environment.pop(name, None)
+    entries, stands_for = environment.get(_PATH, b"").split(b":"), environment.get(_STANDS_FOR)
+    if entries == [_SITE]:
+        del environment[_PATH]
+    elif _SITE in entries and stands_for == b"either":
+        return  # only the sitecustomize can serve both
+    elif _SITE in entries:
+        kept = (entry for entry in entries if entry != _SITE or stands_for == b"empty")
+        environment[_PATH] = b":".join(b"" if entry == _SITE else entry for entry in kept)
+    environment.pop(_STANDS_FOR, None)
+
+
+def invite_pythons(
+    argv: "list[bytes]",
+    environment: "dict[bytes, bytes]",
+    outputs: "tuple[int, ...]",
+    *,
+    cwd: bytes = b"",
+    publisher: int = 0,
 ) -> None:
-    """Changes the environment only of a task whose command, or whose shell script, names a launcher."""
-    if environment.get(b"STEPWIRE_WORKERS") == b"0":
+    """`outputs` are the task's stdout and stderr. `publisher` is the process that takes workers' pipes."""
+    withdraw_invitation(environment)
+    text = b" ".join([*argv, *(_shell_script(os.path.join(cwd, word)) for word in argv[:4])])
+    launches = bool(publisher) and environment.get(b"STEPWIRE_WORKERS") != b"0"
+    launches = launches and any(launcher in text for launcher in _LAUNCHERS)
+    live = b"PYTHONUNBUFFERED" not in environment and not all(map(os.isatty, outputs))
+    if not (live or launches) or b":" in _SITE or not (stands_for := _entry_stands_for(text, launches)):
         return
-    text = b" ".join([*argv, *(_shell_script(os.path.join(cwd, word)) for word in argv[:3])])
-    if any(launcher in text for launcher in _LAUNCHERS):
-        site, path = os.fsencode(_SITE), environment.get(b"PYTHONPATH")
-        if site not in (path or b"").split(b":"):
-            environment[b"PYTHONPATH"] = site + b":" + path if path else site
-            environment[b"STEPWIRE_WORKER_PATH"] = b"kept" if path else b"empty"
-        environment[b"STEPWIRE_WORKER_SOCKET"] = worker_address(publisher).encode()
+    if _SITE not in (path := environment.get(_PATH, b"")).split(b":"):
+        environment[_PATH] = _SITE + b":" + path if path else _SITE
+        environment[_STANDS_FOR] = b"nothing" if path else stands_for
+    if live:
+        files = map(os.fstat, outputs)
+        environment[_OUTPUT] = b",".join(b"%d.%d" % (file.st_dev, file.st_ino) for file in files)
+    if launches:
+        environment[_SOCKET] = worker_address(publisher).encode()

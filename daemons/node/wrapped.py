@@ -10,6 +10,7 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.stand_in import Witness, become
 from stepwire.daemons.node import spawn
 from stepwire.daemons.node.bypass import bypass_if_cut_off, write_through
+from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import Source
 from stepwire.schemas.frames import Exit
@@ -76,7 +77,8 @@ class WrappedTask:
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(self.theirs[0], 1)
             os.dup2(self.theirs[1], 2)
-            become(list(argv), dict(environment))
+            invite_pythons(list(argv), environment := dict(environment), (1, 2))
+            become(list(argv), environment)
         for fd in set(self.theirs):
             os.close(fd)
 

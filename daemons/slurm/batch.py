@@ -21,6 +21,7 @@ from stepwire.daemons.host.home import host_name
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.host.stand_in import CATCHABLE, SRUN_WITNESS, WITNESS_PROGRAM, Witness, become, end_like
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
+from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.node.spawn import script_command
 from stepwire.daemons.slurm import spur_batch
 from stepwire.daemons.slurm.job_folder import (
@@ -212,6 +213,7 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
     _keep_commands(script, folder, task)
     _pipe_discarded(script, folder)
     script.environment |= echo_variables(echo_folder(folder.path), (1, 2))
+    invite_pythons(script.argv, script.environment, tuple(script.outputs.get(fd, fd) for fd in (1, 2)))
     starts = {fd: size for fd, (_, size) in files.items()}
     following = ScriptSetup(
         parent=me,

@@ -26,7 +26,7 @@ from stepwire.daemons.host.stand_in import (
     set_title,
     use_all_cpus,
 )
-from stepwire.daemons.node.invitation import invite_workers
+from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.slurm.marks import plain_marks
 
 TYPE_CHECKING = False
@@ -135,7 +135,7 @@ class _Parent:
         self._publisher, self._may_lead = map(int, numbers)
 
     def run(self, argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
-        invite_workers(argv, environment, b"", self._publisher)
+        invite_pythons(argv, environment, self._theirs, publisher=self._publisher)
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
         leads = bool(self._may_lead) and os.getpgrp() == os.getpid()  # `kill -- -$$` relies on that
         self._witness = Witness(own_session=leads)

@@ -19,7 +19,7 @@ INVITATION_VARIABLE = "STEPWIRE_INVITATION"
 def main() -> None:
     job, _, key = os.environ.pop(INVITATION_VARIABLE, "").partition(":")
     argv = [os.fsencode(word) for word in (sys.executable, "-m", *sys.argv[1:])]
-    environment = {b"PYTHONUNBUFFERED": b"1", **os.environb}
+    environment = dict(os.environb)
     try:
         contact = parse_key_text(key.encode(), "the job script")
     except StepwireError as error:

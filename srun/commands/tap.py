@@ -52,7 +52,7 @@ def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[
     Example: mpirun -n 4 stepwire tap -- ./solver
     """
     argv = [os.fsencode(word) for word in command]
-    environment = {b"PYTHONUNBUFFERED": b"1", **os.environb}
+    environment = dict(os.environb)
     name = printable(job_name or os.path.basename(command[0]))[: limits.NAME_CHARACTERS]
     on_slurm = (
         in_real_job() and not os.environ.get("STEPWIRE_KEY") and os.environ.get("STEPWIRE_BACKEND") != "local"

@@ -42,13 +42,7 @@ def _inherited(environ: Mapping[str, str], new_job: bool) -> dict[bytes, bytes]:
 
 
 def task_environment(options: Options, environ: Mapping[str, str], *, new_job: bool) -> dict[bytes, bytes]:
-    caller = _inherited(environ, new_job)
-    environment = _exported(options, caller) | dict(options.set_env)
-    unbuffered = environment.setdefault(b"PYTHONUNBUFFERED", caller.get(b"PYTHONUNBUFFERED", b"1"))
-    # A script keeps the empty value, or the steps that it starts would turn the setting on again.
-    if not unbuffered and options.command != "sbatch":
-        del environment[b"PYTHONUNBUFFERED"]
-    return environment
+    return _exported(options, _inherited(environ, new_job)) | dict(options.set_env)
 
 
 def _exported(options: Options, caller: dict[bytes, bytes]) -> dict[bytes, bytes]:

@@ -56,7 +56,7 @@ def test_tasks_keep_slurms_environment_and_flags(cluster):
     )
     plain, ours = (cluster.bash(script.replace("{}", each)).stdout for each in ("/usr/bin/srun", "srun"))
     names = [{line.partition(b"=")[0] for line in text.splitlines()} for text in (plain, ours)]
-    assert names[0] ^ names[1] == {b"PYTHONUNBUFFERED"}
+    assert names[0] ^ names[1] == {b"PYTHONPATH", b"STEPWIRE_PYTHONPATH", b"STEPWIRE_LIVE_OUTPUT"}
     assert ours.count(b"\nSLURM_JOB_NAME=outer\n") == 4 and ours.splitlines().count(b"kept") == 4
 
 

@@ -1,1 +1,1 @@
-"""A folder for PYTHONPATH, so that a launcher's workers run the sitecustomize in it."""
+"""A folder for PYTHONPATH, so that a job's Pythons run the sitecustomize in it."""

@@ -1,35 +1,57 @@
-"""Gives a worker of torchrun pipes of its own, so that its lines can be told from its neighbours'.
+"""Keeps prints to the job's output live, and gives a worker of torchrun pipes of its own.
 
-This runs at the start of the user's Python, which may be any from 3.7 on and need not have Stepwire.
-Whatever goes wrong leaves the worker as it was.
+This runs at the start of each of the user's Pythons, which need not have Stepwire. It serves those from 3.7
+on, and older ones must be able to read it: hence the types in comments. Whatever goes wrong leaves the
+program as it was.
 """
-
-from __future__ import annotations
 
 import os
 import sys
 
+_VARIABLES = ("PYTHONPATH", "STEPWIRE_PYTHONPATH", "STEPWIRE_LIVE_OUTPUT")
 _ANSWER_SECONDS = 2.0
 _STANDBY = 'trap "" HUP INT QUIT USR1 USR2 ALRM TERM; { read -r _ <&3; exec /bin/cat <&4; } &'
 """Once the publisher hangs up or dies, this passes the worker's output on to where it went before."""
 
 
-def _leave_paths(worker: bool) -> None:
-    """A launcher keeps the variables, since its workers need them."""
-    here = os.path.dirname(__file__)
-    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    # A script that appended to an empty PYTHONPATH would have had an empty entry: the current folder.
-    was_empty = os.environ.get("STEPWIRE_WORKER_PATH") == "empty" and len(entries) > 1
-    instead = [os.getcwd()] if was_empty else []
-    sys.path[:] = [new for path in sys.path for new in (instead if path == here else [path])]
-    if worker:
-        rest = ["" if entry == here else entry for entry in entries if was_empty or entry != here]
-        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
-        for name in ["STEPWIRE_WORKER_PATH", "STEPWIRE_WORKER_SOCKET"] + ["PYTHONPATH"] * (not rest):
-            os.environ.pop(name, None)
+def _leave_sys_path(here, stands_for):
+    # type: (str, str) -> None
+    """See invitation.py for `stands_for`. At the end of the path, the current folder hides no module."""
+    place = sys.path.index(here)
+    del sys.path[place]
+    sys.path_importer_cache.pop(here, None)
+    if stands_for != "nothing" and os.getcwd() not in sys.path:
+        sys.path.insert(place if stands_for == "empty" else len(sys.path), os.getcwd())
 
 
-def _stand_by(link: int, pipe: int, original: int) -> None:
+def _leave_environ(here, stands_for):
+    # type: (str, str) -> None
+    """The program sees its own variables. A child that simply inherits the environment still gets ours."""
+    given = {name: os.environ.pop(name, "") for name in _VARIABLES}
+    entries = [entry for entry in given["PYTHONPATH"].split(":") if entry != here or stands_for == "empty"]
+    if entries:
+        os.environ["PYTHONPATH"] = ":".join("" if entry == here else entry for entry in entries)
+    os.environ.pop("STEPWIRE_WORKER_SOCKET", None)
+    for name, text in given.items():
+        if text:
+            os.putenv(name, text)
+
+
+def _file_name(fd):
+    # type: (int) -> str
+    status = os.fstat(fd)
+    return ".".join(map(str, (status.st_dev, status.st_ino)))
+
+
+def _flush_each_line(outputs):
+    # type: (list[str]) -> None
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure") and _file_name(stream.fileno()) in outputs:
+            stream.reconfigure(line_buffering=True)
+
+
+def _stand_by(link, pipe, original):
+    # type: (int, int, int) -> None
     """As nobody's child, so that the worker's own waiting and torchrun's signals pass it by."""
     import fcntl
 
@@ -37,7 +59,8 @@ def _stand_by(link: int, pipe: int, original: int) -> None:
         to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for to, fd in ((1, original), (3, link), (4, pipe))
     }
     try:
-        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, copies[to], to) for to in copies]
+        actions = []  # type: list[tuple[object, ...]]
+        actions += [(os.POSIX_SPAWN_DUP2, copies[to], to) for to in copies]
         actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 2)]
         shell = os.posix_spawn("/bin/sh", ["sh", "-c", _STANDBY], {}, file_actions=actions, setsid=True)
         if os.waitpid(shell, 0)[1]:
@@ -47,7 +70,8 @@ def _stand_by(link: int, pipe: int, original: int) -> None:
             os.close(fd)
 
 
-def _offer_pipe(address: str, rank: str, fds: list[int]) -> None:
+def _offer_pipe(address, rank, fds):
+    # type: (str, str, list[int]) -> None
     """The publisher declines a launcher's, and that of output which goes elsewhere, as to `tee`."""
     import socket
     import struct
@@ -74,9 +98,16 @@ def _offer_pipe(address: str, rank: str, fds: list[int]) -> None:
         os.close(theirs)
 
 
-def _start() -> None:
+def _start(here):
+    # type: (str) -> None
     address, worker = os.environ.get("STEPWIRE_WORKER_SOCKET"), "TORCHELASTIC_RUN_ID" in os.environ
-    _leave_paths(worker)
+    outputs = os.environ.get("STEPWIRE_LIVE_OUTPUT", "").split(",")
+    extended = ":" in os.environ.get("PYTHONPATH", "")
+    stands_for = os.environ.get("STEPWIRE_PYTHONPATH", "either") if extended else "nothing"
+    _leave_sys_path(here, stands_for)
+    if worker or not address:  # a launcher gives its workers a copy of os.environ
+        _leave_environ(here, stands_for)
+    _flush_each_line(outputs)
     if address and worker and os.access("/bin/cat", os.X_OK):
         for fds in [[1, 2]] if os.path.sameopenfile(1, 2) else [[1], [2]]:
             _offer_pipe(address, os.environ["RANK"], fds)
@@ -87,22 +118,12 @@ def _start() -> None:
             _offer_pipe(address, "launcher", [1])
 
 
-def _run_the_hidden_one() -> None:
-    """The site's or the user's own sitecustomize, which this one stands in front of."""
-    ours = sys.modules.pop(__name__)
-    try:
-        __import__(__name__)
-    except ImportError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, ours)
-
-
 if __name__ == "sitecustomize":
     try:
-        _start()
+        _start(os.path.dirname(__file__))
     except Exception:
         pass
     if os.path.dirname(__file__) not in sys.path:
-        _run_the_hidden_one()
+        # The site's or the user's own takes this one's place. If there is none, `site` expects the error.
+        _this = sys.modules.pop(__name__)
+        __import__(__name__)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from msgspec import Struct
 
 from stepwire.daemons.local.environment import encoded
+from stepwire.daemons.node.invitation import withdraw_invitation
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
     RAY_SILENCED,
@@ -159,9 +160,8 @@ def plain_srun_arguments(options: Options) -> list[bytes]:
 
 
 def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[bytes, bytes]:
-    environment = {b"PYTHONUNBUFFERED": b"1"} | encoded(without_own_job(environ)) | dict(options.set_env)
-    if not environment[b"PYTHONUNBUFFERED"]:
-        del environment[b"PYTHONUNBUFFERED"]
+    environment = encoded(without_own_job(environ)) | dict(options.set_env)
+    withdraw_invitation(environment)
     restore_rays_forwarding(environment)
     return environment
 

@@ -17,6 +17,7 @@ from stepwire.daemons.host.aside import do_aside
 from stepwire.daemons.host.home import Home, slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
+from stepwire.daemons.node.invitation import withdraw_invitation
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
@@ -98,6 +99,7 @@ class _Submission:
     ) -> None:
         self.token, self.time_ns = new_token(), time.time_ns()
         self.environment = encoded(without_own_job(environ))
+        withdraw_invitation(self.environment)
         self.flags: list[str] = []
         self.script = script
         self._options = options
@@ -105,7 +107,6 @@ class _Submission:
         own = {name: text for name, text in self.environment.items() if name.startswith(b"STEPWIRE_")}
         inherited = (b"STEPWIRE_JOB_", b"STEPWIRE_COMMANDS", b"STEPWIRE_BASH_ENV")
         self._variables = {name: text for name, text in own.items() if not name.startswith(inherited)}
-        self._variables[b"PYTHONUNBUFFERED"] = self.environment.get(b"PYTHONUNBUFFERED", b"1")
         self._variables |= dict(options.set_env) | forwarding_variables(self._forwarding)
         self._variables |= guard_variables(options)
         self._variables[b"STEPWIRE_BACKEND"] = b"slurm"

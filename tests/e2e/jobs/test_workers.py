@@ -109,12 +109,12 @@ def test_workers_get_a_broken_pipe_when_the_reader_leaves(cluster, torchrun):
 def test_a_workers_output_goes_on_when_the_publisher_dies(tmp_path):
     """The publisher here takes the pipe and is killed."""
     publisher = f"""import os, socket, subprocess, sys, time
-from stepwire.daemons.node.invitation import invite_workers, worker_address
+from stepwire.daemons.node.invitation import invite_pythons, worker_address
 listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 listener.bind("\\0" + worker_address(os.getpid()))
 listener.listen()
 environment = {{**os.environb, b"RANK": b"0", b"TORCHELASTIC_RUN_ID": b"x"}}
-invite_workers([b"torchrun"], environment, b"", os.getpid())
+invite_pythons([b"torchrun"], environment, (1, 2), publisher=os.getpid())
 subprocess.Popen([{sys.executable!r}, "-c", "input(); print('x' * 200000)"], env=environment, stderr=1)
 link = listener.accept()[0]
 socket.recv_fds(link, 16, 2)

@@ -162,7 +162,7 @@ def test_step_names():
 def test_export(export, values):
     environment = step(f'srun "--export={export}" x', A="a", B="b", STEPWIRE_HOME="/h").process.environment
     assert b"".join(environment.get(name, b"-") for name in (b"A", b"B", b"C")) == values
-    assert (environment[b"STEPWIRE_HOME"], environment[b"PYTHONUNBUFFERED"]) == (b"/h", b"1")
+    assert environment[b"STEPWIRE_HOME"] == b"/h" and b"PYTHONUNBUFFERED" not in environment
 
 
 def test_a_new_job_forgets_the_outer_one():
@@ -170,7 +170,7 @@ def test_a_new_job_forgets_the_outer_one():
     assert spec.shape == Shape()
     expected = {b"B": b"new", b"PYTHONUNBUFFERED": b"", b"SLURM_EXPORT_ENV": b"ALL,B=new"}
     assert spec.batch.process.environment == expected
-    assert step("srun x", PYTHONUNBUFFERED="").process.environment == {}
+    assert step("srun x").process.environment == {}
 
 
 def test_forwarding_reaches_inner_steps():
