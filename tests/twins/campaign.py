@@ -16,6 +16,10 @@ from tests.twins.trial import RunSide, Verdict, judge
 Judge = Callable[[RunSide, Script], Verdict]
 
 
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "      ").strip()
+
+
 @dataclass
 class Result:
     seed: int
@@ -24,7 +28,7 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"seed {self.seed}: {', '.join(each.name for each in self.script.fragments)}"]
-        lines += [f"  {subject}: {text.strip()}" for subject, text in self.verdict.faults.items()]
+        lines += [f"  {subject}: {_indented(text)}" for subject, text in self.verdict.faults.items()]
         lines += [
             f"  plain Slurm varies in {subject}: {text}" for subject, text in self.verdict.unsteady.items()
         ]

@@ -313,6 +313,36 @@ def process_state(r, f):
     return r.choice([look, f"{ONE} sh -c '{look}'"])
 
 
+@fragment()
+def both_streams_in_a_tasks_file(r, f):
+    task = "for n in 1 2 3; do echo out $n; echo err $n >&2; done"
+    return f"{r.choice(SEVERAL[:2])} -o {f}.%t.err sh -c '{task}'"
+
+
+@fragment()
+def output_by_its_name(r, f):
+    return f"{ONE} sh -c 'echo one >/dev/stdout; echo two | tee /dev/stderr; exec >&- 2>&-; touch {f}'"
+
+
+@fragment(Trait.GAPS)
+def task_leaves_a_child(r, f):
+    return f"{ONE} sh -c 'emit short; sleep 100 {r.choice(['', '>/dev/null 2>&1 '])}&'"
+
+
+@fragment()
+def srun_under_another_program(r, f):
+    program = r.choice(["timeout 100", "env A=1", "nice", "echo | xargs", "setsid -w", "nohup"])
+    return f"{program} {ONE} emit short"
+
+
+@fragment()
+def changed_surroundings(r, f):
+    change = r.choice(
+        [f"mkdir -p '{f} ü'; cd '{f} ü'", f"exec >{f} 2>{f}.err", "export TMPDIR=$PWD", "IFS=:"]
+    )
+    return f"({change}; {ONE} sh -c 'pwd; printf \"[%s]\" \"$@\"; echo' - '' 'a b' '*' -l)"
+
+
 @fragment(Trait.SMALL_HOME | Trait.GAPS | Trait.SLOW | Trait.QUIET | Trait.BATCH)
 def nearly_full_home(r, f):
     step = f"{ONE} head -c 7000000 /dev/urandom | wc -c"

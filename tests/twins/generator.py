@@ -7,13 +7,10 @@ from tests.twins.script import Fragment, Launch, Script, Trait
 
 # Any run of this many seeds has every kind of fragment.
 ROUND = len(KINDS)
-_LAUNCHES = {Launch.SBATCH: 7, Launch.WRAP: 1, Launch.SALLOC: 1, Launch.LOGIN: 1}
-_SHELLS = {"/bin/bash": 4, "/bin/bash -l": 1, "/usr/bin/env bash": 1, "/bin/sh": 2}
-
-
-def _draw(r: Random, weights: dict, fits):
-    fitting = [each for each in weights if fits(each)]
-    return r.choices(fitting, [weights[each] for each in fitting])[0]
+# Seeds take these in turn. A script that does not fit its turn is submitted as a file.
+_LAUNCHES = (*[Launch.SBATCH] * 4, Launch.WRAP, Launch.SALLOC, Launch.LOGIN)
+_BASH_SHELLS = (*["/bin/bash"] * 4, "/bin/bash -l", "/usr/bin/env bash")
+_HEADERS = ("", "", "", "#SBATCH -J train -t 10", "#SBATCH --open-mode=append", "#STEPWIRE --notify true")
 
 
 def generate(seed: int) -> Script:
@@ -27,14 +24,10 @@ def generate(seed: int) -> Script:
         for kind, name in zip(kinds, "abc", strict=False)
     )
     has = Script(fragments).has
-
-    def launch_fits(launch: Launch) -> bool:
-        if launch is Launch.WRAP:
-            return not has(Trait.BASH | Trait.FILE)
-        return launch.is_batch or not has(Trait.BATCH)
-
-    launch = _draw(r, _LAUNCHES, launch_fits)
-    shell = _draw(r, _SHELLS, lambda shell: "bash" in shell or not has(Trait.BASH))
+    launch = _LAUNCHES[seed % len(_LAUNCHES)]
+    if (launch is Launch.WRAP and has(Trait.BASH | Trait.FILE)) or (has(Trait.BATCH) and not launch.is_batch):
+        launch = Launch.SBATCH
+    shell = r.choice(_BASH_SHELLS if has(Trait.BASH) else (*_BASH_SHELLS, "/bin/sh", "/bin/sh"))
     if launch is Launch.WRAP:
         shell = "/bin/sh"
     options = ["", "", "set -e", "set -u"]
@@ -44,11 +37,12 @@ def generate(seed: int) -> Script:
         if launch.is_batch and not has(Trait.UNTRACEABLE):
             options += ["set -x", "set -euxo pipefail"]
     settings = (r.choice(options), r.choice(["", "", "", "umask 077", "ulimit -n 256", "export LC_ALL=C"]))
+    header = r.choice(_HEADERS) if launch is Launch.SBATCH else ""
     return Script(
         fragments,
         launch,
         shell,
-        tuple(filter(None, settings)),
+        tuple(filter(None, (header, *settings))),
         one_file=r.random() < 0.2 and "x" not in settings[0],
         why_after=round(r.uniform(0, 1.5), 1) if r.random() < 0.25 else None,
     )
