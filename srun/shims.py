@@ -24,6 +24,7 @@ from stepwire.srun.site import (
 )
 
 KEEP_COMMANDS = os.path.join(os.path.dirname(node.__file__), "keep_commands.sh")
+_START_COMMAND = os.path.join(os.path.dirname(__file__), "start_command.py")
 _REFUSAL = b"This job runs on Stepwire, and its id means another job to Slurm: keep our commands on PATH\n"
 _SHEBANG_BYTES = 120
 
@@ -35,15 +36,8 @@ def _shim(name: str, paths: list[str]) -> bytes:
     if len(os.fsencode(python)) > _SHEBANG_BYTES or any(character.isspace() for character in python):
         # Both a shell command and a Python string.
         head = f"#!/bin/sh\n'''exec' {shlex.quote(python)} -E \"$0\" \"$@\"\n'''\n"
-    command = "" if name == "stepwire" else repr(name)
-    finding = f"import sys\nsys.path[1:1] = {paths!a}\n"
-    return os.fsencode(f"{head}{finding}from stepwire.srun.entry import main\nmain({command})\n")
-
-
-def shim_files(names: Iterable[str]) -> dict[str, bytes]:
-    """The content of a folder of these commands."""
-    paths = added_paths()
-    return {SHIM_MARK: b"", **{name: _shim(name, paths) for name in names}}
+    starter = read_file(_START_COMMAND) or b""
+    return os.fsencode(head) + starter + f"\n\nstart({name!r}, {paths!a})\n".encode()
 
 
 def own_commands() -> str:
@@ -79,8 +73,9 @@ def install_shims(parent: str, names: Iterable[str]) -> str:
     folder = f"{parent}/{xxh3_64_hexdigest(os.fsencode(' '.join([sys.executable, *paths, *names])))[:8]}"
     if ":" in folder:
         raise StepwireError(f"{folder} cannot be on PATH: set STEPWIRE_HOME to a path without a colon")
+    files = {REFUSING_CONF: _REFUSAL, SHIM_MARK: b"", **{name: _shim(name, paths) for name in names}}
     try:
-        for name, content in {REFUSING_CONF: _REFUSAL, **shim_files(names)}.items():
+        for name, content in files.items():
             if read_file(f"{folder}/{name}") != content:
                 replace_file(f"{folder}/{name}", content, mode=0o700)
     except OSError as error:

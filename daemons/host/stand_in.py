@@ -15,8 +15,8 @@ CATCHABLE: set[int] = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTO
 _SPREAD_SECONDS = 0.02
 """How long a sender may take to go from one process of a family to the next."""
 WITNESS_PROGRAM = "/bin/cat"
-SRUN_WITNESS = "witness/srun"
-"""In a batch job's folder."""
+WITNESS_VARIABLE = "STEPWIRE_JOB_WITNESS"
+"""Names a link to that program, called srun, in a batch job's folder."""
 GIVEN_VARIABLE = "SLURM_STEPWIRE_GIVEN"
 _given = b""
 
@@ -111,6 +111,15 @@ def _dismiss(pid: int, its_input: int) -> None:
                 os.waitpid(pid, 0)
         except ChildProcessError:
             pass  # somebody has killed it, and it was reaped
+
+
+def job_witness() -> str:
+    """On another node, another user may have made the runtime folder."""
+    alias = os.environ.get(WITNESS_VARIABLE, "")
+    try:
+        return alias if os.lstat(os.path.dirname(os.path.dirname(alias))).st_uid == os.getuid() else ""
+    except OSError:
+        return ""
 
 
 class Witness:

@@ -1,24 +1,33 @@
 { _stepwire_flags=$-; set +fvx; } 2>/dev/null
-# Bash reads this through BASH_ENV, after a login shell's profile and before the script. It keeps the
-# commands in the folder STEPWIRE_COMMANDS in force. STEPWIRE_BASH_ENV holds the user's own BASH_ENV.
+# Bash reads this through BASH_ENV, after a login shell's profile and before the script. It keeps a folder of
+# commands in force: a local job's STEPWIRE_COMMANDS, or the SLURM_STEPWIRE_COMMANDS of a real Slurm's job.
+# STEPWIRE_BASH_ENV holds the user's own BASH_ENV.
 # It turns -v off first, and on again only in its last command, or bash would print all of it.
 {
-    _stepwire_keep=
-    if [[ -d ${STEPWIRE_COMMANDS-} ]]; then
-        [[ ${PATH-} == "$STEPWIRE_COMMANDS":* ]] || PATH=$STEPWIRE_COMMANDS${PATH:+:$PATH}
-        for _stepwire_path in "$STEPWIRE_COMMANDS"/*; do
-            printf -v _stepwire_keep '%s${BASH_CMDS[%q]:=%q}' \
-                "$_stepwire_keep" "${_stepwire_path##*/}" "$_stepwire_path"
-        done
-        shopt -s checkhash # or no srun would be found once the job has cleaned /tmp
-        # Setting PATH empties bash's table of commands, so it is filled again before each command.
-        # A function would not do: in `srun ... &`, $! would be a subshell, which takes srun's signals.
-        # Under -v, which batch_hook.sh may have put aside, bash would print the trap each time.
-        [[ $_stepwire_flags${_sw_flags-} == *v* ]] ||
-            trap "{ [[ $_stepwire_keep && \$- != *v* ]] || trap - DEBUG; } 2>/dev/null" DEBUG
+    _stepwire_folder=${SLURM_STEPWIRE_COMMANDS-${STEPWIRE_COMMANDS-}}
+    if [[ -d $_stepwire_folder ]]; then
+        [[ ${PATH-} == "$_stepwire_folder":* ]] || PATH=$_stepwire_folder${PATH:+:$PATH}
+        shopt -s checkhash # or no srun would be found once the folder is gone
+        # For when the script sets PATH anew: bash then passes Slurm's commands over, and asks the handler.
+        # That runs in the process that bash has made for the command, so $! is srun's own id. With a function
+        # called srun it would be a subshell's, and a DEBUG trap would slow each command down.
+        if [[ ${SLURM_STEPWIRE_HIDE-} || ! ${SLURM_STEPWIRE_COMMANDS-} ]] && ! declare -F command_not_found_handle >&2; then
+            for _stepwire_path in "$_stepwire_folder"/*; do
+                [[ $_stepwire_path == */stepwire ]] || EXECIGNORE=${EXECIGNORE:+$EXECIGNORE:}*bin/${_stepwire_path##*/}
+            done
+            printf -v _stepwire_path %q "$_stepwire_folder"
+            eval 'command_not_found_handle() {
+                { set +evx; } 2>/dev/null
+                [[ ! $1 || ! -x '"$_stepwire_path"'/$1 ]] || exec '"$_stepwire_path"'/"$@"
+                EXECIGNORE=
+                ! type -P -- "$1" >/dev/null || exec -- "$@"
+                echo "${BASH_SOURCE[1]:-$0}: line ${BASH_LINENO[0]}: $1: command not found" >&2
+                exit 127
+            }'
+        fi
     fi
     if [[ ${STEPWIRE_BASH_ENV+set} ]]; then BASH_ENV=$STEPWIRE_BASH_ENV; else unset BASH_ENV; fi
-    unset STEPWIRE_BASH_ENV _stepwire_keep _stepwire_path
+    unset STEPWIRE_BASH_ENV SLURM_STEPWIRE_COMMANDS SLURM_STEPWIRE_HIDE _stepwire_folder _stepwire_path
 } 2>/dev/null
 {
     {

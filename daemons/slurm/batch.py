@@ -6,7 +6,6 @@ one ends, so only a parent can keep the collector for the script's last lines.
 
 import fcntl
 import os
-import shlex
 import signal
 import sys
 import time
@@ -19,11 +18,18 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import host_name
 from stepwire.daemons.host.secrets import fingerprints
-from stepwire.daemons.host.stand_in import CATCHABLE, SRUN_WITNESS, WITNESS_PROGRAM, Witness, become, end_like
+from stepwire.daemons.host.stand_in import (
+    CATCHABLE,
+    WITNESS_PROGRAM,
+    WITNESS_VARIABLE,
+    Witness,
+    become,
+    end_like,
+)
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.node.spawn import script_command
-from stepwire.daemons.slurm import spur_batch
+from stepwire.daemons.slurm import job_commands, spur_batch
 from stepwire.daemons.slurm.job_folder import (
     SCRIPT_END,
     SCRIPT_LAUNCH,
@@ -35,7 +41,7 @@ from stepwire.daemons.slurm.job_folder import (
     ScriptSetup,
 )
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
-from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text, python_libraries, shell_script
+from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text
 from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
@@ -64,20 +70,17 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     settings: Settings
     forwarding: Forwarding
     variables: dict[bytes, bytes]
-    commands: bytes = b""
-    """A folder with our srun in it, for want of `programs`."""
-    programs: dict[str, bytes] = {}
-    """Our commands, by name. They are put on the node, as the state folder may fail."""
     token: int = 0
     submitted_ns: int = 0
     warn_silent_seconds: float | None = None
     guard: Guard = Guard()
-    real_srun: bytes = b""
 
 
 class _Script:
     def __init__(self, program: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> None:
         self.program, self.argv, self.environment = program, argv, environment
+        self.bash_text: bytes | None = None
+        """The script, if a bash runs it that reads keep_commands.sh first."""
         self.outputs: dict[int, int] = {}
         self.pid = 0
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
@@ -144,33 +147,18 @@ def _identity() -> str:
     return f"{job} 1 1 0 {array} 0 {get('SLURMD_NODENAME') or host_name()}"
 
 
-def _behind_shell(program: str, stand_by: bytes) -> bytes:
-    """A command that starts whatever the script has done to LD_LIBRARY_PATH.
-
-    `stand_by`, if there is one, runs in its place once Stepwire has been uninstalled.
-    """
-    words = program, sys.executable, __file__, python_libraries(), stand_by
-    own, python, code, libraries, other = (os.fsencode(shlex.quote(os.fsdecode(word))) for word in words)
-    lines = [b"#!/bin/bash -p", shell_script("host/start_python.sh")]
-    if stand_by:
-        lines.append(b'[[ -x %b && -r %b ]] || exec %b "$@"' % (python, code, other))
-    return b"\n".join([*lines, b'_sw_become %b %b "$@"\n' % (libraries, own)])
-
-
 def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
-    commands = task.commands or os.fsencode(f"{folder.path}/bin")
-    for name, content in task.programs.items():
-        if content and os.path.exists("/bin/bash"):
-            replace_file(program := f"{folder.path}/python/{name}", content, mode=0o700)
-            content = _behind_shell(program, task.real_srun if name == "srun" else b"")
-        replace_file(f"{folder.path}/bin/{name}", content, mode=0o700)
-    os.makedirs(os.path.dirname(alias := f"{folder.path}/{SRUN_WITNESS}"), 0o700)
-    os.symlink(WITNESS_PROGRAM, alias)
-    if os.access(commands + b"/srun", os.X_OK):  # which it is not where /tmp allows no programs
-        path = script.environment.get(b"PATH", os.fsencode(os.defpath))
-        script.environment |= {b"PATH": commands + b":" + path, b"STEPWIRE_COMMANDS": commands}
-    else:
-        _warn(f"no program can run from {folder.path}: set STEPWIRE_RUNTIME_DIR, or write `stepwire srun`")
+    environment = script.environment
+    commands = job_commands.put_on_path(environment, os.environ["SLURM_JOB_ID"], task.home)
+    if commands is None:
+        _warn("Stepwire's srun cannot be put on PATH on this node: write `stepwire srun`")
+        return
+    os.symlink(WITNESS_PROGRAM, alias := f"{folder.path}/srun")
+    environment[WITNESS_VARIABLE.encode()] = os.fsencode(alias)
+    if script.bash_text is not None:  # keep_commands.sh takes these out again
+        environment[b"SLURM_STEPWIRE_COMMANDS"] = commands
+        if job_commands.may_hide_slurms(script.bash_text):
+            environment[b"SLURM_STEPWIRE_HIDE"] = b"1"
 
 
 def _pipe_discarded(script: _Script, folder: JobFolder) -> None:
@@ -263,7 +251,7 @@ def _run(script: _Script, task: BatchTask) -> Exit:
             if task.forwarding.ray and b"RAY_LOG_TO_DRIVER" not in script.environment:
                 script.environment |= {b"RAY_LOG_TO_DRIVER": b"0", RAY_SILENCED: b"1"}
         script.start()
-    except (OSError, StepwireError) as error:
+    except Exception as error:  # such as the ImportError of a package that is being replaced
         _warn(f"this job's output takes Slurm's own path only: {error}")
         folder.remove()
         script.environment, script.outputs = plain, {}
@@ -271,8 +259,9 @@ def _run(script: _Script, task: BatchTask) -> Exit:
     with suppress(OSError):
         replace_file(folder.script_pid_path, b"%d" % script.pid)
     while (exit := script.wait(_CHECK_SECONDS)) is None:
-        ensure_keeper(folder)
-    with suppress(OSError):
+        with suppress(Exception):
+            ensure_keeper(folder)
+    with suppress(Exception):
         if os.path.isdir(folder.path):
             replace_file(
                 folder.script_end_path, SCRIPT_END.dumps(ScriptEnd(exit, script.is_ended_by_slurm()))
@@ -306,9 +295,11 @@ def main() -> None:
     settings = environment.pop(TASK_VARIABLE.encode(), b"")
     for name in (b"SLURM_STEPWIRE_PYTHON", b"SLURM_STEPWIRE_BOOT"):
         environment.pop(name, None)
-    words, extracted = [os.fsencode(word) for word in sys.argv[1:]], ""
+    words, extracted, bash_text = [os.fsencode(word) for word in sys.argv[1:]], "", None
     if words[0] == b"--shell":
         program, argv = words[1], words[2:]
+        path = next((word for word in argv[1:] if b"/" in word and os.path.isfile(word)), b"")
+        bash_text = read_file(os.fsdecode(path)) or b""
         if environment.setdefault(b"SLURM_STEPWIRE_STARTED", b"plain") == b"login":
             argv.insert(1, b"--noprofile")
     else:
@@ -317,16 +308,25 @@ def main() -> None:
         extracted = _extract_script(text, sys.argv[1])
         argv = [*script_command(text, os.fsencode(extracted)), *words[1:]]
         program = argv[0]
-    task = wire.Codec[BatchTask](BatchTask).decode(from_text(settings.decode()))
-    environment |= task.variables
+    task = None
+    try:
+        task = wire.Codec[BatchTask](BatchTask).decode(from_text(settings.decode()))
+        environment |= task.variables
+    except StepwireError as error:
+        _warn(f"this job's output takes Slurm's own path only: {error}")
+        environment[b"SLURM_STEPWIRE_NEXT"] = os.fsencode(job_commands.KEEP_COMMANDS)
     if (
         extracted
         and (keeping := environment.pop(b"SLURM_STEPWIRE_NEXT", b""))
         and b"bash" in text[:80].split(b"\n")[0]
     ):
         environment |= {b"STEPWIRE_BASH_ENV": environment[b"BASH_ENV"]} if b"BASH_ENV" in environment else {}
-        environment[b"BASH_ENV"] = keeping
-    exit = _run(_Script(program, argv, environment), task)
+        environment[b"BASH_ENV"], bash_text = keeping, text
+    script = _Script(program, argv, environment)
+    script.bash_text = bash_text
+    if task is None:
+        script.become()
+    exit = _run(script, task)
     if extracted not in ("", sys.argv[1]):
         remove_file(extracted)
     end_like(exit.code, exit.signal)

@@ -64,15 +64,17 @@ def python_libraries() -> bytes:
 
 def shell_script(*paths: str) -> bytes:
     """Of ours, by their paths in `daemons`, without comments."""
-    texts = (read_file(f"{SCRIPTS}/../{path}") or b"" for path in paths)
+    texts = [read_file(f"{SCRIPTS}/../{path}") or b"" for path in paths]
+    if not all(texts):  # as while the package is being replaced
+        raise ImportError(f"a script is missing from {SCRIPTS}")
     lines = (line.strip() for text in texts for line in text.splitlines())
     return b"\n".join(line for line in lines if line and not line.startswith(b"#"))
 
 
 def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
     """Code for `python -E -c`. It finds our packages as this process does, and never the job's own files."""
-    prepare = "try: from stepwire.daemons.startup import speed_up_imports as f; f()\nexcept ImportError: pass"
-    load = f"try: from {module} import main\nexcept ImportError: {otherwise}"
+    prepare = "try: from stepwire.daemons.startup import speed_up_imports as f; f()\nexcept Exception: pass"
+    load = f"try: from {module} import main\nexcept Exception: {otherwise}"
     return f"import sys\nsys.path[:1] = {added_paths()!a}\n{prepare}\n{load}\nmain()"
 
 

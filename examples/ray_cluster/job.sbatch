@@ -5,7 +5,7 @@
 #SBATCH --array=0
 #SBATCH --requeue
 #SBATCH --output=slurm_out/actor_%j_%a.log
-#SBATCH --forward-ray
+#STEPWIRE --forward-ray
 set -eu
 export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0  # or Ray lingers for 30 s after the script
 

@@ -1,4 +1,4 @@
-"""Batch scripts and their #SBATCH lines."""
+"""Batch scripts and their headers: #SBATCH lines, and #STEPWIRE lines for the options that only we know."""
 
 import os
 import re
@@ -13,6 +13,9 @@ from stepwire.srun.options.table import Option, scanner_of
 
 HETEROGENEOUS = "heterogeneous jobs are not supported; submit the parts separately, or use --backend=slurm"
 _MARK = b"#SBATCH"
+_OWN_MARK = "#STEPWIRE"
+_OWN = re.compile(rf"{_OWN_MARK}(?=\s|--|:\s*-|$)")
+"""A queued wrapper has other lines that begin with the same word."""
 _PIECE = r"""(?s)(\s+)|(#.*)|"((?:[^"\\]|\\.)*)"|'([^']*)'|\\(.?)|([^\s"'\\#]+)|(["'])"""
 
 
@@ -66,18 +69,41 @@ def _directive_words(line: bytes) -> list[str]:
     return split_words(os.fsdecode(line[len(_MARK) :].rstrip(b"\r\n")))
 
 
+def _own_part(line: bytes) -> str:
+    """What follows #STEPWIRE, at the start of a line or as the comment of an #SBATCH line."""
+    text = os.fsdecode(line.rstrip(b"\r\n"))
+    if line.startswith(_MARK):
+        pieces = re.finditer(_PIECE, text[len(_MARK) :], re.ASCII)
+        text = next((piece[2] for piece in pieces if piece[2]), "")
+    return text[len(_OWN_MARK) :] if _OWN.match(text) else ""
+
+
+def _slurms_directives(line: bytes, foreign: bool) -> list[tuple[Option | None, Use]]:
+    found, operands = scanner_of("sbatch").scan(_directive_words(line), permute=True, tolerant=foreign)
+    if operands and not foreign:
+        if operands[0].lower() in ("hetjob", "packjob"):
+            raise UsageError(HETEROGENEOUS)
+        raise UsageError(f"{quoted(operands[0])} is not an option; quote values that have spaces")
+    return found
+
+
+def _own_directives(text: str) -> list[tuple[Option | None, Use]]:
+    if text.startswith(":"):
+        raise UsageError(f"write {_OWN_MARK} without a colon")
+    found, operands = scanner_of("sbatch").scan(split_words(text), permute=True)
+    if operands:
+        raise UsageError(f"{quoted(operands[0])} is not an option; quote values that have spaces")
+    for option, _ in found:
+        if option and not option.own:
+            raise UsageError(f"{option.flag} is Slurm's option: put it in an #SBATCH line")
+    return found
+
+
 def directives(script: bytes, foreign: bool) -> Iterator[tuple[Option | None, Use]]:
     for number, line in enumerate(_header(script), 1):
-        if not line.startswith(_MARK):
-            continue
         try:
-            found, operands = scanner_of("sbatch").scan(
-                _directive_words(line), permute=True, tolerant=foreign
-            )
-            if operands and not foreign:
-                if operands[0].lower() in ("hetjob", "packjob"):
-                    raise UsageError(HETEROGENEOUS)
-                raise UsageError(f"{quoted(operands[0])} is not an option; quote values that have spaces")
+            found = _slurms_directives(line, foreign) if line.startswith(_MARK) else []
+            found += _own_directives(_own_part(line))
             if any(option and option.field in ("wrap", "backend") for option, _ in found):
                 raise UsageError("--wrap and --backend belong on the command line")
         except UsageError as error:
@@ -90,24 +116,32 @@ def has_other_directives(script: bytes) -> bool:
     return any(line.startswith((b"#PBS", b"#BSUB")) for line in _header(script))
 
 
-def without_own_directives(script: bytes) -> bytes:
-    """The script's leading comment block, fit for a real sbatch."""
-    return b"".join(_without_own(line) if line.startswith(_MARK) else line for line in _header(script))
+def header_of(script: bytes) -> bytes:
+    return b"".join(_header(script))
 
 
-def _without_own(line: bytes) -> bytes:
+def for_real_sbatch(script: bytes) -> bytes:
+    """With our options moved from #SBATCH to #STEPWIRE. No line changes its number."""
+    lines = list(_header(script))
+    moved = (_with_own_moved(line) if line.startswith(_MARK) else line for line in lines)
+    return b"".join(moved) + script[sum(map(len, lines)) :]
+
+
+def _written(words: list[str]) -> list[str]:
+    return [re.sub(r"""[\s"'\\#]""", r"\\\g<0>", word, flags=re.ASCII) or '""' for word in words]
+
+
+def _with_own_moved(line: bytes) -> bytes:
     words = _directive_words(line)
-    kept: list[str] = []
-    changed = False
+    slurms: list[str] = []
+    ours: list[str] = []
     while words:
-        # An operand here is the value of a flag that only the real sbatch knows, so it keeps its place.
         found, rest = scanner_of("sbatch").scan(words, tolerant=True)
-        changed = changed or any(option and option.own for option, _ in found)
-        kept += [word for option, use in found if not (option and option.own) for word in use.words] + rest[
-            :1
-        ]
+        for option, use in found:
+            (ours if option and option.own else slurms).extend(use.words)
+        slurms += rest[:1]  # the value of a flag that only the real sbatch knows keeps its place
         words = rest[1:]
-    if not changed:
+    if not ours:
         return line
-    escaped = [re.sub(r"""[\s"'\\#]""", r"\\\g<0>", word, flags=re.ASCII) or '""' for word in kept]
-    return b" ".join([_MARK, *map(os.fsencode, escaped)]) + b"\n" if kept else b"#\n"
+    first = [_MARK.decode(), *_written(slurms)] if slurms else []
+    return os.fsencode(" ".join([*first, _OWN_MARK, *_written(ours)]) + _own_part(line) + "\n")

@@ -7,9 +7,9 @@ import pytest
 from stepwire.srun.backends import choice
 from stepwire.srun.options import (
     backend_flag,
+    for_real_sbatch,
     parse_command_line,
     split_sbatch_arguments,
-    without_own_directives,
 )
 
 HELP = """Usage: srun [OPTIONS(0)... [executable(0) [args(0)...]]]
@@ -120,5 +120,5 @@ def test_so_they_do_in_a_script_and_only_they_cost_a_call(inside_site):
     assert not inside_site.read("calls")
     script = b"#!/bin/sh\n#SBATCH --site-image -old --forward-ray\n"
     assert parse_command_line("sbatch", [], {}, script=script, foreign=True).output is None
-    assert without_own_directives(script) == b"#!/bin/sh\n#SBATCH --site-image -old\n"
+    assert for_real_sbatch(script) == b"#!/bin/sh\n#SBATCH --site-image -old #STEPWIRE --forward-ray\n"
     assert inside_site.read("calls").count(b"\n") == 1

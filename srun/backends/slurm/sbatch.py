@@ -7,38 +7,41 @@ so such a script is sent inside one of ours, unless it asks Slurm about itself a
 import os
 import re
 import shlex
+import stat
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
+from stepwire.daemons.host import overlaid
 from stepwire.daemons.host.aside import do_aside
 from stepwire.daemons.host.home import Home, slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.node.invitation import withdraw_invitation
-from stepwire.daemons.slurm import records
+from stepwire.daemons.slurm import job_commands, records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_MARK, TASK_VARIABLE, BatchTask
+from stepwire.daemons.slurm.job_commands import KEEP_COMMANDS
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import ArrayMember, Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.slurm.command import real_flag
+from stepwire.srun.backends.slurm.command import real_flag, restore_rays_forwarding
 from stepwire.srun.backends.slurm.kept_facts import Facts, kept_facts
-from stepwire.srun.options import Options, forwarding, without_own_directives, wrap_script
+from stepwire.srun.options import Options, for_real_sbatch, forwarding, wrap_script
 from stepwire.srun.options.guard import guard_of, guard_variables
+from stepwire.srun.options.inheritance import OPTIONS_VARIABLE
 from stepwire.srun.options.process import work_dir
-from stepwire.srun.options.script import directives
+from stepwire.srun.options.script import directives, header_of
 from stepwire.srun.options.specs import forwarding_variables
 from stepwire.srun.options.table import scanner_of
-from stepwire.srun.shims import KEEP_COMMANDS, install_shims, shim_files
-from stepwire.srun.site import is_spur, real_command, require_real, without_own_job
+from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _MODULE = "stepwire.daemons.slurm.batch"
-_COMMANDS = ("srun", "stepwire")
 _RECORD_SECONDS = 2.0
 _SERVED = ("wait", "parsable", "quiet")
 _BASH = re.compile(
@@ -55,7 +58,8 @@ _IN_CONTAINER = (
 _STARTER = """\
 [ -z "$SLURM_STEPWIRE_FAILED" ] && {python} -E -S -c '' 2>/dev/null && exec {python} -E -c {code} "$0" "$@"
 echo "stepwire: warning: Stepwire cannot be started on this node: output takes Slurm's own path" >&2
-script=$(mktemp) && sed '1,/^#STEPWIRE: /d' "$0" >"$script" && chmod +x "$script" && exec "$script" "$@"
+script=$(mktemp) && sed '1,/^#STEPWIRE: the submitted script follows$/d' "$0" >"$script" &&
+    chmod +x "$script" && exec "$script" "$@"
 exit 1
 """
 # If our packages cannot be loaded on the node, the shell that started us goes on as if Python had failed.
@@ -70,7 +74,7 @@ _BACK_TO_STARTER = (
 def _wrapped(script: bytes, settings: bytes) -> bytes:
     code = bootstrap(_MODULE, otherwise=_BACK_TO_STARTER)
     starter = _STARTER.format(python=shlex.quote(node_python()), code=shlex.quote(code))
-    header = without_own_directives(script).partition(b"\n")[2].rstrip(b"\n")
+    header = header_of(script).partition(b"\n")[2].rstrip(b"\n")
     return b"#!/bin/sh\n" + header + b"\n" + os.fsencode(starter) + settings + SCRIPT_MARK + script
 
 
@@ -93,23 +97,35 @@ def _make_folders(options: Options, cwd: bytes) -> None:
                 os.makedirs(os.path.join(work_dir(options, cwd), folder), exist_ok=True)
 
 
+def _users_environment(environ: Mapping[str, str]) -> dict[bytes, bytes]:
+    """Without what the job that submits has got from us."""
+    environment = encoded(without_own_job(environ))
+    withdraw_invitation(environment)
+    job_commands.take_off_path(environment)
+    restore_rays_forwarding(environment)
+    parents = (b"STEPWIRE_JOB_", b"STEPWIRE_COMMANDS", b"STEPWIRE_BASH_ENV")
+    kept = {name: text for name, text in environment.items() if not name.startswith(parents)}
+    return kept | encoded({name: environ[name] for name in environ.keys() & {OPTIONS_VARIABLE}})
+
+
 class _Submission:
     def __init__(
         self, options: Options, script: bytes | None, environ: Mapping[str, str], cwd: bytes
     ) -> None:
         self.token, self.time_ns = new_token(), time.time_ns()
-        self.environment = encoded(without_own_job(environ))
-        withdraw_invitation(self.environment)
+        self.environment = _users_environment(environ)
         self.flags: list[str] = []
         self.script = script
+        self.is_wrapped = False
         self._options = options
         self._forwarding = forwarding(options, cwd)
-        own = {name: text for name, text in self.environment.items() if name.startswith(b"STEPWIRE_")}
-        inherited = (b"STEPWIRE_JOB_", b"STEPWIRE_COMMANDS", b"STEPWIRE_BASH_ENV")
-        self._variables = {name: text for name, text in own.items() if not name.startswith(inherited)}
+        self._variables = {
+            name: text for name, text in self.environment.items() if name.startswith(b"STEPWIRE_")
+        }
         self._variables |= dict(options.set_env) | forwarding_variables(self._forwarding)
         self._variables |= guard_variables(options)
-        self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
+        if self._variables.keys() & {b"STEPWIRE_BACKEND", b"STEPWIRE_KEY"}:  # which choose for srun as well
+            self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
         self._exported = [word.upper() for word in (options.export or b"ALL").split(b",")]
         self._environ = environ
         self._on_spur = is_spur(environ)
@@ -154,14 +170,13 @@ class _Submission:
         self._exported = [b"NONE"] if by_file else self._exported
         self._add_task()
         settings = TASK_MARK + self.environment[TASK_VARIABLE.encode()] + b"\n" if by_file else b""
+        self.is_wrapped = True
         self.script = _wrapped(self.script or wrap_script(self._options.wrap or b""), settings)
 
     def leave_unchanged(self) -> None:
         """Each srun of the script then starts a collector, and the script's own lines are not kept."""
         self.environment |= self._variables
-        with suppress(StepwireError):
-            commands = os.fsencode(install_shims(f"{slurm_root()}/bin", _COMMANDS))
-            self.environment[b"PATH"] = commands + b":" + self.environment.get(b"PATH", b"")
+        job_commands.put_on_path(self.environment, "", os.fsencode(slurm_root()))
 
     def _add_task(self) -> None:
         if b"ALL" in self._exported:  # one variable holds too little for all that --set-env can give
@@ -173,12 +188,10 @@ class _Submission:
             settings=read_settings(self._environ),
             forwarding=self._forwarding,
             variables=self._variables,
-            programs=shim_files(_COMMANDS),
             token=self.token,
             warn_silent_seconds=self._options.warn_silent,
             guard=guard_of(self._options),
             submitted_ns=self.time_ns,
-            real_srun=os.fsencode(real_command("srun") or ""),
         )
         self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()
 
@@ -192,17 +205,41 @@ def _is_as_saved(script: bytes, path: bytes) -> bool:
     return False
 
 
+def _overlaying(copy: bytes, path: bytes, sbatch: bytes) -> list[bytes]:
+    """Words before sbatch that make it read the copy, and yet put `path` in Command=; if any can."""
+    if os.environ.get("KRB5CCNAME", "").startswith("KEYRING:"):  # a plug-in would not find the ticket
+        return []
+    words = [*map(os.fsencode, (sys.executable, "-ISB", overlaid.__file__)), copy, path]
+    with suppress(OSError, subprocess.TimeoutExpired), open(sbatch, "rb") as file:
+        # A site's wrapper may need privileges or other users' ids, which the namespace takes away.
+        if file.read(4) == b"\x7fELF" and not os.stat(sbatch).st_mode & (stat.S_ISUID | stat.S_ISGID):
+            trial = subprocess.run([*words, b"/bin/true"], capture_output=True, timeout=_RECORD_SECONDS)
+            return [] if trial.returncode else words
+    return []
+
+
+def _copy_beside(path: bytes, text: bytes, stack: ExitStack) -> bytes | None:
+    """Command= then names the script's own folder, at least."""
+    with suppress(OSError):
+        folder, name = os.path.split(os.path.abspath(path))
+        file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=b".", suffix=b"." + name))
+        file.write(text)
+        file.flush()
+        return os.fsencode(file.name)
+    return None
+
+
 def submit(
     options: Options, script: bytes | None, script_path: bytes, environ: Mapping[str, str], cwd: bytes
 ) -> int:
     """Raises LeftToSlurm where the real sbatch has the whole say."""
+    script = script and for_real_sbatch(script)
     submission = _Submission(options, script, environ, cwd)
-    original = script or b""
-    has_own_lines = not original.startswith(without_own_directives(original))
-    asks = bool(script_path and _ASKS_ABOUT_ITSELF.search(original))
+    asks = bool(script_path and _ASKS_ABOUT_ITSELF.search(script or b""))
+    do_aside(job_commands.keep_copy, _RECORD_SECONDS)
     if submission.can_hook():
         submission.hook()
-    elif asks and not has_own_lines:
+    elif asks:
         submission.leave_unchanged()
         if not options.quiet:
             os.write(2, _ONLY_STEPS)
@@ -211,9 +248,6 @@ def submit(
     if _is_given("container-image", options, script) and not options.quiet:
         os.write(2, _IN_CONTAINER)
     text = submission.script or b""
-    if has_own_lines and text == original:
-        header = without_own_directives(original)
-        text = header + b"".join(original.splitlines(keepends=True)[header.count(b"\n") :])
     name = "wrap" if script is None else os.fsdecode(os.path.basename(script_path)) or "sbatch"
     _make_folders(options, cwd)
     elsewhere = _is_given("clusters", options, script) or environ.get("SBATCH_CLUSTERS")
@@ -227,10 +261,19 @@ def submit(
             flags += (
                 ["--wrap=" + os.fsdecode(text.partition(b"\n")[2])] if len(text) < 100_000 else ["-Jwrap"]
             )
+        sbatch = [os.fsencode(require_real("sbatch"))]
         if script_path and not _is_as_saved(text, script_path):
-            script_path = os.fsencode(f"{stack.enter_context(tempfile.TemporaryDirectory())}/{name}")
-            with open(script_path, "wb") as file:  # Slurm names the job after the file
+            copy = os.fsencode(f"{stack.enter_context(tempfile.TemporaryDirectory())}/{name}")
+            with open(copy, "wb") as file:  # Slurm names the job after the file
                 file.write(text)
+            if submission.is_wrapped or not os.path.isfile(script_path):
+                script_path = copy
+            elif prefix := _overlaying(copy, script_path, sbatch[0]):
+                sbatch[:0] = prefix
+            else:
+                script_path = _copy_beside(script_path, text, stack) or copy
+                named = options.job_name or environ.get("SBATCH_JOB_NAME")
+                flags[:0] = [] if named else [f"--job-name={name}"]
         stdin.write(text)
         stdin.seek(0)
         command = [
@@ -238,9 +281,9 @@ def submit(
             *([b"--", script_path, *options.argv[1:]] if script_path else []),
         ]
         if left:
-            real = [os.fsencode(require_real("sbatch")), *command]
-            raise LeftToSlurm(subprocess.run(real, stdin=stdin, env=submission.environment).returncode)
-        job = _real_sbatch(command, stdin.fileno(), submission.environment)
+            done = subprocess.run([*sbatch, *command], stdin=stdin, env=submission.environment)
+            raise LeftToSlurm(done.returncode)
+        job = _real_sbatch([*sbatch, b"--parsable", *command], stdin.fileno(), submission.environment)
     record = Job(
         id=job,
         name=options.job_name or printable(name),
@@ -271,8 +314,7 @@ def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
     do_aside(write, _RECORD_SECONDS)
 
 
-def _real_sbatch(arguments: list[bytes], stdin: int, environment: dict[bytes, bytes]) -> int:
-    command = [os.fsencode(require_real("sbatch")), b"--parsable", *arguments]
+def _real_sbatch(command: list[bytes], stdin: int, environment: dict[bytes, bytes]) -> int:
     environment = {name: text for name, text in environment.items() if name != b"SBATCH_WAIT"}
     with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(

@@ -5,7 +5,7 @@ import os
 import select
 import time
 
-from stepwire.daemons.host.stand_in import SRUN_WITNESS, Witness, read_proc
+from stepwire.daemons.host.stand_in import Witness, job_witness, read_proc
 
 # Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
 _ENDING = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGTERM)
@@ -15,9 +15,7 @@ _STUCK_SECONDS = 8.0
 
 def _witness_alias() -> str:
     """Where we bear the real srun's name, `pkill srun` signals both, and the witness has to see that."""
-    commands = os.environ.get("STEPWIRE_COMMANDS")
-    is_namesake = commands and read_proc(os.getpid(), "comm") == b"srun\n"
-    return f"{commands}/../{SRUN_WITNESS}" if is_namesake else ""
+    return job_witness() if read_proc(os.getpid(), "comm") == b"srun\n" else ""
 
 
 class RealSrun:

@@ -206,10 +206,36 @@ def test_on_top_of_a_real_slurm():
     assert api.split_sbatch_arguments(["-J", "a", "job.sh", "--wrap=x"]) == (b"job.sh", None)
 
 
-def test_own_directives_are_taken_out():
+def test_own_options_are_moved_out_of_slurms_sight():
     script = b"#!/bin/sh\n#SBATCH --site v --forward-files '*' -J 'a b'\n"
     script += b"#SBATCH --forward-ray\n#SBATCH -N1 #c\nx\n"
-    assert api.without_own_directives(script) == b"#!/bin/sh\n#SBATCH --site v -J a\\ b\n#\n#SBATCH -N1 #c\n"
+    moved = b"#!/bin/sh\n#SBATCH --site v -J a\\ b #STEPWIRE --forward-files *\n"
+    moved += b"#STEPWIRE --forward-ray\n#SBATCH -N1 #c\nx\n"
+    assert api.for_real_sbatch(script) == api.for_real_sbatch(moved) == moved
+    before, after = (
+        api.parse_command_line("sbatch", [], {}, script=s, foreign=True) for s in (script, moved)
+    )
+    assert before == after and after.forward_ray
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_own_lines_of_a_header(foreign):
+    text = "\ufeff#!/bin/sh\r\n#STEPWIRE --hang-after 10m --notify 'a #b' # why\r\n#STEPWIRE-SETTINGS x\r\n"
+    text += "#STEPWIRE: the submitted script follows\r\n##STEPWIRE --bad\r\ntrue\r\n#STEPWIRE --bad\r\n"
+    script = api.clean_script(text.encode(), "job.sh")
+    options = api.parse_command_line("sbatch", [], {}, script=script, foreign=foreign)
+    assert (options.hang_after, options.notify) == (600, b"a #b")
+    for line, cause in {
+        " --hang-aftr 1": "did you mean --hang-after",
+        " --hang-after": "needs a value",
+        " -N2": "put it in an #SBATCH line",
+        " --notify a b": "quote values",
+        ": --hang-after 1": "without a colon",
+    }.items():
+        with pytest.raises(UsageError, match=f"line 2 of the script: .*{cause}"):
+            api.parse_command_line(
+                "sbatch", [], {}, script=f"#!/bin/sh\n#STEPWIRE{line}".encode(), foreign=foreign
+            )
 
 
 def test_keywords():
@@ -284,7 +310,7 @@ def test_fuzz(command, tmp_path, monkeypatch):
                 assert msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=type(spec)) == spec
         with suppress(UsageError):
             api.parse_command_line(command, words(), environ, script=script, foreign=True)
-            api.without_own_directives(script or b"")
+            api.for_real_sbatch(script or b"")
         with suppress(UsageError):
             task_commands(os.fsencode(f"{text()} {text()}\n* {text()}"), 3)
         with suppress(UsageError):

@@ -1,0 +1,77 @@
+"""Starts one of our commands, or else Slurm's own of that name.
+
+Shims run the text of this file without importing it, so it works while the package is being replaced.
+"""
+
+import os
+import sys
+
+_LAUNCHES = frozenset(("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"))
+_LOCAL_BACKEND = "stepwire.srun.backends.local.backend"
+_GIVEN = "SLURM_STEPWIRE_GIVEN"
+_SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+
+
+def _is_for_slurm() -> bool:
+    get = os.environ.get
+    if _LOCAL_BACKEND in sys.modules or get("STEPWIRE_JOB_ID", "none") == get("SLURM_JOB_ID"):
+        return False
+    if get("STEPWIRE_BACKEND") or get("STEPWIRE_KEY"):
+        return get("STEPWIRE_BACKEND") == "slurm"
+    return bool(get("SLURM_JOB_ID") or get("SLURM_CONF")) or any(map(os.path.exists, _SYSTEM_CONFIGS))
+
+
+def _callers_environment() -> "dict[bytes, bytes]":
+    """See start_python.sh."""
+    if _GIVEN not in os.environ:
+        return dict(os.environb)
+    with open(int(os.environ[_GIVEN].split()[0]), "rb") as pipe:
+        entries = [entry.partition(b"=") for entry in pipe.read().split(b"\0")]
+    return {name: text for name, _, text in entries if name}
+
+
+def _become_slurms(name: str, argv: "list[str]", warning: str) -> None:
+    import signal
+
+    for folder in os.get_exec_path():
+        path = os.path.join(folder or ".", name)
+        mark = os.path.join(os.path.dirname(os.path.realpath(path)), ".stepwire-commands")
+        if os.path.isfile(path) and os.access(path, os.X_OK) and not os.path.exists(mark):
+            if name != "srun" or "SLURM_JOB_ID" not in os.environ:  # a job's output stays as it would be
+                os.write(2, warning.encode(errors="replace"))
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.execve(path, [name, *argv], _callers_environment())
+
+
+def start(name: str, paths: "list[str]") -> None:
+    """`paths` are where our packages are, beyond this Python's own folders."""
+    sys.path[:1] = paths
+    argv, launched = sys.argv[1:], False
+
+    def note(event: str, _: object) -> None:
+        nonlocal launched
+        launched = launched or event in _LAUNCHES
+
+    sys.addaudithook(note)  # what may have been launched must not run twice
+    try:
+        from stepwire.srun.entry import main
+
+        main(None if name == "stepwire" else name)
+    except Exception as error:
+        if name == "stepwire" and argv[:1] == ["srun"]:
+            name = argv.pop(0)
+        trouble = f"Stepwire cannot be started ({error})"
+        if not launched and name != "stepwire" and _is_for_slurm():
+            _become_slurms(name, argv, f"stepwire: warning: {trouble}: Slurm's own {name} runs\n")
+        if not isinstance(error, ImportError):
+            raise
+        sys.exit(f"{name}: error: {trouble}: install it again")
+
+
+def start_in_job() -> None:
+    """For daemons/slurm/commands, whose first argument is the command's name."""
+    sys.argv.pop(0)
+    with open("/proc/self/comm", "w") as comm:  # `pkill python` does not mean us
+        comm.write(sys.argv[0])
+    start(sys.argv[0], os.environ["STEPWIRE_JOB_COMMANDS"].split(":")[3:])
