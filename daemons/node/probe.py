@@ -1,7 +1,6 @@
 """Finding out what tasks are doing, without any help from them."""
 
 import os
-import random
 import re
 import time
 from collections.abc import Collection, Mapping
@@ -25,8 +24,6 @@ _LOOKING_SECONDS = 4.0
 _LEAST_LOOKS = 5
 _SECONDS_BETWEEN_LOOKS = 0.21
 """No round number, so that the looks do not fall in step with a loop."""
-_NATIVE_SPREAD_SECONDS = 0.15
-"""A debugger pauses a rank, and the others then wait for it. So no rank may always be the first."""
 _SPIED_PROCESSES = 64
 _TOOLS_AT_ONCE = 4
 _OUR_FRAME = re.compile(r"/srun/(front|entry)\.py:|/daemons/(slurm|local|node)/\w+\.py:")
@@ -54,7 +51,12 @@ class _Subject(Struct):
 
 
 def probe_tasks(
-    roots: Mapping[int, int], held_up: Collection[int], stacks: bool, ignored: Collection[int] = ()
+    roots: Mapping[int, int],
+    held_up: Collection[int],
+    stacks: bool,
+    ignored: Collection[int] = (),
+    *,
+    may_pause: bool = False,
 ) -> list[TaskProbe]:
     """Blocks for a moment, and for some seconds with `stacks`.
 
@@ -79,7 +81,9 @@ def probe_tasks(
         for task, pids in families.items()
     }
     if stacks:
-        _add_stacks([each for task in tasks for each in workers[task.probe.task] or [task]], deadline)
+        _add_stacks(
+            [each for task in tasks for each in workers[task.probe.task] or [task]], deadline, may_pause
+        )
     return [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
 
 
@@ -123,7 +127,7 @@ def _activity(pids: list[int], ticks: int, held_up: bool) -> str:
     states = {fields[0] for pid in pids if (fields := processes.stat_fields(pid))} - {b"Z"}
     if not states:
         return "gone"
-    if b"T" in states or (b"t" in states and any(map(stack_tools.held_by_a_debugger, pids))):
+    if b"T" in states or (b"t" in states and _stays(b"t", pids)):
         return "stopped"
     if ticks >= _BUSY_SHARE * _SAMPLE_SECONDS * os.sysconf("SC_CLK_TCK") or _stays(b"R", pids):
         return "computing"
@@ -142,18 +146,18 @@ def _stays(state: bytes, pids: list[int]) -> bool:
     return True
 
 
-def _add_stacks(subjects: list[_Subject], deadline: float) -> None:
+def _add_stacks(subjects: list[_Subject], deadline: float, may_pause: bool) -> None:
     """Looks at every process once, and then again and again at the main ones."""
     began = time.monotonic()
     languages = {pid: stack_tools.language(pid) for each in subjects for pid in each.pids}
 
     def look(pid: int) -> list[str]:
         tool = stack_tools.python_stack if languages[pid] == "python" else stack_tools.native_stack
-        return tool(pid, deadline)
+        return tool(pid, deadline, may_pause=may_pause)
 
     def look_at_all(subject: _Subject) -> None:
         found, error = {}, ""
-        # Helpers of a Python program, such as a compiler or an uploader, are not worth a pause.
+        # Helpers of a Python program, such as a compiler or an uploader, are not worth a look.
         kind = "python" if any(_is_users_python(pid, languages) for pid in subject.pids) else "native"
         wanted = [pid for pid in subject.pids if languages[pid] == kind and not _is_ours(pid)]
         for pid in wanted[:_SPIED_PROCESSES]:
@@ -168,8 +172,6 @@ def _add_stacks(subjects: list[_Subject], deadline: float) -> None:
         subject.probe = replace(subject.probe, stacks=stacks, samples=stacks[:1], stack_error=error)
 
     def look_again(subject: _Subject) -> None:
-        if languages[subject.main] == "native":
-            time.sleep(random.uniform(0, _NATIVE_SPREAD_SECONDS))
         try:
             subject.probe.samples.extend(filter(None, [look(subject.main)]))
             subject.sleeps.append(_counted(subject.main, "status", _SLEEPS))
@@ -186,7 +188,7 @@ def _add_stacks(subjects: list[_Subject], deadline: float) -> None:
             time.sleep(max(0, began + number * _SECONDS_BETWEEN_LOOKS - time.monotonic()))
             list(pool.map(look_again, visible))
     for each, before in zip(visible, traffic, strict=True):
-        # A thread that polls goes to sleep between any two looks, and so does one that a debugger pauses.
+        # A thread that polls goes to sleep between any two looks, and so does one that we pause.
         in_bursts = {a < b for a, b in pairwise(each.sleeps)} == {True, False}
         each.probe = replace(each.probe, woke=in_bursts or _counted(each.main, "io", _TRAFFIC) > before)
 

@@ -189,7 +189,7 @@ class Source:
         held_up = {task for task in roots if self.publisher.blocked and self.pipes.has_unread(task)}
 
         def run() -> None:
-            tasks = probe_tasks(roots, held_up, probe.stacks, ignored=[os.getpid()])
+            tasks = probe_tasks(roots, held_up, probe.stacks, [os.getpid()], may_pause=probe.asked)
             self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
             os.write(self._wake, b".")
 

@@ -3,28 +3,42 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 
 from msgspec import DecodeError, Struct, json
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.node.native.core_file import CoreFile
+from stepwire.daemons.node.native.machines import MACHINE
+from stepwire.daemons.node.native.snapshot import NotSampled, Snapshot, read_mappings, take_snapshot
 
 _FRAMES = 100
-_DETACH_SECONDS = 1.0
+_LATE_SECONDS = 1.0
+_GUESSES = 4
+_KEPT_STACKS = 256
 _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/libexec/", "/usr/lib/")
 _SCIENTIFIC = re.compile(rb"/lib(mpi|mpich|mpi_cray|gfortran|ifcore|nccl)[.-]")
 _LAUNCHERS = re.compile(r"srun|mpirun|mpiexec|orte(d|run)|prte(d|run)?|hydra|(ba|da|z)?sh$")
-_GDB_FRAME = re.compile(r"^#\d+ +(?:0x\w+ in )?(.+?) \(.*?\)(?: at (\S+)| from (\S+))?$", re.MULTILINE)
-_ELFUTILS_FRAME = re.compile(r"^#\d+ +0x\w+ +(\S*?) ?(?:- (\S+))?$(?:\n +(\S+?:\d+))?", re.MULTILINE)
-_OUR_TOOL = re.compile(rb"py-spy\0|eu-stack\0|gdb\0-nx\0-batch")
+_GDB_FRAME = re.compile(r"^#\d+ +(?:(0x\w+) in )?(.+?) \(.*?\)(?: at (\S+)| from \S+)?$", re.MULTILINE)
+_ELFUTILS_FRAME = re.compile(r"^#\d+ +(0x\w+) *(.*)$(?:\n +(\S+?:\d+))?", re.MULTILINE)
+_GDB_SETTINGS = [
+    f"-iex=set {each}"
+    for each in ("auto-load off", "debug-file-directory /dev/null", "print frame-arguments none", "width 0")
+]
+_OUTERMOST = re.compile(r"(main|MAIN__|_start|__libc_start_\w+)\b")
+_CYTHON_PREFIX = re.compile(r"^__pyx_p[wf]_6mpi4py_3MPI_\d+[A-Za-z]+_\d*")
+_NOT_SAMPLED = "a process that computes was not paused for its stack: `stepwire why` does that"
 _FORBIDDEN = re.compile(r"(?i)permission|not permitted")
 _WAY_OUT = (
     "stacks are not permitted: ask an administrator for `sysctl kernel.yama.ptrace_scope=0`,"
     " or call prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY) in the program"
 )
+
+_unwound: dict[tuple[int, int], list[str]] = {}
+"""A thread that stays in one call gives the same snapshot again and again."""
 
 
 class NoStack(Exception):
@@ -57,59 +71,104 @@ def language(pid: int) -> str:
     return "native" if _SCIENTIFIC.search(maps) or not program.startswith(_SYSTEM_FOLDERS) else ""
 
 
-def python_stack(pid: int, deadline: float) -> list[str]:
-    """Of the main thread. Only a process that uses mpi4py is paused, since Python sees no MPI call."""
+def python_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[str]:
+    """Of the main thread. Python sees no MPI call, so under mpi4py the native frames come first."""
     spy = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
     if spy is None:
         raise NoStack("py-spy is not installed: add Stepwire's `stacks` extra")
-    uses_mpi = b"/mpi4py/" in processes.read_proc(pid, "maps") and not _is_stopped(pid)
-    for mode in ["--native"] * uses_mpi + ["--nonblocking"] * 2:  # a running stack can change under it
-        output, complaint = _run([spy, "dump", "--json", mode, "--pid", str(pid)], pid, deadline)
+    uses_mpi = b"/mpi4py/" in processes.read_proc(pid, "maps")
+    for _ in range(2):  # a running stack can change under it
+        output, complaint = _run([spy, "dump", "--json", "--nonblocking", "--pid", str(pid)], deadline)
         try:
             threads = json.decode(output, type=list[_SpyThread])
         except DecodeError:
             continue
         if not threads:
-            return []
+            break
         main = next((thread for thread in threads if thread.thread_name == "MainThread"), threads[-1])
-        return [
+        return (_mpi_call(pid, deadline, may_pause) if uses_mpi else []) + [
             f"{frame.name} ({frame.filename}:{frame.line})"
             if frame.line
             else f"{frame.name} ({frame.filename})"
             for frame in main.frames[:_FRAMES]
         ]
-    if uses_mpi and "find a python interpreter" in complaint:  # it has ended, and waits in MPI_Finalize
-        return native_stack(pid, deadline)
-    raise NoStack(_explained("py-spy", complaint))
-
-
-def native_stack(pid: int, deadline: float) -> list[str]:
-    """Of the main thread. The process is paused meanwhile."""
-    if tool := shutil.which("eu-stack"):
-        command, pattern = [tool, "-1", "-m", "-s", "-n", str(_FRAMES), "-p", str(pid)], _ELFUTILS_FRAME
-    elif tool := shutil.which("gdb"):
-        # The system's own debugging symbols would double the pause.
-        settings = (
-            "auto-load off",
-            "debug-file-directory /dev/null",
-            "print frame-arguments none",
-            "width 0",
-        )
-        command = [tool, "-nx", "-batch", *(f"-iex=set {each}" for each in settings), "-p", str(pid)]
-        command, pattern = [*command, f"-ex=backtrace {_FRAMES}"], _GDB_FRAME
     else:
+        if not (uses_mpi and "find a python interpreter" in complaint):
+            raise NoStack(_explained("py-spy", complaint))
+    # Python has ended, and it may wait in MPI_Finalize.
+    return native_stack(pid, deadline, may_pause=may_pause) if uses_mpi else []
+
+
+def _mpi_call(pid: int, deadline: float, may_pause: bool) -> list[str]:
+    """The frames up to the method of mpi4py that the thread is in, if it is in one."""
+    try:
+        frames = native_stack(pid, deadline, may_pause=may_pause)
+    except NoStack:
+        return []
+    inner = list(takewhile(lambda frame: not frame.startswith("_PyEval_"), frames))
+    last = max((index for index, frame in enumerate(inner) if "mpi4py" in frame), default=-1)
+    return [_CYTHON_PREFIX.sub("", frame) for frame in inner[: last + 1]]
+
+
+def native_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[str]:
+    """Of the main thread. `may_pause` matters only if that runs, and the kernel will not sample it."""
+    if not (tool := shutil.which("eu-stack") or shutil.which("gdb")):
         raise NoStack("stacks of C and Fortran need eu-stack or gdb on the nodes")
-    output, complaint = _run(command, pid, deadline)
-    frames = [f"{name or '??'} ({second or first})" for name, first, second in pattern.findall(output)]
-    if not frames:
-        raise NoStack(_explained(os.path.basename(tool), complaint))
+    if MACHINE is None:
+        raise NoStack("stacks of C and Fortran need an x86-64 or an ARM64 processor")
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            mappings = read_mappings(pid)
+            snapshot = take_snapshot(MACHINE, pid, memory.fileno(), mappings, may_pause=may_pause)
+            if snapshot is None:
+                raise NoStack("a process could not be caught at a safe moment")
+            key = pid, hash(snapshot)
+            if (frames := _unwound.get(key)) is None:
+                core = CoreFile(MACHINE, pid, memory.fileno(), mappings, snapshot)
+                frames = _best_frames(tool, core, snapshot, deadline)
+                if len(_unwound) >= _KEPT_STACKS:
+                    _unwound.clear()
+                _unwound[key] = frames
+            return list(frames)
+    except NotSampled:
+        raise NoStack(_NOT_SAMPLED) from None
+    except OSError as error:
+        raise NoStack(_explained("reading a stack", str(error.strerror))) from None
+
+
+def _best_frames(tool: str, core: CoreFile, snapshot: Snapshot, deadline: float) -> list[str]:
+    """Without all registers, unwinding ends at the first function that uses its frame pointer."""
+    frames, last_address = _unwind(tool, core, snapshot.registers, deadline)
+    if not (snapshot.complete or any(map(_OUTERMOST.match, frames))):
+        for registers in core.guesses(last_address)[:_GUESSES]:
+            if any(map(_OUTERMOST.match, longer := _unwind(tool, core, registers, deadline)[0])):
+                return longer
     return frames
 
 
-def held_by_a_debugger(pid: int) -> bool:
-    """By a user's, and not for a moment by another look of ours."""
-    tracer = re.search(rb"TracerPid:\s+([1-9]\d*)", processes.read_proc(pid, "status"))
-    return tracer is not None and not _OUR_TOOL.search(processes.read_proc(int(tracer[1]), "cmdline"))
+def _unwind(tool: str, core: CoreFile, registers: tuple[int, ...], deadline: float) -> tuple[list[str], int]:
+    """The frames, and the address of the last."""
+    with open(os.memfd_create("core"), "wb") as file:
+        file.write(core.content(registers))
+        file.flush()
+        path = f"/proc/self/fd/{file.fileno()}"
+        if tool.endswith("eu-stack"):
+            command, pattern = [tool, "-s", "-n", str(_FRAMES), f"--core={path}"], _ELFUTILS_FRAME
+        else:
+            command, pattern = [tool, "-nx", "-batch", *_GDB_SETTINGS, f"--core={path}"], _GDB_FRAME
+            for library, shift in core.libraries().items():
+                quoted = re.sub(r'["\\]', r"\\\g<0>", os.fsdecode(library))
+                command.append(f'-ex=add-symbol-file "{quoted}" -o {shift:#x}')
+            command += ["-ex=echo \\nunwound\\n", f"-ex=backtrace {_FRAMES}"]
+        output, complaint = _run(command, deadline, file.fileno())
+    found = pattern.findall(output.rpartition("\nunwound\n")[2])
+    if not found:
+        raise NoStack(_explained(os.path.basename(tool), complaint))
+    frames = [
+        f"{name or '??'} ({source or core.file_at(int(address or '0', 16))})"
+        for address, name, source in found
+    ]
+    return frames, int(found[-1][0] or "0", 16)
 
 
 def _explained(tool: str, complaint: str) -> str:
@@ -117,12 +176,8 @@ def _explained(tool: str, complaint: str) -> str:
     return _WAY_OUT if _FORBIDDEN.search(complaint) else f"{tool} failed: {first_line[:200]}"
 
 
-def _is_stopped(pid: int) -> bool:
-    return (processes.stat_fields(pid) or [b""])[0] == b"T"
-
-
-def _run(command: list[str], pid: int, deadline: float) -> tuple[str, str]:
-    name, was_stopped = os.path.basename(command[0]), _is_stopped(pid)
+def _run(command: list[str], deadline: float, *descriptors: int) -> tuple[str, str]:
+    name = os.path.basename(command[0])
     if time.monotonic() >= deadline:
         raise NoStack("there was not enough time for all stacks")
     try:
@@ -130,15 +185,14 @@ def _run(command: list[str], pid: int, deadline: float) -> tuple[str, str]:
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=deadline + _DETACH_SECONDS - time.monotonic(),
+            timeout=deadline + _LATE_SECONDS - time.monotonic(),
             env={**os.environ, "DEBUGINFOD_URLS": ""},
+            pass_fds=descriptors,
             text=True,
             errors="replace",
         )
     except OSError as error:
         raise NoStack(f"{name} failed: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        if _is_stopped(pid) and not was_stopped:  # a debugger that is killed may leave its SIGSTOP behind
-            processes.signal_all([pid], signal.SIGCONT)
         raise NoStack(f"{name} took too long") from None
     return done.stdout, done.stderr

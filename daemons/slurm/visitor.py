@@ -32,5 +32,7 @@ def _tasks_by_step() -> dict[int, dict[int, int]]:
 
 
 def main() -> None:
-    steps = {step: probe_tasks(tasks, (), stacks=True) for step, tasks in _tasks_by_step().items()}
+    steps = {
+        step: probe_tasks(tasks, (), stacks=True, may_pause=True) for step, tasks in _tasks_by_step().items()
+    }
     sys.stdout.buffer.write(json.encode(Visit(os.environ["SLURMD_NODENAME"], steps)) + b"\n")
