@@ -76,6 +76,9 @@ class Publisher:
     def end_stream(self, stream: int) -> None:
         self.add(StreamEnded(stream, self._sizes.pop(stream, 0)))
 
+    def size(self, stream: int) -> int:
+        return self._sizes.get(stream, 0)
+
     def finish(self) -> None:
         self.add(SourceDone())
         self._done = True

@@ -1,4 +1,4 @@
-"""What a hub hands to the short-lived process that runs a user's hook, and ends a hung step."""
+"""What a hub hands to the short-lived process that runs a user's hook, judges a job, and ends a hung one."""
 
 from typing import Literal
 
@@ -12,7 +12,20 @@ ERRAND_SECONDS = 150
 ALARM_KINDS = ("silent", "hang", "watchdog", "notify", "divergence")
 """Notices that the user has asked for, so the job's own output has them too."""
 
-Event = Literal["hang", "failure", "divergence", "end"]
+Event = Literal["check", "hang", "failure", "divergence", "end"]
+Finding = Literal["quiet", "hung"]
+"""Of a job without progress: something in it may be at work, or nothing is."""
+
+
+class Check(Struct, frozen=True, kw_only=True):
+    limit_seconds: float
+    paused_seconds: float = 0
+    """Time that does not count towards the limit, such as a suspension."""
+    ends: dict[int, int] = {}
+    """Where the journal of each running step ended."""
+    told: Finding | None = None
+    """What the user has already heard about this lack of progress."""
+    postponed: bool = False
 
 
 class Hook(Struct, frozen=True):
@@ -23,7 +36,7 @@ class Hook(Struct, frozen=True):
 
 class Errand(Struct, frozen=True, kw_only=True):
     event: Event
-    """For a divergence, the errand first looks whether there is one."""
+    """For a divergence, the errand first looks whether there is one. No hook hears of a check."""
     backend: str
     step: StepKey
     job_name: str
@@ -37,10 +50,18 @@ class Errand(Struct, frozen=True, kw_only=True):
     """Up to here, the journal has been searched for a divergence."""
     end: int = 0
     """Where the journal ended when the errand was made."""
+    check: Check | None = None
+    """With a check or a hang."""
 
 
 class Remark(Struct, frozen=True):
-    """An errand prints these as JSON lines, and the hub makes notices of them."""
+    """An errand prints these as JSON lines. The hub makes notices of them, but for the results of a check."""
 
     kind: str
-    text: str
+    """Of a notice; or `progress`, `postpone`, or a Finding."""
+    text: str = ""
+    seconds: float = 0
+    """Since the last progress, or until the next check."""
+    step: int | None = None
+    evidence: bytes = b""
+    """Of that step."""

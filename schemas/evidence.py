@@ -22,7 +22,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     """Where the journal ended then."""
     quiet_seconds: float
     hung: bool
-    """By the limit that the user set."""
+    """No progress within the limit that the user set, and nothing at work."""
     probes: list[TaskProbe]
 
 

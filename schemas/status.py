@@ -54,6 +54,12 @@ class TaskProbe(Struct, frozen=True, kw_only=True):
     workers: "list[TaskProbe]" = []
     """If the task is a launcher such as torchrun: the same for each of its workers."""
     rank: int | None = None
-    woke: bool = False
-    """Between the samples, its main thread read, wrote or woke now and then: it is not stuck in one call."""
     """Of a worker."""
+    woke: bool = False
+    """Between the samples, its main thread read, wrote, woke or came back: it is not stuck in one call."""
+    rested_seconds: float = 0
+    """For how long looks have found it to use next to no CPU, and to move no data. Without its workers."""
+    file: str = ""
+    """The file in which the task last showed progress."""
+    file_seconds: float = 0
+    """How long ago."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MODULE = "stepwire.srun.watchdog.errand"
 _AT_ONCE = 4
 _WAITING = 4096
-_REMARK_BYTES = 64 * limits.KIB
+_REMARK_BYTES = limits.MIB
 
 
 class _Run:
@@ -75,8 +75,9 @@ class Errands:
         for job, run in list(self._runs.items()):
             run.seconds += seconds
             over = run.process.poll() is not None or run.seconds > ERRAND_SECONDS
-            for remark in run.remarks():
-                self._on_remark(run.errand, remark)
+            while remarks := run.remarks():
+                for remark in remarks:
+                    self._on_remark(run.errand, remark)
             if over:
                 self._runs.pop(job).close()
         for _ in range(len(self._waiting)):

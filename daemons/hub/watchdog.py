@@ -1,28 +1,32 @@
-"""Saving evidence when a step falls silent, and sending errands for --notify and --on-hang."""
+"""Saving evidence when a step falls silent, and sending errands for --hang-after and --notify."""
 
 import time
+from collections import defaultdict
 from typing import Any
+
+from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.errands import Errands
+from stepwire.daemons.hub.job_watch import JobWatch, is_heard, is_observable, watched_among
 from stepwire.daemons.hub.relay import ProbeRelay
-from stepwire.daemons.hub.silence import Look, Silence, is_held, is_starting
+from stepwire.daemons.hub.silence import Silence, is_held
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.sockets import new_token
-from stepwire.schemas.errands import Errand, Event, Hook, Remark
+from stepwire.schemas.errands import Check, Errand, Event, Finding, Hook, Remark
 from stepwire.schemas.evidence import Evidence, pack_evidence
 from stepwire.schemas.frames import Frame, Notice, TaskExited
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.messages import Probe, ProbeReport
-from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.text import age_text
 
-_AWAY_SECONDS = 5.0
+EVIDENCE_SECONDS = 300.0
 _FAILURE_SECONDS = 3.0
 """For the other tasks to follow, or for Slurm to say that it is ending the step."""
 _FIRST_SEARCH_SECONDS = 5.0
 _MOST_SEARCH_SECONDS = 60.0
+_RESULTS = ("progress", "postpone", "evidence", "quiet", "hung")
 _NO_FAILURE = ("COMPLETED", "CANCELLED", "REQUEUED")
 
 
@@ -30,9 +34,9 @@ class _Watched:
     def __init__(self, step: HubStep, script: HubStep | None) -> None:
         self.script = script
         """Of the step's job. It may end first."""
-        kinds = {notice.kind for notice in step.state.notices}
-        self.silence = Silence(step.spec.guard.hang_seconds, "evidence" in kinds)
-        self.look: tuple[Look, Probe] | None = None
+        self.silence = Silence()
+        self.has_evidence = any(notice.evidence for notice in step.state.notices)
+        self.look: Probe | None = None
         self.end = self.written = 0
         self.failed_seconds: float | None = None
         self.failure_told = False
@@ -41,12 +45,14 @@ class _Watched:
 
 
 class Watchdog:
-    """A batch script's options hold for its steps too. While any of them runs, the script may be silent."""
+    """A batch script's options hold for its steps too."""
 
     def __init__(self, step_table: StepTable, probes: ProbeRelay) -> None:
         self._step_table = step_table
         self._probes = probes
         self._watched: dict[HubStep, _Watched] = {}
+        self._jobs: dict[tuple[int, int], JobWatch] = {}
+        """By job and attempt."""
         self._diverged: dict[StepKey, None] = {}
         self._errands = Errands(self._remark)
         self._ticked = time.monotonic()
@@ -74,15 +80,16 @@ class Watchdog:
             step for step in self._step_table.steps.values() if step.stored.launched and not step.outcome
         ]
         with_steps = {step.key.job for step in running if step.key.step != BATCH}
+        self._watch_jobs(running, elapsed_seconds)
         for step in running:
             watched = self._of(step)
+            written = watched.written
             if watched.end != step.live.writer.end:
                 watched.end = step.live.writer.end
                 watched.written = sum(stream.size for stream in step.state.streams.values())
-            if step.key.step == BATCH and step.key.job in with_steps:
-                watched.silence.restart()
-                watched.look = None
-            else:
+            if watched.written != written or (step.key.step == BATCH and step.key.job in with_steps):
+                watched.silence, watched.look = Silence(), None
+            elif watched.written and not watched.has_evidence:
                 self._watch_silence(step, watched, elapsed_seconds)
             self._watch_failure(step, watched, seconds)
             watched.next_search_seconds -= seconds
@@ -98,36 +105,68 @@ class Watchdog:
         return self._watched[step]
 
     def _watch_silence(self, step: HubStep, watched: _Watched, seconds: float) -> None:
-        live, sources = step.live, step.state.sources
-        unheard = not live.relayed and max(step.silences, default=0) >= _AWAY_SECONDS
-        present = [step.silences[n] for n, source in enumerate(sources) if source.joined_ns and source.open]
-        counts = bool(present) and not (live.stalled or live.trouble or unheard or step.stored.verdict)
-        heard = 0 in present or not step.routes  # output that takes Slurm's path has no heartbeats
-        if not watched.silence.advance(seconds, watched.written, counts=counts, heard=heard):
+        """Nobody has asked for this evidence, so it is taken once, and the job cannot tell."""
+        silence = watched.silence
+        if not silence.advance(seconds, counts=is_observable(step), heard=is_heard(step)):
             watched.look = None
-            return
-        if watched.look is None and (due := watched.silence.due()):
-            watched.look = due, Probe(step.key, new_token(), stacks=due != "activity")
-        if watched.look and isinstance(report := self._probes.gather(watched.look[1]), ProbeReport):
-            look, watched.look = watched.look[0], None
-            # Without a publisher nobody can answer. The errand then asks Slurm.
-            held = bool(step.routes) and is_held(report.tasks)
-            if watched.silence.looked(look, held, is_starting(report.tasks, watched.written > 0)):
-                self._save(step, watched.silence.seconds, look == "hang", report.tasks)
+        elif silence.seconds >= EVIDENCE_SECONDS:
+            watched.look = watched.look or Probe(step.key, new_token(), stacks=True)
+            if isinstance(report := self._probes.gather(watched.look), ProbeReport):
+                watched.silence, watched.look = Silence(), None
+                if not (step.routes and is_held(report.tasks)):
+                    evidence = Evidence(
+                        time_ns=time.time_ns(),
+                        position=step.live.writer.end,
+                        quiet_seconds=silence.seconds,
+                        hung=False,
+                        probes=report.tasks,
+                    )
+                    self._save(step, pack_evidence(evidence), silence.seconds)
 
-    def _save(self, step: HubStep, seconds: float, hung: bool, probes: list[TaskProbe]) -> None:
-        now_ns = time.time_ns()
-        evidence = Evidence(
-            time_ns=now_ns, position=step.live.writer.end, quiet_seconds=seconds, hung=hung, probes=probes
-        )
-        quiet = f"no task has written for {age_text(seconds)}"
-        text = f"step {step.key} {'is hung' if hung else 'is quiet'}: {quiet}; see `stepwire why {step.key}`"
-        notice = Notice("hang" if hung else "evidence", text, now_ns, [], pack_evidence(evidence))
-        self._step_table.collector.note(step.live, notice, now_ns)
-        if hung:
-            action, script = step.spec.guard.on_hang, self._of(step).script
-            whole_job = script is not None and script.spec.guard.on_hang == action
-            self._send(step, "hang", action=action, whole_job=whole_job)
+    def _save(self, step: HubStep, evidence: bytes, seconds: float) -> None:
+        self._of(step).has_evidence, now_ns = True, time.time_ns()
+        text = f"step {step.key} has shown no progress for {age_text(seconds)}: see `stepwire why {step.key}`"
+        self._step_table.collector.note(step.live, Notice("evidence", text, now_ns, [], evidence), now_ns)
+
+    def _watch_jobs(self, running: list[HubStep], seconds: float) -> None:
+        by_job: dict[tuple[int, int], list[HubStep]] = defaultdict(list)
+        for step in running:
+            by_job[step.key.job, step.key.attempt].append(step)
+        before, self._jobs = self._jobs, {}
+        for key, steps in by_job.items():
+            if watched_among(steps):
+                job = self._jobs[key] = (
+                    before[key] if key in before and before[key].steps == steps else JobWatch(steps)
+                )
+                if job.advance(seconds, self._probes.gather) and not self._errands.has(key[0]):
+                    acting = (step for step in job.watched if step.spec.guard.on_hang != "report")
+                    step = next(acting, job.watched[0])
+                    self._send(step, "check", action=step.spec.guard.on_hang, check=job.begin_check())
+
+    def _take_result(self, job: JobWatch, check: Check, remark: Remark) -> None:
+        if remark.kind == "progress":
+            job.progressed(remark.seconds)
+        elif remark.kind == "postpone":
+            job.postpone(remark.seconds)
+        elif remark.kind == "evidence":
+            for step in (step for step in job.steps if step.key.step == remark.step):
+                self._save(step, remark.evidence, remark.seconds)
+        else:
+            self._tell_of_stall(job, check, "hung" if remark.kind == "hung" else "quiet", remark.text)
+
+    def _tell_of_stall(self, job: JobWatch, check: Check, finding: Finding, text: str) -> None:
+        """The options of a script speak once for all of its steps. Those of an srun speak for its own."""
+        job.told, heard = finding, set()
+        for step in job.watched:
+            guard, script = step.spec.guard, self._of(step).script
+            whole_job = script is not None and script.spec.guard.on_hang == guard.on_hang
+            if whole_job and (guard.notify, guard.on_hang) in heard:
+                continue
+            heard.add((guard.notify, guard.on_hang))
+            words = f"step {step.key} is {finding}: {text}; see `stepwire why {step.key.job}`"
+            self._step_table.notice(step, "hang" if finding == "hung" else "silent", words)
+            action = guard.on_hang if finding == "hung" else "report"
+            self._send(step, "hang", action=action, whole_job=whole_job, check=replace(check, told=finding))
 
     def _event(self, step: HubStep, event: Frame) -> None:
         if isinstance(event, TaskExited) and event.exit.failed and not step.outcome:
@@ -176,7 +215,7 @@ class Watchdog:
         }
         if event == "end" and script and script is not step:
             hooks.pop(script.spec.guard.notify, None)  # it hears of the job's end
-        if hooks or details.get("action", "report") != "report":
+        if hooks or event == "check" or details.get("action", "report") != "report":
             errand = Errand(
                 event=event,
                 backend="slurm" if step.stored.run == "slurm" else "local",
@@ -192,6 +231,11 @@ class Watchdog:
             self._errands.add(errand, step.spec.process.environment if errand.backend == "slurm" else {})
 
     def _remark(self, errand: Errand, remark: Remark) -> None:
+        if errand.check and remark.kind in _RESULTS:
+            job = self._jobs.get((errand.step.job, errand.step.attempt))
+            if job and {step.key.step for step in job.steps} == errand.check.ends.keys():
+                self._take_result(job, errand.check, remark)
+            return
         if remark.kind == "divergence":
             self._diverged = dict.fromkeys([*self._diverged, errand.step][-1024:])
         step = self._step_table.steps.get(errand.step)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.stand_in import first_environment
 from stepwire.daemons.node import stack_tools
+from stepwire.daemons.node.effort import Efforts, cpu_ticks
 from stepwire.schemas.status import TaskProbe
 
 _SAMPLE_SECONDS = 0.25
@@ -57,17 +58,20 @@ def probe_tasks(
     ignored: Collection[int] = (),
     *,
     may_pause: bool = False,
+    efforts: Efforts | None = None,
+    output_bytes: Mapping[int, int] | None = None,
 ) -> list[TaskProbe]:
     """Blocks for a moment, and for some seconds with `stacks`.
 
-    `roots` has each task's process; `held_up` are tasks that we keep waiting.
+    `roots` has each task's process; `held_up` are tasks that we keep waiting. `efforts` is what
+    earlier looks have left, and `output_bytes` is how much each task has written to its streams.
     """
     deadline = time.monotonic() + _STACKS_SECONDS
     children = processes.process_tree()
     families = {task: _family(pid, children, ignored) for task, pid in roots.items()}
-    before = {pid: _cpu_ticks(pid) for pids in families.values() for pid in pids}
+    before = {pid: cpu_ticks(pid) for pids in families.values() for pid in pids}
     time.sleep(_SAMPLE_SECONDS)
-    ticks = {pid: max(0, _cpu_ticks(pid) - before[pid]) for pid in before}
+    ticks = {pid: max(0, cpu_ticks(pid) - before[pid]) for pid in before}
 
     def subject(task: int, root: int, rank: int | None) -> _Subject:
         pids = [pid for pid in _family(root, children, ignored) if pid in ticks]
@@ -84,7 +88,10 @@ def probe_tasks(
         _add_stacks(
             [each for task in tasks for each in workers[task.probe.task] or [task]], deadline, may_pause
         )
-    return [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
+    probes = [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
+    subjects = [*tasks, *(each for own in workers.values() for each in own)]
+    pids = {(each.probe.task, each.probe.rank): each.pids for each in subjects}
+    return (efforts or Efforts()).add_to(probes, pids, output_bytes or {})
 
 
 def _family(root: int, children: Mapping[int, list[int]], ignored: Collection[int]) -> list[int]:
@@ -118,11 +125,6 @@ def _all_stopped(pids: list[int]) -> bool:
     return {fields[0] for pid in pids if (fields := processes.stat_fields(pid))} - {b"Z"} == {b"T"}
 
 
-def _cpu_ticks(pid: int) -> int:
-    fields = processes.stat_fields(pid)
-    return sum(map(int, fields[11:15])) if fields else 0
-
-
 def _activity(pids: list[int], ticks: int, held_up: bool) -> str:
     states = {fields[0] for pid in pids if (fields := processes.stat_fields(pid))} - {b"Z"}
     if not states:
@@ -151,9 +153,12 @@ def _add_stacks(subjects: list[_Subject], deadline: float, may_pause: bool) -> N
     began = time.monotonic()
     languages = {pid: stack_tools.language(pid) for each in subjects for pid in each.pids}
 
+    callers: dict[int, set[int]] = {pid: set() for pid in languages}
+
     def look(pid: int) -> list[str]:
-        tool = stack_tools.python_stack if languages[pid] == "python" else stack_tools.native_stack
-        return tool(pid, deadline, may_pause=may_pause)
+        if languages[pid] == "python":
+            return stack_tools.python_stack(pid, deadline, may_pause=may_pause)
+        return stack_tools.native_stack(pid, deadline, may_pause=may_pause, callers=callers[pid])
 
     def look_at_all(subject: _Subject) -> None:
         found, error = {}, ""
@@ -190,7 +195,8 @@ def _add_stacks(subjects: list[_Subject], deadline: float, may_pause: bool) -> N
     for each, before in zip(visible, traffic, strict=True):
         # A thread that polls goes to sleep between any two looks, and so does one that we pause.
         in_bursts = {a < b for a, b in pairwise(each.sleeps)} == {True, False}
-        each.probe = replace(each.probe, woke=in_bursts or _counted(each.main, "io", _TRAFFIC) > before)
+        woke = in_bursts or len(callers[each.main]) > 1 or _counted(each.main, "io", _TRAFFIC) > before
+        each.probe = replace(each.probe, woke=woke)
 
 
 def _counted(pid: int, file: str, counters: re.Pattern[bytes]) -> int:

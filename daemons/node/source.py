@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import OutputPipes
@@ -16,7 +16,7 @@ from stepwire.fabric.publisher import Publisher
 from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.frames import Exit, SourceJoined, TaskExited, WorkerChanged
-from stepwire.schemas.ids import STDERR, STDOUT, StepKey
+from stepwire.schemas.ids import STDERR, STDOUT, StepKey, task_stream
 from stepwire.schemas.messages import (
     Abandon,
     ClaimFiles,
@@ -28,6 +28,9 @@ from stepwire.schemas.messages import (
     Probe,
     ProbeAnswer,
 )
+
+if TYPE_CHECKING:
+    from stepwire.daemons.node.effort import Efforts
 
 _PROBES_AT_ONCE = 4
 
@@ -77,6 +80,7 @@ class Source:
         self._files = files
         self._finishing = self._finished = False
         self._probes: list[threading.Thread] = []
+        self._efforts: Efforts | None = None
         self._answers: list[ProbeAnswer] = []
         self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.readers[self._answered] = self._send_answers
@@ -183,13 +187,27 @@ class Source:
             self.on_order(order)
 
     def _probe(self, probe: Probe) -> None:
+        from stepwire.daemons.node.effort import Efforts
         from stepwire.daemons.node.probe import probe_tasks
 
+        self._efforts = efforts = self._efforts or Efforts()
+        written = {
+            task: sum(self.publisher.size(task_stream(task, each)) for each in (STDOUT, STDERR))
+            for task in self.pids
+        }
         roots = dict(self.pids)
         held_up = {task for task in roots if self.publisher.blocked and self.pipes.has_unread(task)}
 
         def run() -> None:
-            tasks = probe_tasks(roots, held_up, probe.stacks, [os.getpid()], may_pause=probe.asked)
+            tasks = probe_tasks(
+                roots,
+                held_up,
+                probe.stacks,
+                [os.getpid()],
+                may_pause=probe.asked,
+                efforts=efforts,
+                output_bytes=written,
+            )
             self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
             os.write(self._wake, b".")
 

@@ -29,6 +29,8 @@ _GDB_SETTINGS = [
     for each in ("auto-load off", "debug-file-directory /dev/null", "print frame-arguments none", "width 0")
 ]
 _OUTERMOST = re.compile(r"(main|MAIN__|_start|__libc_start_\w+)\b")
+_MPI_FUNCTION = re.compile(r"(?i)[op]?mpi_")
+_SAVED_REGISTERS_BYTES = 48
 _CYTHON_PREFIX = re.compile(r"^__pyx_p[wf]_6mpi4py_3MPI_\d+[A-Za-z]+_\d*")
 _NOT_SAMPLED = "a process that computes was not paused for its stack: `stepwire why` does that"
 _FORBIDDEN = re.compile(r"(?i)permission|not permitted")
@@ -37,7 +39,13 @@ _WAY_OUT = (
     " or call prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY) in the program"
 )
 
-_unwound: dict[tuple[int, int], list[str]] = {}
+
+class _Frame(Struct, frozen=True):
+    address: int
+    text: str
+
+
+_unwound: dict[tuple[int, int], list[_Frame]] = {}
 """A thread that stays in one call gives the same snapshot again and again."""
 
 
@@ -110,8 +118,14 @@ def _mpi_call(pid: int, deadline: float, may_pause: bool) -> list[str]:
     return [_CYTHON_PREFIX.sub("", frame) for frame in inner[: last + 1]]
 
 
-def native_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[str]:
-    """Of the main thread. `may_pause` matters only if that runs, and the kernel will not sample it."""
+def native_stack(
+    pid: int, deadline: float, *, may_pause: bool = False, callers: set[int] | None = None
+) -> list[str]:
+    """Of the main thread. `may_pause` matters only if that runs, and the kernel will not sample it.
+
+    If it is in a call of MPI, `callers` gets a digest of the variables of the functions that made the call.
+    That tells a rank which is stuck from one which makes the same call again and again.
+    """
     if not (tool := shutil.which("eu-stack") or shutil.which("gdb")):
         raise NoStack("stacks of C and Fortran need eu-stack or gdb on the nodes")
     if MACHINE is None:
@@ -129,25 +143,32 @@ def native_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[
                 if len(_unwound) >= _KEPT_STACKS:
                     _unwound.clear()
                 _unwound[key] = frames
-            return list(frames)
+            calls = [index for index, frame in enumerate(frames[:-1]) if _MPI_FUNCTION.match(frame.text)]
+            if calls and callers is not None:
+                at = snapshot.stack.rfind(frames[calls[-1] + 1].address.to_bytes(8, "little"))
+                callers.add(hash(snapshot.stack[max(0, at - _SAVED_REGISTERS_BYTES) :]))
+            return [frame.text for frame in frames]
     except NotSampled:
         raise NoStack(_NOT_SAMPLED) from None
     except OSError as error:
         raise NoStack(_explained("reading a stack", str(error.strerror))) from None
 
 
-def _best_frames(tool: str, core: CoreFile, snapshot: Snapshot, deadline: float) -> list[str]:
+def _best_frames(tool: str, core: CoreFile, snapshot: Snapshot, deadline: float) -> list[_Frame]:
     """Without all registers, unwinding ends at the first function that uses its frame pointer."""
-    frames, last_address = _unwind(tool, core, snapshot.registers, deadline)
-    if not (snapshot.complete or any(map(_OUTERMOST.match, frames))):
-        for registers in core.guesses(last_address)[:_GUESSES]:
-            if any(map(_OUTERMOST.match, longer := _unwind(tool, core, registers, deadline)[0])):
+
+    def is_whole(frames: list[_Frame]) -> bool:
+        return any(_OUTERMOST.match(frame.text) for frame in frames)
+
+    frames = _unwind(tool, core, snapshot.registers, deadline)
+    if not (snapshot.complete or is_whole(frames)):
+        for registers in core.guesses(frames[-1].address)[:_GUESSES]:
+            if is_whole(longer := _unwind(tool, core, registers, deadline)):
                 return longer
     return frames
 
 
-def _unwind(tool: str, core: CoreFile, registers: tuple[int, ...], deadline: float) -> tuple[list[str], int]:
-    """The frames, and the address of the last."""
+def _unwind(tool: str, core: CoreFile, registers: tuple[int, ...], deadline: float) -> list[_Frame]:
     with open(os.memfd_create("core"), "wb") as file:
         file.write(core.content(registers))
         file.flush()
@@ -164,11 +185,8 @@ def _unwind(tool: str, core: CoreFile, registers: tuple[int, ...], deadline: flo
     found = pattern.findall(output.rpartition("\nunwound\n")[2])
     if not found:
         raise NoStack(_explained(os.path.basename(tool), complaint))
-    frames = [
-        f"{name or '??'} ({source or core.file_at(int(address or '0', 16))})"
-        for address, name, source in found
-    ]
-    return frames, int(found[-1][0] or "0", 16)
+    places = ((int(address or "0", 16), name, source) for address, name, source in found)
+    return [_Frame(at, f"{name or '??'} ({source or core.file_at(at)})") for at, name, source in places]
 
 
 def _explained(tool: str, complaint: str) -> str:

@@ -8,9 +8,9 @@ from msgspec import Struct
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.schemas import limits
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+from stepwire.schemas.progress import step_in
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.last_words import read_ends
-from stepwire.srun.diagnosis.progress import step_in
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript, shown
 

@@ -25,8 +25,8 @@ from stepwire.srun.diagnosis.arrays import ArrayFindings, group_members
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.divergence import traced_back
 from stepwire.srun.diagnosis.groups import Group, group_tasks
-from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence
-from stepwire.srun.diagnosis.judging import choose, judge_step, urgency, verdict_on
+from stepwire.srun.diagnosis.hindsight import earlier_hangs, fall_of_rate, with_evidence, with_standing_hang
+from stepwire.srun.diagnosis.judging import NO_PROGRESS, choose, judge_step, urgency, verdict_on
 from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
@@ -84,7 +84,10 @@ Probes = Mapping[StepKey, Sequence[TaskProbe]]
 
 
 def diagnose(target: Target, *, stacks: bool | None = None, asked: bool = True) -> tuple[Job, Findings]:
-    """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows."""
+    """What `why` says of a target. Running tasks are probed; by default with stacks, if the key allows.
+
+    Unless the user has `asked` for it, the look pauses nothing and starts no step.
+    """
     saved, notes = look_without_journal(target, visit=asked and stacks is not False)
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
@@ -123,11 +126,8 @@ def examine(
     Tasks are compared across the steps, since a job may start one step for each node.
     """
     states = _worth_examining([catalog.state(key) for key in keys])
-    answers: dict[StepKey, list[TaskProbe] | str] = {}
-    if backend:
-        running = [state.info.key for state in states if not state.outcome]
-        with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-            answers |= zip(running, pool.map(partial(_probe, backend, stacks, asked), running), strict=True)
+    running = [state.info.key for state in states if not state.outcome]
+    answers = probe_steps(backend, running, stacks=stacks, asked=asked) if backend else {}
     jobs = {job: catalog.job(job) for job in {state.info.key.job for state in states}}
     steps, notes = [], []
     if len(states) < len(keys):
@@ -175,6 +175,7 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
         blame = with_pointer(ranks, with_slurms_word(ranks, with_unseen_ranks(ranks, blame)))
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
+    blame = with_standing_hang(state, ranks, blame, time.time_ns())
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     lines |= telling_lines(ranks, blame)
     if files and not probes:
@@ -210,7 +211,8 @@ def _verdict(jobs: Mapping[int, Job], steps: Sequence[_Examined]) -> tuple[Verdi
         for job, own in sorted(by_job.items())
     ]
     first = min(chosen, key=lambda step: urgency(step.blame))
-    if first.blame.kind == "unknown" and len(jobs) == 1 and (found := _left_behind(steps)):
+    undecided = first.blame.kind == "unknown" or first.blame.cause == NO_PROGRESS
+    if undecided and len(jobs) == 1 and (found := _left_behind(steps)):
         return found
     key, cause = first.state.info.key, form_of(first.blame.cause)
     alike = [
@@ -275,6 +277,14 @@ def _worth_examining(states: list[StepState]) -> list[StepState]:
         left_out.update([key for key in ended if ended[key] == "COMPLETED"][:-_COMPLETED_STEPS])
         left_out.update([key for key in ended if ended[key] != "COMPLETED"][:-_STEPS])
     return [state for state in states if state.info.key not in left_out]
+
+
+def probe_steps(
+    backend: Backend, keys: Sequence[StepKey], *, stacks: bool | None, asked: bool
+) -> dict[StepKey, list[TaskProbe] | str]:
+    """For each step, what its tasks do, or why that is not known."""
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        return dict(zip(keys, pool.map(partial(_probe, backend, stacks, asked), keys), strict=True))
 
 
 def _probe(backend: Backend, stacks: bool | None, asked: bool, key: StepKey) -> list[TaskProbe] | str:

@@ -26,6 +26,8 @@ from stepwire.srun.logfiles.catalog import has_files_for_nodes
 
 LEAST_STALL_SECONDS = 3.0
 USUAL_PAUSES = 3
+NO_PROGRESS = "silence"
+"""The cause of a hang that the watchdog has found, and in which no rank stands out."""
 _ENDINGS = {
     "TIMEOUT": "reached its time limit",
     "PREEMPTED": "was preempted",
@@ -163,6 +165,10 @@ def _judge_running(
         news_ns, news_pause_seconds = progress.last_news()
         waited = max(0, now_ns - max(news_ns, state.info.started_ns)) / SECOND_NS
         stalled = _too_long(waited, news_pause_seconds)
+    saving = [each for rank in everybody if (each := rank.probe) and each.file]
+    saving = [each for each in saving if not _too_long(each.file_seconds, pause_seconds)]
+    if writes_files := bool(saving and stalled):
+        stalled = silent = False
     frozen = any(stalls.activity(rank) == "stopped" for rank in running)
     if (stalled or frozen) and (hang := stalls.find_hang(ranks, waited)):
         error = errors.get(hang.guilty[0])
@@ -177,6 +183,8 @@ def _judge_running(
         return Blame(
             "hang", [], f"all ranks have waited for {age_text(waited)}", places[0], [*places, advice]
         )
+    if writes_files:
+        return Blame("healthy", [], f"the step runs, and writes {clip(saving[0].file, 120)}")
     if straggler := stalls.find_straggler(running):
         return straggler
     pause_ns = max(LEAST_STALL_SECONDS, USUAL_PAUSES * pause_seconds) * SECOND_NS
@@ -237,6 +245,7 @@ def choose(job: Job, judged: Sequence[tuple[StepState, Blame]]) -> int:
         return (
             not trouble,
             job.active or trouble or blame.kind != "ended",
+            blame.cause == NO_PROGRESS,
             script,
             state.outcome is not None and not trouble and job.active,
             -state.info.task_count,

@@ -41,10 +41,6 @@ def form_of(line: str, node: str = "") -> str:
     return _without_counts(_without_measures(line, node))
 
 
-def without_clocks(line: str) -> str:
-    return _CLOCK.sub("#", line)
-
-
 def _without_measures(line: str, node: str) -> str:
     return _MEASURE.sub("#", _CLOCK.sub("#", line.replace(node, "#") if len(node) > 1 else line))
 

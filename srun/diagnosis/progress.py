@@ -1,7 +1,6 @@
 """When a step last got somewhere."""
 
 import math
-import re
 import time
 from bisect import bisect_left
 from collections import defaultdict
@@ -9,8 +8,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 
+from stepwire.schemas.progress import STEP, Progress, step_in
 from stepwire.srun.diagnosis.errors import Error
-from stepwire.srun.diagnosis.likeness import without_clocks
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript
 
@@ -27,24 +26,12 @@ _STEPS_OF_SLACK = 5
 _RECENT_MOMENTS = 10
 _SEARCHED_TRANSCRIPTS = 32
 _RECENT_CHARACTERS = 4096
-_STEP = re.compile(
-    r"(?i)\b(?:global_)?(step|iter(?:ation)?|batch|cycle)['\"]?[ :=#\[]{1,8}(\d{1,12})"
-    r"(?!\d|\.(?:\d|batch|extern))"  # Slurm's STEP 123.0
-    r"|\| *(\d{1,12})/\d+ \["
-)
-_EPOCH = re.compile(r"(?i)\b(epoch)['\"]?[ :=#\[]{1,8}(\d{1,12})")
-
-
-def step_in(line: str) -> str:
-    """Such as `step 1200`, or empty."""
-    match = _STEP.search(line) or _EPOCH.search(line)
-    return f"{(match[1] or 'step').lower()} {match[2] or match[3]}" if match else ""
 
 
 def has_more_steps(transcript: Transcript, offset: int) -> bool:
     """The program went on after this place."""
     later = transcript.text[offset : offset + _RECENT_CHARACTERS * 4]
-    return len({match[0] for match in _STEP.finditer(later)}) > 2
+    return len({match[0] for match in STEP.finditer(later)}) > 2
 
 
 def _moments(times_ns: Sequence[int]) -> list[int]:
@@ -69,7 +56,7 @@ def _fresh_steps(transcript: Transcript, backlog_until_ns: float = math.inf) -> 
         bursts[time_ns] += text
     firsts: dict[str, int] = {}
     for time_ns, text in bursts.items():
-        if (len(text) < _BACKLOG_CHARACTERS or time_ns > backlog_until_ns) and (step := _STEP.search(text)):
+        if (len(text) < _BACKLOG_CHARACTERS or time_ns > backlog_until_ns) and (step := STEP.search(text)):
             firsts.setdefault(step[0], time_ns)
     return _moments(list(firsts.values()))
 
@@ -92,7 +79,7 @@ class Timeline:
     def _step_times(self) -> list[int]:
         firsts: dict[str, int] = {}
         for each in self._transcripts[:_SEARCHED_TRANSCRIPTS]:
-            for match in _STEP.finditer(each.text):
+            for match in STEP.finditer(each.text):
                 firsts.setdefault(match[2] or match[3], each.time_at(match.start()))
         return sorted(firsts.values())
 
@@ -101,29 +88,21 @@ class Timeline:
         return _usual_pause_seconds(newest.times_ns)
 
     def last_news(self) -> tuple[int, float]:
-        """When the output last told of a new step, and the usual pause between those.
-
-        Without steps, any line counts that does not repeat an earlier one, as heartbeats and retries do.
-        """
-        steps, news = [], []
-        for each in sorted(self._transcripts, key=lambda each: -each.times_ns[-1])[:_SEARCHED_TRANSCRIPTS]:
-            last, seen = "", set()
-            for line, time_ns in each.split(max(0, each.size - _RECENT_CHARACTERS * 4))[1].lines():
-                if (step := step_in(line)) and step != last:
-                    last = step
-                    steps.append(time_ns)
-                if (words := without_clocks(line)) not in seen:
-                    seen.add(words)
-                    news.append(time_ns)
-        times = steps if len(_moments(steps)) > 2 else news
-        return max(times, default=0), _usual_pause_seconds(times)
+        """When the output last showed progress, and the usual pause between its steps, or else its news."""
+        progress = Progress()
+        newest = sorted(self._transcripts, key=lambda each: -each.times_ns[-1])[:_SEARCHED_TRANSCRIPTS]
+        for each in newest:
+            for text, time_ns in each.pieces(max(0, each.size - _RECENT_CHARACTERS * 4), each.size):
+                progress.add_output(each, text, time_ns)
+        last_ns, steps = progress.last_ns(), progress.step_times_ns
+        return last_ns, _usual_pause_seconds(steps if len(_moments(steps)) > 2 else progress.times_ns)
 
     def last_step(self, *, timed: bool = True) -> str:
         """Such as `the last progress was step 1200, at 03:14:07`, or empty."""
         found = []
         for each in self._transcripts[:_SEARCHED_TRANSCRIPTS]:
             text = each.text
-            matches = list(_STEP.finditer(text, max(0, len(text) - _RECENT_CHARACTERS)))
+            matches = list(STEP.finditer(text, max(0, len(text) - _RECENT_CHARACTERS)))
             found += [(each.time_at(match.start()), step_in(match[0])) for match in matches[-1:]]
         if not found:
             return ""
@@ -136,7 +115,7 @@ class Timeline:
             return True
         if not self.timed and error.certain and error.record[-1] == rank.last_line:
             # In a log file, a rank that reported its steps and then only this has not got over it.
-            if any(_STEP.search(each.text) for each in rank.transcripts):
+            if any(STEP.search(each.text) for each in rank.transcripts):
                 return False
         if error is rank.errors[-1] and rank.state == "failed" and rank.signal in (0, 6):
             later = error.transcript.text[error.end : error.end + _RECENT_CHARACTERS * 4]

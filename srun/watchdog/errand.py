@@ -1,8 +1,7 @@
-"""One errand of the watchdog: explain the event to the hooks, then do what --on-hang asks."""
+"""One errand of the watchdog: judge a job, or explain an event to the hooks and do what --on-hang asks."""
 
 import io
 import json
-import os
 import signal
 import sys
 import time
@@ -11,10 +10,12 @@ from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas import wire
-from stepwire.schemas.errands import ERRAND_SECONDS, Errand, Remark
+from stepwire.schemas.errands import ERRAND_SECONDS, Check, Errand, Remark
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.evidence import saved_evidence
 from stepwire.schemas.ids import BATCH
@@ -34,8 +35,12 @@ _JOURNAL_SECONDS = 10.0
 _SEARCHED_BYTES = 8 << 20
 
 
+def _print(remark: Remark) -> None:
+    write_all(1, [msgspec.json.encode(remark), b"\n"])
+
+
 def _remark(kind: str, text: str) -> None:
-    os.write(1, msgspec.json.encode(Remark(kind, printable(text))) + b"\n")
+    _print(Remark(kind, printable(text)))
 
 
 def _has_running_steps(backend: Backend, errand: Errand) -> bool:
@@ -92,6 +97,8 @@ def _notify(errand: Errand, state: StepState | None) -> None:
         restarts = _ask_slurm(errand, "RestartCnt") if state.outcome.state == "CANCELLED" else ""
         if restarts.isdecimal() and int(restarts) > errand.step.attempt:  # its signals are the same for both
             report["state"] = "REQUEUED"
+    if errand.check:
+        report["hung"] = errand.check.told == "hung"
     variables = {"STEPWIRE_EVENT": errand.event, "STEPWIRE_EVENT_JOB": errand.job_name}
     for hook in errand.hooks:
         if trouble := run_hook(hook, variables, json.dumps(report).encode() + b"\n"):
@@ -106,11 +113,39 @@ def _ask_slurm(errand: Errand, field: str) -> str:
     return ""
 
 
+def _check(backend: Backend, errand: Errand, check: Check) -> None:
+    from stepwire.srun.watchdog.check import judge_job
+
+    for step, position in check.ends.items():
+        if not _has_reached(backend, replace(errand, step=replace(errand.step, step=step)), position):
+            return  # what is missing may be progress
+    remarks = judge_job(backend, errand.step, check, acts=errand.action != "report")
+    alarms = any(remark.kind in ("quiet", "hung") for remark in remarks)
+    if not (alarms and _ask_slurm(errand, "State") in ("SUSPENDED", "STOPPED")):
+        for remark in remarks:
+            _print(remark)
+
+
+def _has_reached(backend: Backend, errand: Errand, position: int) -> bool:
+    reached = False
+
+    def is_there(state: StepState, end: int) -> bool:
+        nonlocal reached
+        return (reached := end >= position)
+
+    _await_journal(backend, errand, is_there)
+    return reached
+
+
 def _is_still_hung(backend: Backend, errand: Errand) -> bool:
+    """A second look, since a hook takes time, and a first one may be unlucky."""
+    from stepwire.srun.watchdog.check import is_hung
+
     state = backend.catalog().state(errand.step)
     evidence = saved_evidence(state.notices)
-    heard_ns = max((stream.last_output_ns for stream in state.streams.values()), default=0)
-    return evidence is not None and evidence.hung and heard_ns < evidence.time_ns and not state.outcome
+    if not (errand.check and evidence and evidence.hung) or state.outcome:
+        return False
+    return is_hung(backend, errand.step, errand.check)
 
 
 def _requeue(backend: Backend, errand: Errand) -> None:
@@ -136,7 +171,10 @@ def _announce(backend: Backend, errand: Errand, text: str) -> None:
 def act(backend: Backend, errand: Errand) -> None:
     key, reason = errand.step, f"--on-hang={errand.action}"
     if not _is_still_hung(backend, errand):
-        _remark("watchdog", f"step {key} is left alone: it has written again, or its evidence is not saved")
+        _remark(
+            "watchdog",
+            f"step {key} is left alone: the job may be at work again, or its evidence is not saved",
+        )
         return
     if errand.action == "requeue" and key.attempt >= MOST_REQUEUES:
         reason = f"it has been requeued {key.attempt} times already"
@@ -156,6 +194,8 @@ def act(backend: Backend, errand: Errand) -> None:
 
 def run(errand: Errand) -> None:
     backend = backend_called(errand.backend)
+    if errand.event == "check" and errand.check:
+        return _check(backend, errand, errand.check)
 
     def has_caught_up(state: StepState, end: int) -> bool:
         """Steps may outlast their script."""
@@ -166,8 +206,6 @@ def run(errand: Errand) -> None:
         if not (state and (text := _divergence(backend, errand))):
             return
         _remark("divergence", f"step {errand.step} has diverged: {text}")
-    if errand.event == "hang" and _ask_slurm(errand, "State") in ("SUSPENDED", "STOPPED"):
-        return
     if errand.hooks:
         _notify(errand, state)
     if errand.action != "report":

@@ -26,14 +26,18 @@ PROGRAM = r"""#include <pthread.h>
 static char block[1 << 20];
 OWN ready(void) { puts("ready"); fflush(stdout); }
 OWN check(int good) { if (!good) exit(1); }
-OWN await_event(int ms) { struct epoll_event e; int p = epoll_create1(0); check(!epoll_wait(p, &e, 1, ms)); close(p); }
+OWN await_event(int ms) {
+  struct epoll_event e; int p = epoll_create1(0); check(!epoll_wait(p, &e, 1, ms)); close(p);
+}
 void *listener(void *unused) { await_event(-1); return 0; }
 OWN in_epoll(void) { ready(); await_event(-1); exit(1); }
 OWN in_recv(void) {
   int s[2]; struct timeval t = {3600}; socketpair(AF_UNIX, SOCK_STREAM, 0, s);
   setsockopt(s[0], SOL_SOCKET, SO_RCVTIMEO, &t, sizeof t); ready(); check(recv(s[0], block, 1, 0) == 1);
 }
-OWN in_write(void) { int p[2]; check(!pipe(p)); ready(); check(write(p[1], block, sizeof block) == sizeof block); }
+OWN in_write(void) {
+  int p[2]; check(!pipe(p)); ready(); check(write(p[1], block, sizeof block) == sizeof block);
+}
 OWN in_pause(void) { ready(); for (;;) pause(); }
 OWN in_loop(void) { struct timespec t; ready(); for (;;) clock_gettime(CLOCK_MONOTONIC, &t); }
 OWN in_turns(void) {

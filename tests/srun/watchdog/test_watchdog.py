@@ -5,14 +5,14 @@ import json
 import os
 import sys
 import time
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 
-from stepwire.daemons.hub.silence import Silence, is_held, is_starting
+from stepwire.daemons.hub.silence import Silence, is_held
 from stepwire.fabric.journal import ledger
 from stepwire.schemas import wire
-from stepwire.schemas.errands import Errand, Hook
+from stepwire.schemas.errands import Check, Errand, Hook
 from stepwire.schemas.evidence import Evidence, pack_evidence, saved_evidence
 from stepwire.schemas.frames import Frame, Notice
 from stepwire.schemas.ids import StepKey
@@ -23,32 +23,20 @@ from stepwire.srun.watchdog.hooks import run_hook
 from tests.support import wait_until
 
 
-def saves(silence, seconds, written=1, held=lambda second: False, counts=True):
-    """The seconds at which evidence is saved, and as what."""
-    saved = []
+def counted(silence, seconds, held=lambda second: False, counts=True):
     for second in range(seconds):
-        silence.advance(1, written, counts=counts)
-        if (look := silence.due()) and silence.looked(look, held(second)):
-            saved.append((second, look))
-    return saved
-
-
-def test_without_options_evidence_is_saved_once_and_only_of_a_step_that_wrote():
-    assert saves(Silence(None), 1000, written=0) == []
-    silence = Silence(None)
-    assert saves(silence, 1000) == [(300, "evidence")]
-    assert saves(silence, 1000, written=2) == []
-
-
-def test_each_silence_is_one_hang():
-    silence = Silence(20)
-    assert saves(silence, 100) == saves(silence, 100, written=2) == [(20, "hang")]
+        silence.advance(1, counts=counts)
+        if silence.wants_look(20, writing=False):
+            silence.looked(held(second))
+    return silence.seconds
 
 
 def test_time_suspended_or_held_up_does_not_count():
-    assert saves(Silence(20), 100, counts=False) == []
-    [(second, _)] = saves(Silence(20), 200, held=lambda second: 8 <= second < 108)
-    assert 120 <= second <= 130
+    assert counted(Silence(), 100, counts=False) == 0
+    silence = Silence()
+    assert 95 <= counted(silence, 200, held=lambda second: 8 <= second < 108) <= 100
+    silence.progressed(seconds_ago=110)  # just before the suspension, for all that is known
+    assert silence.seconds <= 10
     probes = [TaskProbe(task=0, pid=1, activity="stopped", suspended=True)]
     assert is_held(probes) and is_held([])
     assert not is_held([*probes, TaskProbe(task=1, pid=2, activity="sleeping")])
@@ -56,32 +44,12 @@ def test_time_suspended_or_held_up_does_not_count():
 
 @pytest.mark.parametrize("ticks", [[8], [1] * 8], ids=["frozen with the job", "outside the job"])
 def test_a_suspension_between_two_looks_does_not_count(ticks):
-    silence = Silence(600)
-    saves(silence, 100)
-    before = silence.seconds
+    silence = Silence()
+    before = counted(silence, 100)
     for seconds in ticks:
-        silence.advance(seconds, 1, counts=True, heard=False)
-    assert not silence.advance(1, 1, counts=True)
+        silence.advance(seconds, counts=True, heard=False)
+    assert not silence.advance(1, counts=True)
     assert before - 3 <= silence.seconds <= before
-    assert saves(silence, 600)[-1][1] == "hang"
-
-
-def test_a_slow_start_gets_more_time_but_not_for_ever():
-    def caught_after(limit, starting):
-        silence = Silence(limit, evidence_saved=True)
-        for second in range(1, 2000):
-            silence.advance(1, 0, counts=True)
-            if (look := silence.due()) and silence.looked(look, False, starting):
-                return second
-
-    assert [caught_after(10, False), caught_after(10, True), caught_after(600, True)] == [10, 60, 600]
-    importing = [["_find_and_load (<frozen importlib._bootstrap>:1178)"]]
-    busy = TaskProbe(task=0, pid=1, activity="computing")
-    assert is_starting([busy], has_written=False) and not is_starting([busy], has_written=True)
-    for activity in ("disk", "sleeping"):
-        worker = TaskProbe(task=0, pid=2, activity=activity, samples=importing)
-        launcher = TaskProbe(task=0, pid=1, activity="computing", workers=[worker])
-        assert is_starting([launcher], has_written=True) == (activity == "disk")
 
 
 def test_evidence_is_bounded_and_outlasts_other_notices():
@@ -128,7 +96,7 @@ def test_a_hang_is_told_cancelled_and_explained_afterwards(fabric):
 
 
 def test_a_hang_is_only_reported_unless_more_is_asked(fabric):
-    script = "echo a; until [ -s events ]; do sleep 0.1; done; echo b"
+    script = "echo a; until [ -s events ]; do sleep 0.5; done; echo b"
     assert fabric.out("srun", "--hang-after=1", "--notify=cat >>events", "sh", "-c", script) == "a\nb\n"
     assert [each["event"] for each in events(fabric)] == ["hang", "end"]
     assert json.loads(fabric.out("why", "--json"))["verdict"]["kind"] == "healthy"
@@ -157,7 +125,7 @@ def test_bad_options(fabric):
 
 
 def test_a_notice_is_not_glued_to_a_bar(fabric):
-    bar = r"printf '\rbar %s' {0} >&2; until [ $(grep -c 'is hung' out) = {0} ]; do sleep 0.1; done"
+    bar = r"printf '\rbar %s' {0} >&2; until [ $(grep -c 'no progress' out) = {0} ]; do sleep 0.5; done"
     (fabric.cwd / "step.sh").write_text(bar.format(1))
     script = f"stepwire srun sh step.sh; {bar.format(2)}"
     fabric.run("sbatch", "--wait", "-o", "out", "--hang-after=3", "--wrap", script)
@@ -170,7 +138,7 @@ def test_a_notice_is_not_glued_to_a_bar(fabric):
     ]
 
 
-def act_on_hang(capfd, attempt, written_ns=1, missed_looks=0):
+def act_on_hang(capfd, attempt, still_hung=True, missed_looks=0):
     """What a requeue errand has had recorded and has done, in order. Its hub is `missed_looks` late."""
     key, backend, happened, looks = StepKey(1, 0, attempt), MagicMock(), [], itertools.count()
     state = ledger.first_state(StepInfo(key=key, name="", task_count=1, started_ns=0), [])
@@ -179,7 +147,6 @@ def act_on_hang(capfd, attempt, written_ns=1, missed_looks=0):
         Notice("watchdog", "of an earlier hang", 1),
         Notice("hang", "", 2, [], pack_evidence(evidence)),
     ]
-    ledger.stream_state(state, 0).last_output_ns = written_ns
 
     def look():
         if next(looks) >= missed_looks:
@@ -192,7 +159,17 @@ def act_on_hang(capfd, attempt, written_ns=1, missed_looks=0):
     backend.catalog().reader().state_at = look
     backend.client().__enter__().call = lambda *_: happened.append("requeued")
     backend.cancel = lambda *_: happened.append("cancelled")
-    act(backend, Errand(event="hang", backend="local", step=key, job_name="1", hooks=[], action="requeue"))
+    errand = Errand(
+        event="hang",
+        backend="local",
+        step=key,
+        job_name="1",
+        hooks=[],
+        action="requeue",
+        check=Check(limit_seconds=9),
+    )
+    with patch("stepwire.srun.watchdog.check.is_hung", return_value=still_hung):
+        act(backend, errand)
     return happened
 
 
@@ -207,8 +184,8 @@ def test_a_hub_that_never_records_the_notice_does_not_keep_a_hung_job(capfd, mon
     assert act_on_hang(capfd, 0, missed_looks=float("inf")) == ["requeued"]
 
 
-def test_a_step_that_wrote_again_is_spared(capfd):
-    assert act_on_hang(capfd, 0, written_ns=3) == []
+def test_a_job_that_works_again_at_the_second_look_is_spared(capfd):
+    assert act_on_hang(capfd, 0, still_hung=False) == []
     assert "is left alone" in capfd.readouterr().out
 
 
