@@ -20,7 +20,8 @@ def _exchanges(stack: Sequence[str]) -> bool:
 
 
 def _rests(rank: Rank, seconds: float) -> bool:
-    return rank.probe is not None and rank.probe.rested_seconds >= seconds
+    """One that waits for a CPU on a crowded node uses little of it, and yet computes."""
+    return bool(rank.probe and rank.probe.rested_seconds >= seconds and rank.probe.activity != "computing")
 
 
 def at_work(ranks: Sequence[Rank], seconds: float, *, repeats: bool) -> list[Rank]:
