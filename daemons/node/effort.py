@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from msgspec import Struct
@@ -23,6 +23,7 @@ _STRETCH_SECONDS = 5.0
 _READ_BYTES_PER_SECOND = limits.MIB // 2
 _DIRTIED_SLACK_BYTES = 4 * limits.MIB
 """The kernel counts whole pages, and large ones, for a line that is appended to a file."""
+_PIPE_SECONDS = 0.1
 _FILES_SECONDS = 1.0
 _COUNTER = re.compile(rb"^(rchar|wchar|write_bytes): (\d+)", re.MULTILINE)
 _CARRIER = re.compile(rb"stepwire|srun\n|wandb")
@@ -88,11 +89,14 @@ class _Task:
         self.moved_data = self.repeated = 0.0
         self._last: tuple[float, _Counts] | None = None
 
-    def follow_data(self, root: int, pids: list[int], carriers: list[int], output: int) -> None:
-        now, counts = time.monotonic(), _count(pids, output)
+    def follow_data(
+        self, root: int, pids: set[int], carriers: set[int], counts: _Counts, output: int
+    ) -> None:
+        """`output` is read a moment after `counts`, when what was in the pipes has been taken."""
+        now = time.monotonic()
         then, before = self._last or (now, counts)
         self._last = now, counts
-        written, said = counts.written - before.written, counts.output - before.output
+        written, said = counts.written - before.written, output - before.output
         parent = int((processes.stat_fields(root) or [b"", b"0"])[1])
         outputs = [file for pid in (parent, *carriers) for file in open_files(pid, (b"1", b"2"))]
         gained = self.files.look(pids, outputs, written - said)
@@ -116,7 +120,7 @@ class Efforts:
         self,
         probes: list[TaskProbe],
         families: Mapping[tuple[int, int | None], list[int]],
-        output_bytes: Mapping[int, int],
+        output_bytes: Callable[[int], int],
     ) -> list[TaskProbe]:
         """`families` has the processes of each task under None, and those of its workers by their ranks."""
         with self._lock:
@@ -124,10 +128,12 @@ class Efforts:
             carriers = {pid for pids in families.values() for pid in pids if _only_carries_output(pid)}
 
             def follow(tasks: Mapping[int, _Task]) -> None:
+                own = {task: set(families[task, None]) - carriers for task in tasks}
+                counts = {task: _count(own[task], output_bytes(task)) for task in tasks}
+                time.sleep(_PIPE_SECONDS)
                 for probe in probes:
-                    family = set(families[probe.task, None])
-                    own, others = sorted(family - carriers), sorted(family & carriers)
-                    tasks[probe.task].follow_data(probe.pid, own, others, output_bytes.get(probe.task, 0))
+                    task, others = probe.task, carriers.intersection(families[probe.task, None])
+                    tasks[task].follow_data(probe.pid, own[task], others, counts[task], output_bytes(task))
 
             # A file server that hangs must not keep the answer back.
             if not (self._follower and self._follower.is_alive()):

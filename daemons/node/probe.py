@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -59,12 +59,12 @@ def probe_tasks(
     *,
     may_pause: bool = False,
     efforts: Efforts | None = None,
-    output_bytes: Mapping[int, int] | None = None,
+    output_bytes: Callable[[int], int] = lambda task: 0,
 ) -> list[TaskProbe]:
     """Blocks for a moment, and for some seconds with `stacks`.
 
     `roots` has each task's process; `held_up` are tasks that we keep waiting. `efforts` is what
-    earlier looks have left, and `output_bytes` is how much each task has written to its streams.
+    earlier looks have left, and `output_bytes` says how much a task has written to its streams.
     """
     deadline = time.monotonic() + _STACKS_SECONDS
     children = processes.process_tree()
@@ -91,7 +91,7 @@ def probe_tasks(
     probes = [_with_workers(task.probe, [each.probe for each in workers[task.probe.task]]) for task in tasks]
     subjects = [*tasks, *(each for own in workers.values() for each in own)]
     pids = {(each.probe.task, each.probe.rank): each.pids for each in subjects}
-    return (efforts or Efforts()).add_to(probes, pids, output_bytes or {})
+    return (efforts or Efforts()).add_to(probes, pids, output_bytes)
 
 
 def _family(root: int, children: Mapping[int, list[int]], ignored: Collection[int]) -> list[int]:

@@ -191,10 +191,6 @@ class Source:
         from stepwire.daemons.node.probe import probe_tasks
 
         self._efforts = efforts = self._efforts or Efforts()
-        written = {
-            task: sum(self.publisher.size(task_stream(task, each)) for each in (STDOUT, STDERR))
-            for task in self.pids
-        }
         roots = dict(self.pids)
         held_up = {task for task in roots if self.publisher.blocked and self.pipes.has_unread(task)}
 
@@ -206,7 +202,7 @@ class Source:
                 [os.getpid()],
                 may_pause=probe.asked,
                 efforts=efforts,
-                output_bytes=written,
+                output_bytes=self._output_bytes,
             )
             self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
             os.write(self._wake, b".")
@@ -215,6 +211,9 @@ class Source:
         if len(self._probes) < _PROBES_AT_ONCE:
             self._probes.append(threading.Thread(target=run, daemon=True))
             self._probes[-1].start()
+
+    def _output_bytes(self, task: int) -> int:
+        return sum(self.publisher.size(task_stream(task, channel)) for channel in (STDOUT, STDERR))
 
     def _send_answers(self) -> None:
         processes.read_available(self._answered)

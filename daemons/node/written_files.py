@@ -22,8 +22,8 @@ _SEARCHED_FOLDERS = 4
 _FOUND_FILES = 32
 _CLOCK_SLACK_SECONDS = 2.0
 _NO_FILE = re.compile(rb"/(dev|proc|sys)/|/memfd:|[^/]")
-_TELEMETRY = re.compile(rb"/wandb/|\.wandb$")
-"""It grows with the machine's gauges, also while the job hangs."""
+_NO_SIGN = re.compile(rb"/wandb/|\.wandb$|/daemons\.log$")
+"""These grow with the machine's gauges, or with other jobs, also while this one hangs."""
 
 Identity = tuple[int, int]
 
@@ -67,7 +67,8 @@ def _changed_nearby(pids: Collection[int], since: float) -> list[File]:
                     break
                 name = os.path.join(shown, entry.name)
                 if entry.is_dir(follow_symlinks=False):
-                    folders += [] if entry.name.startswith(b".") else [(entry.path, name)]
+                    if not entry.name.startswith(b".") and name != os.environb.get(b"STEPWIRE_HOME"):
+                        folders.append((entry.path, name))
                 elif entry.is_file(follow_symlinks=False) and not entry.name.startswith(b"slurm-"):
                     if (status := entry.stat()).st_mtime >= since and status.st_uid == os.getuid():
                         found.append(File(entry.path, name, status))
@@ -122,7 +123,7 @@ class WrittenFiles:
     def _take(self, file: File, *, is_output: bool) -> None:
         gain, is_new = self._gain(file), file.identity not in self._known
         self._remember(file)
-        if gain and not _TELEMETRY.search(file.name) and self._advances(file, gain, is_new, is_output):
+        if gain and not _NO_SIGN.search(file.name) and self._advances(file, gain, is_new, is_output):
             # A file server's clock may differ from ours, so its word counts only at the first sight.
             moment = time.monotonic() - (abs(time.time() - file.status.st_mtime) if is_new else 0)
             if not self.advanced or moment > self.advanced[0]:
