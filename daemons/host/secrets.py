@@ -105,10 +105,16 @@ def _secrets_in(variables: Mapping[bytes, bytes], words: Iterable[bytes]) -> Ite
             yield from re.findall(rb"://[^\s/:@]*:([^\s/$]+)@", value)
 
 
+def _salt(variables: Mapping[bytes, bytes]) -> bytes:
+    """The steps of a job share one, or a report would have to try each of thousands."""
+    job = variables.get(b"SLURM_ARRAY_JOB_ID") or variables.get(b"SLURM_JOB_ID")
+    return b"%d %b" % (os.getuid(), job[:20]) if job else os.urandom(16)
+
+
 def fingerprints(variables: Mapping[bytes, bytes], words: Iterable[bytes] = ()) -> Privacy:
     """Of the secrets in an environment, and among the words of a command."""
     spellings = [[*_spellings(secret)] for secret in _secrets_in(variables, [*words])]
     wholes_first = [each[0] for each in spellings if each] + [part for each in spellings for part in each]
     secrets = [*dict.fromkeys(wholes_first)][:_MOST_SECRETS]
-    salt = os.urandom(16) if secrets else b""
+    salt = _salt(variables) if secrets else b""
     return Privacy(salt=salt, secrets=tuple(Fingerprint.of(secret, salt) for secret in secrets))

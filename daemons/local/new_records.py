@@ -109,6 +109,7 @@ def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> St
     stdout, stderr = (
         FileRoute(pattern=path, literal=True, append=append) for path in (job.stdout, job.stderr)
     )
+    variables = job_environment(job, spec, home) | encoded(batch_variables(job))
     step_spec = StepSpec(
         name="batch",
         process=batch.process,
@@ -120,10 +121,9 @@ def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> St
         forwarding=batch.forwarding,
         warn_silent_seconds=batch.warn_silent_seconds,
         guard=batch.guard,
-        privacy=fingerprints(batch.process.environment, batch.process.argv),
+        privacy=fingerprints(batch.process.environment | variables, batch.process.argv),
         merge_stderr=job.stdout == job.stderr,  # one pipe keeps the two in the order written
     )
-    variables = job_environment(job, spec, home) | encoded(batch_variables(job))
     stored = new_step(job, BATCH, step_spec, [Placement(job.shares[0].node, (0,))], variables)
     stored.script, stored.output_paths = batch.script, (job.stdout, job.stderr)
     return stored

@@ -1,5 +1,6 @@
 """Stored jobs and steps, and the way to watch them. Needs no daemon for what has ended."""
 
+import copy
 from collections.abc import Callable
 
 from stepwire.fabric.journal.disk import Files
@@ -21,10 +22,22 @@ _JOB_READ_BYTES = 64 * limits.KIB
 _LAST_LINES = 200
 
 
+class Screen:
+    """What stands between a catalog's journals and their readers. This one changes nothing."""
+
+    def reader(self, reader: JournalReader) -> JournalReader:
+        return reader
+
+    def text(self, data: bytes) -> bytes:
+        """For output that is read in another way."""
+        return data
+
+
 class Catalog:
     """For one thread at a time."""
 
     patience_seconds = limits.LINK_PATIENCE_SECONDS
+    screen = Screen()
 
     def __init__(
         self, files: Files, contact: Contact | None = None, revive: Callable[[], bool] = lambda: True
@@ -74,7 +87,15 @@ class Catalog:
     def await_step(self, job: int, step: int) -> None:
         """Waits for a step that is known to run, where its files can show up late."""
 
+    def behind(self, screen: Screen) -> "Catalog":
+        screened = copy.copy(self)
+        screened.screen = screen
+        return screened
+
     def reader(self, key: StepKey) -> JournalReader:
+        return self.screen.reader(self._open(key))
+
+    def _open(self, key: StepKey) -> JournalReader:
         return JournalReader(self.files, key)
 
     def state(self, key: StepKey) -> StepState:

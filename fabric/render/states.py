@@ -7,7 +7,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.wire import Buffer
 
 _TO_FIRST_COLUMN = re.compile(rb"\x1b\[[01]?G")
-_SEQUENCE = re.compile(
+SEQUENCE = re.compile(
     rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x07\x08\x0e\x0f]"
 )
 _REDRAWN_LINE = re.compile(rb"^.*\r.*$", re.MULTILINE)
@@ -16,7 +16,7 @@ _REDRAWN_LINE = re.compile(rb"^.*\r.*$", re.MULTILINE)
 def without_sequences(data: bytes) -> bytes:
     """Without colours and cursor movements. Each redraw starts after a carriage return."""
     if b"\x1b" in data or b"\x08" in data or b"\x07" in data:
-        data = _SEQUENCE.sub(b"", _TO_FIRST_COLUMN.sub(b"\r", data))
+        data = SEQUENCE.sub(b"", _TO_FIRST_COLUMN.sub(b"\r", data))
     return data.replace(b"\r\n", b"\n")
 
 

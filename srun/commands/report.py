@@ -14,6 +14,7 @@ from stepwire.srun.diagnosis.findings import diagnose
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection
+from stepwire.srun.reading.sendable import masker_of, sendable
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.report.page import ReportPage
 from stepwire.srun.report.survey import Survey
@@ -40,13 +41,14 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
             raise UsageError(f"{printable(path)} is a log that the report reads: give -o another name")
         if path != "-":
             _check_place(path)
-        job, findings = diagnose(found)
+        masker = masker_of(found)
+        job, findings = diagnose(sendable(found, masker))
         examined = {state.info.key for state in findings.steps}
         finals = findings.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
         if of_files:  # the diagnosis has skipped to their ends
             found = resolve(names, backend)
-        survey = Survey(Following(found, Selection(), follow=False), finals)
-    page = ReportPage(job, findings, survey).html().encode()
+        survey = Survey(Following(found, Selection(), follow=False), finals, masker)
+    page = ReportPage(job, findings, survey, masker).html().encode()
     if path == "-":
         click.echo(page, nl=False)
         return

@@ -8,6 +8,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.srun.diagnosis.findings import examine
 from stepwire.srun.diagnosis.groups import with_victims_as_one
 from stepwire.srun.diagnosis.wording import clip, foremost, headline
+from stepwire.srun.reading.sendable import for_summary
 
 _GROUPS = 4
 _LINE_CHARACTERS = 200
@@ -16,7 +17,7 @@ _LINE_CHARACTERS = 200
 def failure_summary(catalog: Catalog, key: StepKey) -> list[str]:
     """Empty if no task has failed. No line starts like one of Slurm's, which scripts may look for."""
     try:
-        findings = examine(catalog, [key])
+        findings = examine(for_summary(catalog, key), [key])
     except (StepwireError, OSError):
         return []  # the step's own exit code matters more than this remark
     (state,) = findings.steps

@@ -47,7 +47,8 @@ def first_error(target: Target, shown: Collection[str]) -> list[str]:
     for source, runs in files.around_first_errors() if files else ():
         transcripts: dict[int | None, Transcript] = defaultdict(Transcript)
         for order, (author, data) in enumerate(runs):
-            transcripts[author.task if author else None].add(data.decode(errors="surrogateescape"), order)
+            text = target.catalog.screen.text(data).decode(errors="surrogateescape")
+            transcripts[author.task if author else None].add(text, order)
         errors = [
             (error, task if rank is None else rank)
             for task, transcript in transcripts.items()

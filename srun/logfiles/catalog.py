@@ -67,7 +67,7 @@ class FileCatalog(CatalogWithFiles):
     def steps(self, job: int) -> list[StepKey]:
         return self._journals.steps()
 
-    def reader(self, key: StepKey) -> JournalReader:
+    def _open(self, key: StepKey) -> JournalReader:
         return self._journals.reader(key)
 
     def contact(self, key: StepKey) -> None:

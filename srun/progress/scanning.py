@@ -1,6 +1,6 @@
 """From frames to samples: the numbers of each line and of each state of a bar, with their time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
@@ -31,7 +31,8 @@ class _ScannedStream:
 
 
 class SampleScanner:
-    def __init__(self) -> None:
+    def __init__(self, mask: Callable[[bytes], bytes] = bytes) -> None:
+        self._mask = mask
         self._streams: dict[tuple[StepKey, int], _ScannedStream] = {}
         self._steps: dict[tuple[StepKey, int], int] = {}
         """Where each task is, for its lines that do not say so."""
@@ -43,18 +44,18 @@ class SampleScanner:
         if frame.offset != stream.offset:  # two halves of different lines would make up a number
             stream.cutter.finish()
         stream.offset = frame.offset + len(frame.data)
-        states = stream.cutter.feed(frame.data).splitlines()
+        states = self._mask(stream.cutter.feed(frame.data)).splitlines()
         if stream.cutter.held_bytes > _LONGEST_STATE_BYTES:
             stream.cutter.finish()
         # A bar's state ends only when the next one starts, which after a hang is never.
         elif (current := stream.cutter.current).rstrip().endswith(b"]"):
-            states.append(current)
+            states.append(self._mask(current))
         stream.time_ns, stream.worker = frame.time_ns, frame.rank
         return self._samples(key, frame.stream, stream, states)
 
     def finish(self) -> Iterator[Sample]:
         for (key, number), stream in self._streams.items():
-            yield from self._samples(key, number, stream, [stream.cutter.finish()])
+            yield from self._samples(key, number, stream, [self._mask(stream.cutter.finish())])
 
     def _samples(
         self, key: StepKey, number: int, stream: _ScannedStream, states: list[bytes]

@@ -1,6 +1,8 @@
 """Building HTML so that text cannot become markup."""
 
 import html
+import re
+from collections.abc import Callable
 
 from stepwire.schemas.text import printable
 
@@ -21,6 +23,15 @@ def tag(name: str, *content: str, **attributes: object) -> Html:
     )
     inner = "".join(each if isinstance(each, Html) else html.escape(each, quote=False) for each in content)
     return Html(f"<{name}{opening}>{inner}</{name}>")
+
+
+def masked(markup: Html, mask: Callable[[str], str]) -> Html:
+    """With `mask` applied to each piece of text between the tags."""
+
+    def replace(match: re.Match[str]) -> str:
+        return html.escape(mask(html.unescape(match[0])), quote=False)
+
+    return Html(re.sub(r"(?<=>)[^<]{4,}", replace, markup))
 
 
 def block(text: bytes) -> Html:

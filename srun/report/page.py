@@ -19,8 +19,10 @@ from stepwire.srun.diagnosis.report import headline_of
 from stepwire.srun.diagnosis.stacks import describe, is_bystander, short_frame
 from stepwire.srun.diagnosis.wording import clip, counted, job_list, node_list, task_list
 from stepwire.srun.logfiles.inputs import LogInput
+from stepwire.srun.reading.masking import Masker
+from stepwire.srun.reading.sendable import withheld_notes
 from stepwire.srun.report import figures
-from stepwire.srun.report.markup import Html, block, tag
+from stepwire.srun.report.markup import Html, block, masked, tag
 from stepwire.srun.report.survey import Log, Survey
 
 _LOGS_BYTES = 7_500_000
@@ -42,11 +44,12 @@ def _items(lines: list[str]) -> Html:
 
 
 class ReportPage:
-    def __init__(self, job: Job, findings: Findings, survey: Survey) -> None:
+    def __init__(self, job: Job, findings: Findings, survey: Survey, masker: Masker) -> None:
+        self._masker = masker
         self._job = job
         self._findings = findings
         self._survey = survey
-        self._left_out: list[str] = []
+        self._left_out = [f"Output {note}." for note in withheld_notes(survey.states.values())]
         self._labelled_files = {log.file for log in survey.logs.values() if not survey.is_unlabelled(log)}
         self._is_of_several_files = job.kind == "file" and survey.has_several_logs
         shared = os.path.commonprefix([file.name for file in survey.file_bytes])
@@ -73,16 +76,17 @@ class ReportPage:
         policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
         sections = [self._verdict(), self._timeline(), self._plots(), self._groups(), self._notices()]
         body = tag("main", self._header(), *sections, self._logs(), self._omissions())
+        title, body = (masked(each, self._masker.text) for each in (tag("title", self._title()), body))
         return (
             '<!doctype html><html lang="en"><head><meta charset="utf-8">'
             '<meta name="viewport" content="width=device-width, initial-scale=1">'
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-            f"{tag('title', self._title())}<style>{_asset('page.css')}</style></head>"
+            f"{title}<style>{_asset('page.css')}</style></head>"
             f"<body>{body}<script>{script}</script></body></html>\n"
         )
 
     def _title(self) -> str:
-        job, name = self._job, clip(printable(self._job.name), 80)
+        job, name = self._job, clip(printable(self._masker.text(self._job.name)), 80)
         if job.kind == "file":
             return name
         array = job.array if len(self._survey.jobs) > 1 else None
@@ -239,12 +243,12 @@ class ReportPage:
         stacks = sorted(distinct.items(), key=lambda each: each[0] not in blamed)
         for place, stack in stacks[:_STACKS]:
             who = f"rank {clip(format_ranks(whose[place]), 32)}: " if whose[place] else ""
-            frames = [clip(short_frame(frame), 200) for frame in stack[:_FRAMES]]
+            frames = [clip(short_frame(self._masker.text(frame)), 200) for frame in stack[:_FRAMES]]
             frames += [f"and {counted(len(stack) - _FRAMES, 'outer frame')}"] if stack[_FRAMES:] else []
             parts.append(
                 tag(
                     "details",
-                    tag("summary", f"{who}in {clip(place, 200)}"),
+                    tag("summary", f"{who}in {clip(self._masker.text(place), 200)}"),
                     tag("pre", "\n".join(frames)),
                     open="" if place in blamed else None,
                 )
@@ -276,7 +280,9 @@ class ReportPage:
         if skipped := [log.skipped_bytes for log in shown if log.skipped_bytes]:
             self._left_out.append(f"The middle of {counted(len(skipped), 'log')}: {size_text(sum(skipped))}.")
         silent = [
-            log for log in self._survey.logs.values() if not log.size and log.state.info.key.step != BATCH
+            log
+            for log in self._survey.logs.values()
+            if not (log.size or log.withheld) and log.state.info.key.step != BATCH
         ]
         mute = sum(log.worker is not None or not log.state.workers for log in silent)
         search = Html('<input id="search" type="search" placeholder="Search the logs" aria-label="Search">')
@@ -307,6 +313,7 @@ class ReportPage:
         always = [
             "Colours, and all but the last state of each progress bar.",
             "The environment and the command line, unless a task printed them.",
+            "Secrets that were recognised. Stars stand in their place.",
         ]
         return tag(
             "section",

@@ -17,6 +17,8 @@ from stepwire.srun.logfiles.sieve import error_places
 from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.masking import Masker
+from stepwire.srun.reading.sendable import sendable_notice
 
 SLOTS = 120
 _FILE_SLOTS = 8 * SLOTS
@@ -32,6 +34,8 @@ _PLOTTED_LOGS = 32
 _TELLING_SAMPLES = 32
 _NOT_FINITE = re.compile(rb"\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _WAITING_BYTES = 4 * limits.KIB
+_MARGIN_BYTES = 2 * limits.KIB
+"""Kept beyond each cut until the text is masked, so that no secret is seen in part only."""
 
 
 def _span_of(first: int, stop: int) -> int:
@@ -57,6 +61,7 @@ class Log:
         """Only in a log file: where it has error lines, and how far its file reaches."""
         self.file: LogInput | None = None
         self.start = self.end = b""
+        self.withheld = False
         self._room_bytes = room_bytes
         self._waiting = bytearray()
         """Of one stream. In a log file most frames are single lines, which cost less together."""
@@ -89,20 +94,23 @@ class Log:
         cutter, drawn = self._cutters.get(stream) or (StateCutter(), b"")
         whole, newline, rest = (drawn + cutter.feed(data)).rpartition(b"\n")
         self._keep(last_states(whole + newline))
-        if cutter.held_bytes > self._room_bytes:
+        if cutter.held_bytes > self._room_bytes + _MARGIN_BYTES:
             self._keep(last_state(cutter.finish()))
-        self._cutters[stream] = cutter, (last_state(rest) + b"\r" if rest else b"")[-self._room_bytes :]
+        drawn = last_state(rest) + b"\r" if rest else b""
+        self._cutters[stream] = cutter, drawn[-self._room_bytes - _MARGIN_BYTES :]
 
-    def finish(self) -> None:
+    def finish(self, masker: Masker) -> None:
         self._cut_waiting()
         for cutter, drawn in self._cutters.values():
             if rest := last_state(drawn + cutter.finish()):
                 self._keep(rest + b"\n")
-        if self.skipped_bytes:
-            start = self.start[: self.start.rfind(b"\n") + 1] or self.start
-            end = self.end.partition(b"\n")[2] or self.end
-            self.skipped_bytes += len(self.start) + len(self.end) - len(start) - len(end)
-            self.start, self.end = start, end
+        whole = masker.mask(self.start + self.end)
+        if not self.skipped_bytes and len(whole) <= self._room_bytes:
+            self.start, self.end = whole[: self._room_bytes // 4], whole[self._room_bytes // 4 :]
+            return
+        start, end = whole[: self._room_bytes // 4], whole[-(self._room_bytes * 3 // 4) :]
+        self.start, self.end = start[: start.rfind(b"\n") + 1] or start, end.partition(b"\n")[2] or end
+        self.skipped_bytes += len(whole) - len(self.start) - len(self.end)
 
     def rescale(self, old: int, new: int) -> None:
         self.slots, self.error_slots = (_rescaled(each, old, new) for each in (self.slots, self.error_slots))
@@ -116,16 +124,20 @@ class Log:
         self.start, self.end = start, end
 
     def _keep(self, lines: bytes) -> None:
-        free = max(0, self._room_bytes // 4 - len(self.start))
+        free = max(0, self._room_bytes // 4 + _MARGIN_BYTES - len(self.start))
         self.start += lines[:free]
-        end, room = self.end + lines[free:], self._room_bytes * 3 // 4
+        end, room = self.end + lines[free:], self._room_bytes * 3 // 4 + _MARGIN_BYTES
         self.skipped_bytes += max(0, len(end) - room)
         self.end = end[-room:]
 
 
 class Survey:
-    def __init__(self, following: Following, finals: list[StepState]) -> None:
-        """`finals` are the steps as they were a moment ago. They give the scale of time and of room."""
+    def __init__(self, following: Following, finals: list[StepState], masker: Masker) -> None:
+        """`finals` are the steps as they were a moment ago. They give the scale of time and of room.
+
+        `following` is exact, since masking all of a long run would be slow. What is kept of it is masked.
+        """
+        self._masker = masker
         self.jobs = following.jobs
         self.states = {key: each.state for key, each in following.unfinished.items()}
         self.logs: dict[tuple[StepKey, int, int], Log] = {}
@@ -155,7 +167,7 @@ class Survey:
             for each in finals
         )
         self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
-        self._scanner, self._scanned_bytes = SampleScanner(), 0
+        self._scanner, self._scanned_bytes = SampleScanner(masker.mask), 0
         self._sample_counts: defaultdict[StepKey, Counter[Log]] = defaultdict(Counter)
         self._passed_over: set[Log] | None = None
         with closing(following):
@@ -188,13 +200,17 @@ class Survey:
         for item in news.items:
             if isinstance(item, Output):
                 log = self._log(state, item.stream, item.rank)
-                log.add(item)
+                log.withheld |= (withheld := state.info.privacy.withholds(item.stream))
+                if not withheld:
+                    log.add(item)
+                    self._scan(state.info.key, log, item)
                 if files := self._from_files.get(state.info.key.job):
                     self._mark_place(log, files.input_of(state.info.key, item.stream), bytes(item.data))
                 else:
                     log.slots |= 1 << min(SLOTS - 1, int(self.share(news.time_ns or item.time_ns) * SLOTS))
-                self._scan(state.info.key, log, item)
                 continue
+            if isinstance(item, Notice):
+                item = sendable_notice(item, state.info.privacy, self._masker)
             if isinstance(item, Notice) and item.evidence and len(self.marks) < _REMARKS:
                 self.marks.append((item.time_ns, item.text))
             if len(self.remarks) < _REMARKS and (remark := remark_on(state, item)):
@@ -269,7 +285,7 @@ class Survey:
         longest = max(self.file_bytes.values(), default=0)
         for (key, _, _), log in self.logs.items():
             log.state = self.states[key]
-            log.finish()
+            log.finish(self._masker)
             if log.file and longest:
                 log.rescale(-(-longest // self._slot_bytes), SLOTS)
                 log.file_slots = -(-self.file_bytes[log.file] * SLOTS // longest)

@@ -1,13 +1,11 @@
 """One errand of the watchdog: judge a job, or explain an event to the hooks and do what --on-hang asks."""
 
-import io
 import json
 import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
-from typing import Any
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -74,24 +72,10 @@ def _divergence(backend: Backend, errand: Errand) -> str:
     return progress.divergence_text()
 
 
-def _explanation(errand: Errand) -> dict[str, Any]:
-    from stepwire.srun.commands.click_support import run_command
-    from stepwire.srun.commands.why import why
-
-    key = errand.step
-    target = errand.job_name if key.step == BATCH else str(key)
-    try:
-        with redirect_stdout(io.StringIO()) as text:
-            run_command(
-                why, [target, "--json", f"--attempt={key.attempt}", f"--backend={errand.backend}"], "why"
-            )
-        return dict(json.loads(text.getvalue()))
-    except (StepwireError, OSError) as error:  # the event is still worth telling
-        return {"job": key.job, "notes": [printable(str(error))]}
-
-
 def _notify(errand: Errand, state: StepState | None) -> None:
-    report = _explanation(errand) | {"event": errand.event}
+    from stepwire.srun.watchdog.payload import explanation
+
+    report = explanation(errand) | {"event": errand.event}
     if state and state.outcome and (errand.step.step == BATCH or len(report.get("steps", ())) == 1):
         report["state"] = state.outcome.state  # Slurm calls the job running for as long as we are
         restarts = _ask_slurm(errand, "RestartCnt") if state.outcome.state == "CANCELLED" else ""

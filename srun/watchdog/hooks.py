@@ -10,8 +10,10 @@ from contextlib import suppress
 from functools import partial
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.secrets import fingerprints
 from stepwire.schemas.errands import HOOK_SECONDS, Hook
 from stepwire.schemas.text import printable
+from stepwire.srun.reading.masking import Masker
 
 _COMPLAINT_BYTES = 300
 _READ_BYTES = 16384
@@ -53,5 +55,8 @@ def run_hook(hook: Hook, variables: dict[str, str], report: bytes, seconds: floa
             os.killpg(process.pid, signal.SIGKILL)
         return f"was killed after {seconds:g} s"
     reader.join(_LAST_WORDS_SECONDS)  # a child of the hook may hold the pipe
-    complaint = printable(b"".join(ending.copy())[-_COMPLAINT_BYTES:].strip().rpartition(b"\n")[2])
+    said = Masker([fingerprints(hook.environment)]).mask(
+        b"".join(ending.copy())
+    )  # it goes into the job's log
+    complaint = printable(said[-_COMPLAINT_BYTES:].strip().rpartition(b"\n")[2])
     return f"exited with {code}" + (f": {complaint}" if complaint else "") if code else ""

@@ -340,7 +340,7 @@ class SlurmCatalog(CatalogWithFiles):
                 return
             time.sleep(0.2)
 
-    def reader(self, key: StepKey) -> JournalReader:
+    def _open(self, key: StepKey) -> JournalReader:
         if key.job in self._log_files:
             return self._log_files[key.job].reader(key)
         return JournalReader(JoinedFiles(self._disk, partial(self._spool_of, key)), key)
