@@ -7,7 +7,10 @@ PYTHONPATH, which does no harm in a container that lacks the folder.
 import os
 
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate launch")
-_SCRIPT_BYTES = 1 << 20
+_SCRIPT_BYTES = 1 << 17
+_SCRIPTS = 16
+_SCRIPT_SUFFIXES = (b".sh", b".bash", b".sbatch", b".slurm")
+_SEPARATORS = bytes.maketrans(b";&|()", b"     ")
 _SITE = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker_site"))
 _PATH = b"PYTHONPATH"
 _OUTPUT = b"STEPWIRE_LIVE_OUTPUT"
@@ -29,16 +32,32 @@ def worker_address(publisher: int) -> str:
     return f"stepwire-workers-{publisher}"
 
 
-def _shell_script(path: bytes) -> bytes:
+def _shell_script(path: bytes, sourced: bool = False) -> bytes:
     try:
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 first = file.readline(256)
-                if path.endswith(b".sh") or (first.startswith(b"#!") and b"sh" in first):
+                if sourced or path.endswith(b".sh") or (first.startswith(b"#!") and b"sh" in first):
                     return first + file.read(_SCRIPT_BYTES)
     except (OSError, ValueError):
         pass
     return b""
+
+
+def _with_scripts_it_names(text: bytes, environment: "dict[bytes, bytes]", cwd: bytes) -> bytes:
+    """As far as their names are written out, or begin with a variable that is set already."""
+    texts, seen = [text], set[bytes]()
+    for each in texts:
+        words = each.translate(_SEPARATORS, b"\"'{}").split()
+        for before, word in zip([b"", *words], words, strict=False):
+            sourced = before in (b"source", b".")
+            if (sourced or word.endswith(_SCRIPT_SUFFIXES)) and word not in seen and len(seen) < _SCRIPTS:
+                seen.add(word)
+                first, slash, rest = word.partition(b"/")
+                if first.startswith((b"$", b"~")):
+                    first = environment.get(first[1:] or b"HOME", b".")
+                texts.append(_shell_script(os.path.join(cwd, first + slash + rest), sourced))
+    return b"\n".join(texts)
 
 
 def _entry_stands_for(text: bytes, launches: bool) -> bytes | None:
@@ -47,6 +66,7 @@ def _entry_stands_for(text: bytes, launches: bool) -> bytes | None:
         return b"either"
     import re
 
+    text = re.sub(rb"(?m)^[ \t]*#.*", b"", text)
     text, careful = re.subn(_EXTENDS_IF_SET, b"", text)
     text, plain = re.subn(_EXTENDS, b"", text)
     if re.search(_HAS_DEFAULT if launches else _READS, text):
@@ -83,7 +103,9 @@ def invite_pythons(
     launches = bool(publisher) and environment.get(b"STEPWIRE_WORKERS") != b"0"
     launches = launches and any(launcher in text for launcher in _LAUNCHERS)
     live = b"PYTHONUNBUFFERED" not in environment and not all(map(os.isatty, outputs))
-    if not (live or launches) or b":" in _SITE or not (stands_for := _entry_stands_for(text, launches)):
+    if not (live or launches) or b":" in _SITE:
+        return
+    if not (stands_for := _entry_stands_for(_with_scripts_it_names(text, environment, cwd), launches)):
         return
     if _SITE not in (path := environment.get(_PATH, b"")).split(b":"):
         environment[_PATH] = _SITE + b":" + path if path else _SITE

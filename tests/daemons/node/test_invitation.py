@@ -69,6 +69,14 @@ def test_a_python_finds_itself_as_without_us(tmp_path, line, given):
     assert ours == plain and "site-packages" in plain
 
 
+@pytest.mark.parametrize("line", [". ./settings", 'source "${HOME}/settings"', "true;bash outer.sh"])
+def test_a_default_in_another_script_holds(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "settings").write_text("echo ${PYTHONPATH:-src}")
+    (tmp_path / "outer.sh").write_text(". ~/settings")
+    assert task(tmp_path, line, HOME=str(tmp_path)) == "src\n"
+
+
 def test_a_sourced_file_that_extends_the_path_still_finds_the_current_folder(tmp_path):
     (tmp_path / "settings").write_text("export PYTHONPATH=src:$PYTHONPATH")
     (tmp_path / "model.py").write_text("print('found')")
