@@ -1,12 +1,13 @@
 """The watchdog on a real Slurm."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import need, wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -76,3 +77,30 @@ def test_a_suspended_job_with_one_printing_rank_raises_no_alarm(cluster):
     cluster.touch("go")
     assert srun.wait(60) == 0
     assert [each["event"] for each in events(cluster)] == ["end"]
+
+
+SOLVER = r"""#include <mpi.h>
+#include <unistd.h>
+void read_mesh(void) { pause(); }
+int main(int count, char **words) {
+  int rank, sum;
+  MPI_Init(&count, &words); MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  for (long step = 0;; step++) {
+    if (rank && step > 9 && !access("events", F_OK)) read_mesh();
+    for (int i = 0; i < 100; i++) MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  }
+}
+"""
+
+
+def test_silent_mpi_ranks_live_while_they_exchange_and_are_cancelled_when_one_spins_in_vain(cluster):
+    need(shutil.which("mpicc") and shutil.which("eu-stack"), "needs Open MPI and eu-stack")
+    (cluster.cwd / "solver.c").write_text(SOLVER)
+    subprocess.run(["mpicc", "-g", "-o", "solver", "solver.c"], cwd=cluster.cwd, check=True)
+    script = "mpirun --mca oob_tcp_if_include lo --mca btl self,tcp --mca btl_tcp_if_include lo"
+    guard = "--hang-after=3", "--on-hang=cancel", "--notify=cat >>events"
+    cluster.run("sbatch", "-N2", "-n2", *guard, "--wrap", f"{script} --oversubscribe -n 2 ./solver")
+    cluster.await_text("events", b'"hung": true')
+    quiet, hung, *_ = events(cluster)
+    assert (quiet["hung"], hung["hung"], hung["verdict"]["kind"]) == (False, True, "hang")
+    assert "read_mesh" in json.dumps(hung)
