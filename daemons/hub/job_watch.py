@@ -1,5 +1,6 @@
 """One job under --hang-after: when to look at its steps, and when to have an errand judge it."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 
@@ -12,6 +13,7 @@ from stepwire.schemas.messages import Probe, ProbeReport, Waiting
 
 _AWAY_SECONDS = 5.0
 _PROBES_AT_ONCE = 16
+_MPI_DAEMON = re.compile(r"(orted|prted)$|hydra_")
 
 
 def is_observable(step: HubStep) -> bool:
@@ -32,8 +34,11 @@ def is_heard(step: HubStep) -> bool:
 
 def watched_among(steps: Sequence[HubStep]) -> list[HubStep]:
     """Those of a job's running steps whose options count, the largest first. A script's do between steps."""
-    launched = [step for step in steps if step.key.step != BATCH] or steps
-    watched = [step for step in launched if step.spec.guard.hang_seconds]
+    scripts = [step for step in steps if step.key.step == BATCH and step.spec.guard.hang_seconds]
+    launched = [step for step in steps if step.key.step != BATCH]
+    if scripts:  # mpirun discards what the srun of its daemons says, and so our notices
+        launched = [step for step in launched if not _MPI_DAEMON.match(step.state.info.name)]
+    watched = [step for step in launched or scripts if step.spec.guard.hang_seconds]
     return sorted(watched, key=lambda step: -step.state.info.task_count)
 
 

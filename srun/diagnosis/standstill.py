@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stepwire.srun.diagnosis import stacks, stalls
 from stepwire.srun.diagnosis.ranks import Rank
 
+_LEAST_SAMPLES = 4
 _EXCHANGE = re.compile(
     r"(?i)mpi_\w+|_*(nccl|dist|monitored)?_?(all_?reduce|all_?gather|all_?to_?all|reduce_scatter|barrier)_*"
 )
@@ -39,10 +40,11 @@ def at_work(ranks: Sequence[Rank], seconds: float, *, repeats: bool) -> list[Ran
             return not any(each.probe for each in running if each.task == rank.task)
         if rank.probe.activity == "back-pressure":
             return True
-        if rank.number is None:  # a launcher, whose stacks are those of its workers
-            return not _rests(rank, seconds)
+        if rank.number is None:  # a launcher, whose activity and stacks are those of its workers
+            return rank.probe.rested_seconds < seconds
         if stalls.waits(rank):
-            spins_in_vain = abandoned or all(map(_exchanges, stalls.samples(rank)))
+            looks = stalls.samples(rank)
+            spins_in_vain = abandoned or (len(looks) >= _LEAST_SAMPLES and all(map(_exchanges, looks)))
             return stalls.moves(rank) or not (spins_in_vain or _rests(rank, seconds))
         return not _rests(rank, seconds) or (stalls.moves(rank) and not repeats)
 

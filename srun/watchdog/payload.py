@@ -16,10 +16,10 @@ from stepwire.srun.reading.targets import resolve
 def explanation(errand: Errand) -> dict[str, Any]:
     key, masker = errand.step, Masker()
     try:
-        name = errand.job_name if key.step == BATCH else str(key)
+        name = errand.job_name if key.step == BATCH or errand.check else str(key)
         target = resolve(name, errand.backend, attempt=key.attempt)
         masker = masker_of(target, [hook.environment for hook in errand.hooks])
-        job, findings = diagnose(sendable(target, masker))
+        job, findings = diagnose(sendable(target, masker), asked=False)
         findings.notes += withheld_notes(findings.steps)
         data = as_data(job, findings)
     except (StepwireError, OSError) as error:  # the event is still worth telling

@@ -99,8 +99,9 @@ def test_silent_mpi_ranks_live_while_they_exchange_and_are_cancelled_when_one_sp
     subprocess.run(["mpicc", "-g", "-o", "solver", "solver.c"], cwd=cluster.cwd, check=True)
     script = "mpirun --mca oob_tcp_if_include lo --mca btl self,tcp --mca btl_tcp_if_include lo"
     guard = "--hang-after=3", "--on-hang=cancel", "--notify=cat >>events"
-    cluster.run("sbatch", "-N2", "-n2", *guard, "--wrap", f"{script} --oversubscribe -n 2 ./solver")
-    cluster.await_text("events", b'"hung": true')
+    cluster.run("sbatch", "-N2", "-n2", "-oout", *guard, "--wrap", f"{script} --oversubscribe -n 2 ./solver")
+    cluster.await_text("out", b"is quiet")
+    cluster.await_text("out", b"is hung")
     quiet, hung, *_ = events(cluster)
     assert (quiet["hung"], hung["hung"], hung["verdict"]["kind"]) == (False, True, "hang")
     assert "read_mesh" in json.dumps(hung)

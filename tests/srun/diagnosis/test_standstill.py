@@ -40,3 +40,9 @@ def asleep(*stacks, seconds=100):
 def test_only_rest_and_waiting_for_others_are_no_work(probes, working):
     ranks = [Rank(number=n, task=n, node="", state="running", probe=each) for n, each in enumerate(probes)]
     assert [rank.number for rank in at_work(ranks, 60, repeats=False)] == working
+
+
+def test_a_launcher_is_not_at_work_because_its_workers_spin():
+    launcher = Rank(number=None, task=0, node="", state="running", probe=busy(rested_seconds=100))
+    worker = Rank(number=0, task=0, node="", state="running", probe=busy(REDUCE))
+    assert at_work([worker, launcher], 60, repeats=False) == []
