@@ -110,7 +110,7 @@ class Collector:
         self._announced_ns = 0
         self._disk = disk
         self._outlet = outlet
-        self._segment_bytes = min(segment_bytes, quota_bytes // 8)
+        self._segment_bytes = self._widest_segment_bytes = min(segment_bytes, quota_bytes // 8)
         self._ticks = 0
         self._sources = 0
         self._busy_sources = 0
@@ -119,6 +119,12 @@ class Collector:
     @property
     def crowded(self) -> bool:
         return self._last_busy_sources >= _CROWD_SOURCES
+
+    def narrow_segments(self, room_bytes: int) -> None:
+        """Only whole segments are removed, so in little room they must be small."""
+        self._segment_bytes = min(self._widest_segment_bytes, room_bytes // 8)
+        for step in self.steps.values():
+            step.writer.segment_bytes = self._segment_bytes
 
     def open(self, info: StepInfo, placements: Sequence[Placement]) -> LiveStep:
         writer = JournalWriter(self._disk, ledger.first_state(info, placements), self._segment_bytes)

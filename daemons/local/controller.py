@@ -1,5 +1,6 @@
 """The controller: a hub with the job layer on top."""
 
+import errno
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ from stepwire.daemons.local.scheduler import Scheduler
 from stepwire.daemons.local.table import JobTable
 from stepwire.daemons.store.compressor import Compressor
 from stepwire.daemons.store.retention import Retention, fair_share
+from stepwire.daemons.store.room import Refusal, RoomGauge, within
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.fabric.net.keys import CONTACT_FORMAT, KeyRing
 from stepwire.schemas.errors import Malformed
@@ -45,6 +47,8 @@ class Controller:
         self._scheduler = Scheduler(hub, home, table, cpus)
         self._requests = JobRequests(hub, home, self._scheduler)
         self._retention = Retention(home.jobs, config.settings, hub.step_table.disk.trash)
+        self._gauge = RoomGauge(home.jobs)
+        self._refusal: Refusal | None = None
         self._compressor = Compressor(home.jobs)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
@@ -54,6 +58,8 @@ class Controller:
         hub.step_table.recover()
         hub.loggers.recover()
         self._retention.survey(table.catalog.job_ids(), set(table.jobs), set(hub.step_table.steps))
+        with suppress(OSError):
+            self._fit_room(self._retention.size_bytes)
         for key in self._retention.newest_steps(_RECOMPRESSED_STEPS):
             self._compressor.add(key)
         hub.step_table.on_released.append(self._released)
@@ -123,12 +129,23 @@ class Controller:
 
     def _share_quota(self) -> None:
         """Finished steps go first. If running ones alone are over the total, the largest give way."""
-        settings, sizes = self._config.settings, self._active_bytes()
+        sizes = self._active_bytes()
         for key, size_bytes in self._compressor.finished().items():
             self._retention.resize_step(key, size_bytes)
+        with suppress(OSError):
+            self._fit_room(sum(sizes) + self._retention.size_bytes)
+        settings = self._retention.settings
         self._retention.enforce(sum(sizes), self._table.newest)
         share = fair_share(sizes, settings.total_quota_bytes)
         self._hub.step_table.collector.quota_bytes = min(settings.step_quota_bytes, share)
+
+    def _fit_room(self, used_bytes: int) -> None:
+        collector, settings = self._hub.step_table.collector, self._config.settings
+        if any(os.strerror(errno.EDQUOT) in step.trouble for step in collector.steps.values()):
+            self._refusal = Refusal(time.time(), used_bytes)
+        share = self._gauge.measure(used_bytes, self._refusal).share(settings, used_bytes, time.time())
+        self._retention.settings = within(settings, share)
+        collector.narrow_segments(share)
 
     def _watch_own_folders(self, seconds: float) -> None:
         try:

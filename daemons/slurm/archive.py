@@ -63,6 +63,8 @@ class Archiver:
         self._described: tuple[StoredJob, HubAddress] | None = None
         self._recorded: tuple[StoredJob, HubAddress] | None = None
         self._claimed = False
+        self.step_room_bytes = 2**62
+        """What the state folder's disk has for one step."""
         self._began = self._checked = time.monotonic()
         self._error = ""
         self._busy_since: float | None = None
@@ -163,8 +165,8 @@ class Archiver:
             except (OSError, StepwireError) as error:
                 self._fail(error)
                 with suppress(OSError, StepwireError):
-                    if getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
-                        self._quota.report()
+                    if (number := getattr(error, "errno", 0)) in (errno.ENOSPC, errno.EDQUOT):
+                        self._give_way(refused=number == errno.EDQUOT)
                 if closing_until is not None and time.monotonic() + 2 * _RETRY_SECONDS > closing_until:
                     with suppress(OSError):
                         self._remove_addresses()
@@ -173,6 +175,19 @@ class Archiver:
                 self._busy_since = None
                 with suppress(OSError):
                     os.write(self._progress_fd, b".")
+
+    def _give_way(self, *, refused: bool) -> None:
+        """The job's own next write would fail too."""
+        if refused:
+            self._quota.note_refusal()
+        self._quota.report()
+        for step in list(self._steps.values()):
+            if step.copied and not step.complete:
+                self._trim(Mirror(self._spool, self._home, step.key, self._answered))
+
+    def _trim(self, mirror: Mirror) -> None:
+        mirror.room_bytes = self.step_room_bytes = self._quota.step_room_bytes
+        mirror.trim(self._quota.step_bytes)
 
     def _fail(self, error: OSError | StepwireError) -> None:
         vanished = isinstance(error, FileNotFoundError) or getattr(error, "errno", 0) == errno.ESTALE
@@ -204,6 +219,8 @@ class Archiver:
         if not self._claimed:
             claim_folder(self._home, stored, self._ask_slurm)
             self._claimed = True
+        if not self._quota.room_bytes:
+            self._quota.report()
         self._answered()
         self._check(stored)
         if self._recorded is None or stored.job.active:
@@ -251,7 +268,7 @@ class Archiver:
         """Only growth counts: a step that stays at its quota causes no survey."""
         if step.mirror:
             quota_bytes = self._quota.step_bytes
-            step.mirror.trim(quota_bytes)
+            self._trim(step.mirror)
             size = step.mirror.size_bytes
             self._quota.count(max(0, size - step.counted_bytes))
             step.counted_bytes = max(size, min(step.counted_bytes, quota_bytes))
@@ -272,6 +289,7 @@ class Archiver:
         if step.mirror is None:
             step.mirror = Mirror(self._spool, self._home, step.key, self._answered)
         mirror = step.mirror
+        mirror.room_bytes = self.step_room_bytes = self._quota.step_room_bytes
         if step.address != address:
             records.write_address(self._home, step.key, address)
             step.address = address
@@ -284,8 +302,9 @@ class Archiver:
                 return True
         if sealed_at is not None:
             mirror.sync()
-            while mirror.copy_next(end, outage):
+            while mirror.copy_next(end, outage, ended=True):
                 pass
+            mirror.copy_end(sealed_at, end)
             mirror.compress(ended=True)
             remove_file(records.address_path(self._home, step.key))
             self._quota.count(finished_steps=1)

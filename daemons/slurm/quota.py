@@ -4,6 +4,7 @@ A survey of all journals is slow on NFS. So each survey leaves some room and not
 add what they write to a tally, and whoever finds the room used up makes the next survey.
 """
 
+import math
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm import records
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.daemons.store.retention import Retention, fair_share, measure
+from stepwire.daemons.store.room import Refusal, Room, RoomGauge, within
 from stepwire.daemons.store.trash import Trash
 from stepwire.fabric.journal.disk import LocalDisk, list_folder, open_private, read_file, replace_file
 from stepwire.schemas import limits
@@ -27,6 +29,7 @@ from stepwire.schemas.wire import FileFormat
 _ROOM_DIVISOR = 10
 _TALLY_BYTES = 256 * limits.KIB
 _SURVEY_SECONDS = 60.0
+_URGENT_SURVEY_SECONDS = 2.0
 _SHARE_SECONDS = 600.0
 _VALID_SECONDS = 86400.0
 _ABANDONED_SECONDS = 3600.0
@@ -39,6 +42,7 @@ class Survey(Struct, frozen=True, kw_only=True):
     finished_steps: int = 0
     share_bytes: int | None = None
     """The most that a running step may keep, if together they would pass the quota."""
+    refusal: Refusal | None = None
 
 
 _SURVEY: FileFormat[Survey] = FileFormat("survey", 1, Survey)
@@ -56,41 +60,77 @@ class SharedQuota:
         self._survey = Survey()
         self._surveyor: threading.Thread | None = None
         self._bytes = self._steps = 0
+        self._gauge = RoomGauge(home.root)
+        self._refusal: Refusal | None = None
+        self._used_bytes = 0
+        self._surveyed = -math.inf
+        self.room_bytes = 0
+        """What all journals may take of the disk. Known after the first report."""
 
     @property
     def step_bytes(self) -> int:
         """What a running step may keep."""
         settings, share = self._settings, self._survey.share_bytes
-        return min(settings.step_quota_bytes, settings.total_quota_bytes if share is None else share)
+        total_bytes = min(settings.total_quota_bytes, self.room_bytes)
+        return min(settings.step_quota_bytes, total_bytes, total_bytes if share is None else share)
+
+    @property
+    def step_room_bytes(self) -> int:
+        """The same, if it is the disk that is short and no setting."""
+        is_short = self.room_bytes < self._settings.total_quota_bytes
+        share = self._survey.share_bytes if is_short else None
+        return min(self.room_bytes, self.room_bytes if share is None else share)
 
     @property
     def report_due(self) -> bool:
-        return self._steps > 0 or self._bytes >= min(4 * limits.MIB, self._settings.total_quota_bytes // 64)
+        total_bytes = min(self._settings.total_quota_bytes, self.room_bytes)
+        return self._steps > 0 or self._bytes >= min(4 * limits.MIB, total_bytes // 64)
 
     def count(self, size_bytes: int = 0, finished_steps: int = 0) -> None:
         self._bytes += size_bytes
         self._steps += finished_steps
 
+    def note_refusal(self) -> None:
+        """A write has run into the user's quota."""
+        self._refusal = Refusal(time.time(), min(self._used_bytes + self._bytes, self.room_bytes))
+
     def report(self) -> None:
         """Adds to the tally, learns the share, and starts a survey if one is due."""
         if self._bytes or self._steps:
             with suppress(OSError):  # on a full disk, a survey may be what makes room
-                with open(self._tally_path, "ab", buffering=0, opener=open_private) as tally:
-                    tally.write(_TALLY.dumps((self._bytes, self._steps)))
+                with open(self._tally_path, "ab", buffering=0, opener=open_private) as file:
+                    file.write(_TALLY.dumps((self._bytes, self._steps)))
                 self._bytes = self._steps = 0
-        if self._surveyor and self._surveyor.is_alive():
-            return
-        try:
-            self._survey = _SURVEY.loads(read_file(self._survey_path) or b"", self._survey_path)
-        except Malformed:
-            self._survey = Survey()
-        if self._is_survey_due(read_file(self._tally_path) or b""):
+        surveying = self._surveyor and self._surveyor.is_alive()
+        if not surveying:
+            with suppress(Malformed):
+                self._survey = Survey()
+                self._survey = _SURVEY.loads(read_file(self._survey_path) or b"", self._survey_path)
+        tally = read_file(self._tally_path) or b""
+        size_bytes, steps = self._added(tally)
+        self._used_bytes = self._survey.used_bytes + size_bytes
+        refusals = filter(None, (self._refusal, self._survey.refusal))
+        room = self._gauge.measure(self._used_bytes, max(refusals, key=lambda each: each.time, default=None))
+        self.room_bytes = room.share(self._settings, self._used_bytes, time.time())
+        settings, survey = within(self._settings, self.room_bytes), self._survey
+        squeezed = survey.used_bytes > self.room_bytes + self.room_bytes // _ROOM_DIVISOR
+        squeezed |= room.refusal != survey.refusal
+        squeezed &= time.monotonic() - self._surveyed > _URGENT_SURVEY_SECONDS
+        if not surveying and (
+            squeezed
+            or time.time() > survey.valid_until
+            or len(tally) > _TALLY_BYTES
+            or _exceeds(size_bytes, survey.used_bytes, settings.total_quota_bytes)
+            or _exceeds(steps, survey.finished_steps, settings.kept_steps)
+        ):
             try:
                 os.unlink(self._tally_path)
             except FileNotFoundError:
-                return  # another collector was faster, or nothing was written
+                if not squeezed:
+                    return  # another collector was faster, or nothing was written
             self._bytes = self._steps = 0
-            self._surveyor = threading.Thread(target=self._sweep, name="surveyor", daemon=True)
+            self._surveyed = time.monotonic()
+            self._surveyor = threading.Thread(target=self._sweep, args=[room], name="surveyor", daemon=True)
             self._surveyor.start()
 
     def close(self) -> None:
@@ -99,26 +139,22 @@ class SharedQuota:
             if self._surveyor:
                 self._surveyor.join()
 
-    def _is_survey_due(self, tally: bytes) -> bool:
-        survey, settings = self._survey, self._settings
-        if time.time() > survey.valid_until or len(tally) > _TALLY_BYTES:
-            return True
+    def _added(self, tally: bytes) -> tuple[int, int]:
+        """Bytes and steps, since the last survey."""
         size_bytes, steps = self._bytes, self._steps
         for entry in tally.split(_TALLY.header)[1:]:
             with suppress(Malformed):  # NFS does not keep appends apart
                 more_bytes, more_steps = _TALLY.loads(_TALLY.header + entry, self._tally_path)
                 size_bytes, steps = size_bytes + more_bytes, steps + more_steps
-        return _exceeds(size_bytes, survey.used_bytes, settings.total_quota_bytes) or _exceeds(
-            steps, survey.finished_steps, settings.kept_steps
-        )
+        return size_bytes, steps
 
-    def _sweep(self) -> None:
+    def _sweep(self, room: Room) -> None:
         with suppress(OSError):  # if we are killed on the way, this runs out soon
             self._publish(replace(self._survey, valid_until=time.time() + _SURVEY_SECONDS))
         with suppress(OSError, StepwireError):
             trash = Trash(self._home.jobs)
             try:
-                self._publish(sweep(self._home, self._settings, trash))
+                self._publish(sweep(self._home, self._settings, trash, room))
             finally:
                 trash.close()
 
@@ -138,10 +174,8 @@ def _modified(path: str) -> float:
         return 0
 
 
-def sweep(home: Home, settings: Settings, trash: Trash) -> Survey:
+def sweep(home: Home, settings: Settings, trash: Trash, room: Room) -> Survey:
     """Removes the oldest of what has finished, until a tenth of each limit is free."""
-    total_bytes = settings.total_quota_bytes - settings.total_quota_bytes // _ROOM_DIVISOR
-    kept_steps = settings.kept_steps - settings.kept_steps // _ROOM_DIVISOR
     catalog, now = Catalog(LocalDisk(home.jobs)), time.time()
     # Not by id: Slurm's ids come round.
     jobs = sorted(catalog.job_ids(), key=lambda job: _modified(f"{home.jobs}/{job}"))
@@ -162,16 +196,20 @@ def sweep(home: Home, settings: Settings, trash: Trash) -> Survey:
         if is_served(step)
     }
     busy_jobs = {step.job for step in running}
-    if len(jobs) > kept_steps:  # only then are whole jobs removed
+    fewest = within(settings, room.share(settings, 0, now)).kept_steps
+    if len(jobs) > fewest - fewest // _ROOM_DIVISOR:  # only then are whole jobs removed
         busy_jobs |= {job for job in jobs if is_served(job) or is_queued(job)}
-    retention = Retention(
-        home.jobs, replace(settings, total_quota_bytes=total_bytes, kept_steps=kept_steps), trash
-    )
+    retention = Retention(home.jobs, settings, trash)
     retention.survey(jobs, busy_jobs, set(running))
 
     running_bytes = sum(running.values())
     earlier = sorted((*measure(f"{home.earlier}/{name}"), name) for name in list_folder(home.earlier))
     earlier_bytes = sum(size for _, size, _ in earlier)
+    used_bytes = running_bytes + retention.size_bytes + earlier_bytes
+    settings = within(settings, room.share(settings, used_bytes, now))
+    total_bytes = settings.total_quota_bytes - settings.total_quota_bytes // _ROOM_DIVISOR
+    kept_steps = settings.kept_steps - settings.kept_steps // _ROOM_DIVISOR
+    retention.settings = replace(settings, total_quota_bytes=total_bytes, kept_steps=kept_steps)
     while earlier and (
         running_bytes + retention.size_bytes + earlier_bytes > total_bytes
         or retention.step_count + len(earlier) > kept_steps
@@ -187,4 +225,5 @@ def sweep(home: Home, settings: Settings, trash: Trash) -> Survey:
         used_bytes=min(running_bytes, total_bytes) + retention.size_bytes + earlier_bytes,
         finished_steps=retention.step_count + len(earlier),
         share_bytes=fair_share(list(running.values()), total_bytes) if crowded else None,
+        refusal=room.refusal,
     )

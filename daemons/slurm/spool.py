@@ -72,6 +72,7 @@ class Spool:
             self._offer(step)
 
     def tidy(self) -> None:
+        self._step_table.collector.narrow_segments(self._archiver.step_room_bytes)
         for step in self._step_table.steps.values():
             if not step.outcome:
                 with suppress(OSError):

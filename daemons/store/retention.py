@@ -8,6 +8,9 @@ from stepwire.fabric.journal.disk import list_folder
 from stepwire.schemas.ids import StepKey, step_in_folder
 from stepwire.schemas.stored import Settings
 
+REMOVAL_MARK = "removed."
+"""With an attempt's number, an empty file in a job's folder: steps of that attempt were removed."""
+
 
 def measure(folder: str) -> tuple[float, int]:
     """When a file in a folder was last written, and the size of all."""
@@ -36,7 +39,7 @@ class Retention:
     def __init__(self, root: str, settings: Settings, trash: Trash) -> None:
         self._root = root
         self._trash = trash
-        self._settings = settings
+        self.settings = settings
         self._steps: dict[StepKey, int] = {}
         self._jobs: dict[int, None] = {}
         self.size_bytes = 0
@@ -74,11 +77,13 @@ class Retention:
 
     def enforce(self, active_bytes: int, newest_job: int) -> None:
         """The newest job stays: it carries the id count."""
-        room = self._settings.total_quota_bytes - active_bytes
-        while self._steps and (self.size_bytes > room or len(self._steps) > self._settings.kept_steps):
+        room = self.settings.total_quota_bytes - active_bytes
+        while self._steps and (self.size_bytes > room or len(self._steps) > self.settings.kept_steps):
             key = next(iter(self._steps))
             self._trash.take(key.folder, self._forget(key))
-        while len(self._jobs) > self._settings.kept_steps:
+            with suppress(OSError):
+                os.close(os.open(f"{self._root}/{key.job}/{REMOVAL_MARK}{key.attempt}", os.O_CREAT, 0o600))
+        while len(self._jobs) > self.settings.kept_steps:
             job = next(job for job in self._jobs if job != newest_job)
             del self._jobs[job]
             steps = (step_in_folder(job, name) for name in list_folder(f"{self._root}/{job}"))

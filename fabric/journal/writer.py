@@ -24,7 +24,7 @@ class JournalWriter:
         self.unsynced: list[str] = []
         """Closed segments that the caller has yet to sync."""
         self._disk = disk
-        self._segment_bytes = segment_bytes
+        self.segment_bytes = segment_bytes
         self._starts: list[int] = []
         self._trimmed_from: int | None = None
         self._records = 0
@@ -67,7 +67,7 @@ class JournalWriter:
         """Stores an encoded batch as it came. Returns the bytes that precede it in its record."""
         self.time_ns = max(self.time_ns, time_ns)  # searches by time rely on this order
         filled = self.end - self._starts[-1]
-        full = filled >= self._segment_bytes or self._records >= limits.SEGMENT_RECORDS
+        full = filled >= self.segment_bytes or self._records >= limits.SEGMENT_RECORDS
         if full and filled > 4 * self._checkpoint_bytes:
             self._start_segment()
         position = self.end

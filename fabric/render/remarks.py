@@ -8,7 +8,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 
 _CAUSES = {
-    "retention": "removed by retention (STEPWIRE_STEP_QUOTA)",
+    "retention": "removed by retention (STEPWIRE_STEP_QUOTA), or to leave room on the disk",
     "damage": "the journal is damaged",
     "outage": "it could not be stored",
 }

@@ -13,6 +13,7 @@ from typing import get_args
 
 import click
 
+from stepwire.daemons.store.retention import REMOVAL_MARK
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.jobs import UNKNOWN, Job, JobState
@@ -55,6 +56,11 @@ def _time(time_ns: int) -> str | None:
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if time_ns else None
 
 
+def _lost_steps(target: Target, members: list[Job]) -> bool:
+    names = (target.catalog.files.names(str(each.id)) for each in members if each.started_ns)
+    return any(name.startswith(REMOVAL_MARK) for own in names for name in own)
+
+
 def _as_data(target: Target, members: list[Job]) -> dict[str, object]:
     job = as_one(members)
     paths = {"work_dir": job.work_dir, "stdout": job.stdout, "stderr": job.stderr}
@@ -71,13 +77,14 @@ def _as_data(target: Target, members: list[Job]) -> dict[str, object]:
         "ended": _time(job.ended_ns),
         "time_limit_seconds": job.time_limit_seconds,
         "requeues": max(each.attempt for each in members),
+        "steps_removed": _lost_steps(target, members),
         "nodes": job.nodes,
         **{name: os.fsdecode(path) or None for name, path in paths.items()},
         "array": job.array and {state: indexes_text(alike) for state, alike in _by_state(members).items()},
     }
 
 
-def _row(members: list[Job]) -> list[str]:
+def _row(target: Target, members: list[Job]) -> list[str]:
     job = as_one(members)
     name, note = str(job.id), "" if job.reason == "NonZeroExitCode" else job.reason
     if job.attempt:
@@ -85,6 +92,8 @@ def _row(members: list[Job]) -> list[str]:
     if job.array:
         name = f"{job.array.job}_[{indexes_text(members)}]"
         note = ", ".join(f"{len(alike)} {state.lower()}" for state, alike in _by_state(members).items())
+    if _lost_steps(target, members):
+        note = ", ".join(filter(None, [note, "steps removed"]))
     ended_ns = time.time_ns() if job.active else job.ended_ns
     return [
         name,
@@ -150,4 +159,4 @@ def jobs(
         for target, members in listed:
             click.echo(json.dumps(_as_data(target, members)))
     else:
-        _print_table([_row(members) for _, members in listed])
+        _print_table([_row(target, members) for target, members in listed])

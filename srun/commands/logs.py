@@ -11,6 +11,7 @@ from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.options import parse_label_format
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection, select
 from stepwire.srun.reading.targets import Attempt, Target, resolve
@@ -182,4 +183,8 @@ def logs(
         click.echo(
             f"stepwire: job {found.job.display_id} is queued" + (f" ({reason})" if reason else ""), err=True
         )
+    needs_journal = task or rank or node or stream or since or timestamps or as_json or label or label_format
+    if not (needs_journal or (follow and found.job.active)) and (files := own_files(found)):
+        click.echo(f"stepwire: {instead_note(found, files)}", err=True)
+        found, follow = files, False
     show(found, selection)

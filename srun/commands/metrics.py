@@ -16,6 +16,7 @@ from stepwire.srun.progress.scanning import Sample
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.progress.tables import write_csv, write_json
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.selection import select
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.colours import wants_colour
@@ -58,11 +59,13 @@ def metrics(
 
     def samples() -> Iterator[tuple[str, Sample]]:
         for target in found:
-            following = Following(target, selection, follow=False)
+            if files := None if task else own_files(target):
+                click.echo(f"stepwire: {instead_note(target, files)}", err=True)
+            following = Following(files or target, selection, follow=False)
             for sample in samples_of(following, lambda text: click.echo(f"stepwire: {text}", err=True)):
                 job = following.jobs[sample.key.job]
                 name = job.display_id if target.step is None else following.step_name(sample.key)
-                name = job.name if job.kind == "file" else name
+                name = target.job.display_id if files else job.name if job.kind == "file" else name
                 running.update([name] * (job.active and sample.key.attempt >= job.attempt))
                 yield name, sample
 

@@ -12,6 +12,7 @@ from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.findings import diagnose
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.sendable import masker_of, sendable
@@ -47,6 +48,9 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         finals = findings.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
         if of_files:  # the diagnosis has skipped to their ends
             found = resolve(names, backend)
+        elif files := own_files(found):
+            findings.notes[:1] = [instead_note(found, files)]
+            found = files
         survey = Survey(Following(found, Selection(), follow=False), finals, masker)
     page = ReportPage(job, findings, survey, masker).html().encode()
     if path == "-":

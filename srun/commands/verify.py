@@ -1,22 +1,19 @@
 """stepwire verify"""
 
-from contextlib import suppress
-from itertools import pairwise
-
 import click
 
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
-from stepwire.schemas.frames import HELPER_NOTICE, Notice, SourceLost
-from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
+from stepwire.schemas.frames import Notice, SourceLost
+from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
-from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.backends.slurm.unseen import why_unseen
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.arrays import indexes_text
+from stepwire.srun.reading.missing import NO_JOURNAL, helper_steps, missing_steps
 from stepwire.srun.reading.targets import Target, resolve
 from stepwire.srun.views.completion import complete_target
 
@@ -25,25 +22,6 @@ _SLURMS_PATH = (
     "its output took Slurm's own path, which may hold an unfinished line and end it with a newline; "
     "what Slurm itself dropped cannot be seen"
 )
-_NO_JOURNAL = "no journal is kept: it ran without Stepwire, could not be stored, or retention has removed it"
-
-
-def _helper_steps(state: StepState) -> list[int]:
-    numbers = (each.kind.removeprefix(HELPER_NOTICE) for each in state.notices)
-    return [int(each) for each in numbers if each.isdecimal()]
-
-
-def _missing_steps(target: Target, job: Job, keys: list[StepKey], begun: int) -> list[str]:
-    """Among the steps of one attempt. Neighbours are named together, as in 3-7."""
-    kept = sorted(key.step for key in keys if key.step != BATCH)
-    names = ["batch"] if job.kind == "sbatch" and kept and len(kept) == len(keys) else []
-    for key in keys if len(kept) < begun else ():
-        with suppress(NotFound, Malformed):
-            kept += _helper_steps(target.catalog.reader(key).state_at()[0])
-    for before, after in pairwise([-1, *sorted(kept), begun]):
-        if after - before > 1:
-            names.append(str(before + 1) if after - before == 2 else f"{before + 1}-{after - 1}")
-    return names
 
 
 def _read_through(subscriber: Subscriber) -> int:
@@ -72,7 +50,7 @@ def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int
     written = f"{size_text(sum(each.size for each in streams))} in {len(streams)} stream(s)"
     running = "" if subscriber.finished else "still running, "
     unpublished = any(each.joined_ns and not each.batches for each in target.catalog.state(key).sources)
-    if unpublished or _helper_steps(subscriber.state):
+    if unpublished or helper_steps(subscriber.state):
         click.echo(f"step {name}: {_SLURMS_PATH}")
     if faults:
         click.echo(f"step {name}: {running}NOT WHOLE: {faults} fault(s); {written}")
@@ -129,15 +107,10 @@ def verify(target: str | None, attempt: int | None, backend: str | None) -> int:
         missing = (
             []
             if found.step is not None
-            else _missing_steps(
-                found,
-                job,
-                [key for key in keys if key.step < FIRST_TAPPED_STEP],
-                begun if wanted == newest else 0,
-            )
+            else missing_steps(found.catalog, job, keys, begun if wanted == newest else 0)
         )
         for names in missing:
-            click.echo(f"step {job.display_id}.{names}: NOT WHOLE: {_NO_JOURNAL}")
+            click.echo(f"step {job.display_id}.{names}: NOT WHOLE: {NO_JOURNAL}")
             results.add(INCOMPLETE)
         unseen = why_unseen(found.catalog, job.id, wanted) if found.step is None else ""
         if unseen:

@@ -222,7 +222,7 @@ class JobModel:
             return
         steps = self._steps
         only = next(iter(steps.journals.values()), None) if steps.step is not None else None
-        problems = [self._pulse.trouble, *steps.unreadable.values()]
+        problems = [self._pulse.trouble, *steps.unreadable.values(), steps.missing]
         self.picture = Picture(
             steps.job,
             steps.attempt,

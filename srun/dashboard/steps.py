@@ -23,6 +23,7 @@ from stepwire.schemas.ids import (
 )
 from stepwire.schemas.text import printable
 from stepwire.srun.dashboard.journal import LineRun, Place, StepJournal
+from stepwire.srun.reading.missing import missing_note
 
 
 class PaneScope(Struct, frozen=True, cache_hash=True):
@@ -63,10 +64,12 @@ class Steps:
         self.job = catalog.job(job)
         self.journals: dict[StepKey, StepJournal] = {}
         self.unreadable: dict[StepKey, str] = {}
+        self.missing = ""
         self.nodes: dict[str, list[PaneStreams]] = {}
         self.attempt = attempt or 0
         self.step = step
         self._fixed_attempt = attempt
+        self._listed: tuple[list[StepKey], bool] | None = None
         self._whole: list[PaneStreams] = []
         self._shape: list[tuple[StepKey, int, int, int]] = []
 
@@ -87,6 +90,8 @@ class Steps:
                 except (NotFound, Malformed) as error:
                     if self.catalog.steps(self.job.id)[-1:] != [key] or not self.job.active:
                         self.unreadable[key] = str(error)  # or else its first record is being written
+        if self.step is None and self._listed != (listed := (keys, self.job.active)):
+            self._listed, self.missing = listed, missing_note(self.catalog, self.job, self.attempt)
         self.journals = journals
         shape = [
             (key, len(each.state.tasks), len(each.state.streams), sum(not s.node for s in each.state.sources))

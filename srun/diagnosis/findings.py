@@ -41,6 +41,7 @@ from stepwire.srun.diagnosis.wording import clip, job_list
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.labels import LabelReader
 from stepwire.srun.reading.arrays import overall
+from stepwire.srun.reading.missing import missing_notes, own_files
 from stepwire.srun.reading.targets import Target
 
 _PROBES_AT_ONCE = 16
@@ -102,9 +103,26 @@ def diagnose(target: Target, *, stacks: bool | None = None, asked: bool = True) 
     stacks = stacks if backend else None
     findings = examine(target.catalog, keys, backend=backend, stacks=stacks, asked=asked, saved=saved)
     findings.notes[:0] = first_error(target, findings.verdict.lines) + notes
+    if missing := missing_notes(target):
+        findings = _despite_missing_steps(target, findings, missing)
     if target.whole_array and len(members := target.members()) > 1:
         job, findings.array = overall(members), group_members(members, partial(_cause, target.catalog, keys))
     return job, findings
+
+
+def _despite_missing_steps(target: Target, findings: Findings, notes: list[str]) -> Findings:
+    """What went wrong may have been in one of them, and the job's own file may still tell."""
+    verdict = findings.verdict
+    if files := own_files(target):
+        if not findings.steps:
+            findings = diagnose(files)[1]
+            return replace(findings, notes=notes + findings.notes)
+        notes = notes + first_error(files, verdict.lines)
+    if not findings.steps:
+        verdict = replace(verdict, summary=notes[0])
+    elif verdict.kind in ("ended", "healthy", "unknown"):
+        verdict = replace(verdict, summary=f"of the steps that have a journal: {verdict.summary}")
+    return replace(findings, verdict=verdict, notes=notes + findings.notes)
 
 
 def _cause(catalog: Catalog, keys: Sequence[StepKey], member: Job) -> str:

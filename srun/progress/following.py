@@ -10,11 +10,14 @@ from stepwire.fabric.subscriber import Delivery, Gap
 from stepwire.schemas.frames import Output
 from stepwire.srun.progress.scanning import Sample, SampleScanner
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import missing_notes
 
 
 def samples_of(following: Following, on_gap: Callable[[str], None]) -> Iterator[Sample]:
     scanner = SampleScanner()
     with closing(following):
+        for note in missing_notes(following.target):
+            on_gap(note)
         for news in following:
             if not isinstance(news, Delivery):
                 continue

@@ -66,7 +66,7 @@ class Gap(OfStream, frozen=True, gc=False):
 
 
 class Notice(Struct, frozen=True):
-    """News of a step, or with no `step` of the link to the fabric."""
+    """News of a step, or with no `step` of the link to the fabric, or of steps that are missing."""
 
     step: StepKey | None
     kind: str

@@ -17,6 +17,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.reading.cursors import CursorWriter, parse_cursor
 from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, OfStream, TaskExit
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import missing_notes
 from stepwire.srun.reading.selection import Moment, Names, Selection, Tasks, select
 from stepwire.srun.reading.splitting import Splitter
 from stepwire.srun.reading.targets import Attempt, Name, Target, resolve
@@ -74,6 +75,8 @@ class Reading:
     def __iter__(self) -> Generator[Event | None, None, None]:
         following, check_at = self.following, 0.0
         try:
+            for note in missing_notes(following.target):
+                yield Notice(None, "missing", note, self._cursor(None))
             for news in following:
                 if isinstance(news, LinkChange):
                     yield Notice(None, "link", news.text, self._cursor(None))

@@ -11,7 +11,7 @@ from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.ranks import by_prefix
 from stepwire.srun.diagnosis.slurms_lines import slurms_errors
 from stepwire.srun.diagnosis.transcript import Transcript
-from stepwire.srun.reading.events import Frame, Gap
+from stepwire.srun.reading.events import Frame, Gap, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.targets import Target
@@ -72,7 +72,7 @@ def print_errors(target: Target, selection: Selection) -> None:
     for event in reading:
         if isinstance(event, Frame):
             found.add(event)
-        elif isinstance(event, Gap):
+        elif isinstance(event, Gap) or (isinstance(event, Notice) and event.kind == "missing"):
             write_all(2, [f"stepwire: {event.text}\n".encode()])
     found.finish()
     for _, record, authors in sorted(found.errors.values(), key=lambda each: each[0]):

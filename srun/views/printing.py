@@ -10,6 +10,7 @@ from stepwire.schemas.ids import is_file, is_stderr, rank_of
 from stepwire.schemas.steps import StepState
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe
 from stepwire.srun.reading.following import Following
+from stepwire.srun.reading.missing import missing_notes
 from stepwire.srun.views.clean import CleanSink
 from stepwire.srun.views.labelling import Labeller, Style, has_one_author
 
@@ -35,6 +36,8 @@ def print_frames(following: Following, style: Style) -> None:
         keep=lambda frame: following.selection.covers_rank(rank_of(frame.stream, frame.rank)),
     )
     with closing(following), closing(screen), closing(stderr), closing(stdout):
+        for note in missing_notes(following.target):
+            screen.say(f"stepwire: {note}")
         for news in following:
             if isinstance(news, LinkChange):
                 screen.say(f"stepwire: {news.text}")
