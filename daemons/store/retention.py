@@ -80,14 +80,22 @@ class Retention:
         room = self.settings.total_quota_bytes - active_bytes
         while self._steps and (self.size_bytes > room or len(self._steps) > self.settings.kept_steps):
             key = next(iter(self._steps))
+            marked = self._mark(key)
             self._trash.take(key.folder, self._forget(key))
-            with suppress(OSError):
-                os.close(os.open(f"{self._root}/{key.job}/{REMOVAL_MARK}{key.attempt}", os.O_CREAT, 0o600))
+            if not marked:  # a full disk has room for that only now
+                self._mark(key)
         while len(self._jobs) > self.settings.kept_steps:
             job = next(job for job in self._jobs if job != newest_job)
             del self._jobs[job]
             steps = (step_in_folder(job, name) for name in list_folder(f"{self._root}/{job}"))
             self._trash.take(str(job), sum(self._forget(step) for step in steps if step))
+
+    def _mark(self, key: StepKey) -> bool:
+        try:
+            os.close(os.open(f"{self._root}/{key.job}/{REMOVAL_MARK}{key.attempt}", os.O_CREAT, 0o600))
+        except OSError:
+            return False
+        return True
 
     def _forget(self, key: StepKey) -> int:
         size_bytes = self._steps.pop(key, 0)
