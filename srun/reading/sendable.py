@@ -37,7 +37,6 @@ _AHEAD_RECORDS = 1024
 _KEPT_RECORDS = 16
 _KEPT_BYTES = 32 * limits.MIB
 _LINE_END = re.compile(rb"[\r\n]")
-_QUOTING_NOTICES = ("hang", "divergence", "silent")
 _WITHHELD = "captured or discarded by its caller"
 
 
@@ -98,8 +97,8 @@ def withheld_notes(states: Iterable[StepState]) -> list[str]:
 
 def sendable_notice(notice: Notice, privacy: Privacy, masker: Masker) -> Notice:
     """The watchdog has read all of the output, and may quote it."""
-    if privacy.withheld and notice.kind in _QUOTING_NOTICES:
-        return replace(notice, text=f"a {notice.kind} notice is left out: it may quote output {_WITHHELD}")
+    if privacy.withheld and notice.kind == "divergence":
+        return replace(notice, text=f"a notice of divergence is left out: it may quote output {_WITHHELD}")
     return replace(notice, text=masker.text(notice.text))
 
 
