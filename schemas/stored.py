@@ -18,6 +18,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     step_quota_bytes: int = limits.STEP_QUOTA_BYTES
     total_quota_bytes: int = limits.TOTAL_QUOTA_BYTES
     kept_steps: int = limits.KEPT_STEPS
+    disk_share_percent: int = limits.DISK_SHARE_PERCENT
+    """Of the room on the state folder's disk. With 100, journals never give way."""
     node_silence_seconds: float = limits.NODE_SILENCE_SECONDS
     """After which a node gets no new jobs, and a rank of `tap` is given up."""
     node_patience_seconds: float = limits.NODE_PATIENCE_SECONDS

@@ -27,6 +27,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _percent(text: str) -> int:
+    if not re.fullmatch(r"(?:[1-9][0-9]?|100)%?", text):
+        raise ValueError("a percentage from 1 to 100")
+    return int(text.removesuffix("%"))
+
+
 def _ports(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
     if not match or not 0 < int(match[1]) <= int(match[2]) - 2 <= 65533:
@@ -38,6 +44,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "STEPWIRE_STEP_QUOTA": ("step_quota_bytes", _size),
     "STEPWIRE_TOTAL_QUOTA": ("total_quota_bytes", _size),
     "STEPWIRE_KEEP_STEPS": ("kept_steps", _count),
+    "STEPWIRE_DISK_SHARE": ("disk_share_percent", _percent),
     "STEPWIRE_NODE_TIMEOUT": ("node_silence_seconds", _count),
     "STEPWIRE_IDLE_EXIT": ("idle_exit_seconds", _count),
     "STEPWIRE_LISTEN": ("listen", str),

@@ -7,7 +7,7 @@ import time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.store.user_quota import quota_left
+from stepwire.daemons.store.user_quota import UNLIMITED, quota_left
 from stepwire.schemas import limits
 from stepwire.schemas.stored import Settings
 
@@ -32,11 +32,13 @@ class Room(Struct, frozen=True, kw_only=True):
 
     def share(self, settings: Settings, used_bytes: int, now: float) -> int:
         """Of what would be free without the journals, which now take `used_bytes`."""
-        share = (self.free_bytes + used_bytes) // limits.ROOM_DIVISOR
+        if (percent := settings.disk_share_percent) == 100:
+            return UNLIMITED
+        share = (self.free_bytes + used_bytes) * percent // 100
         if not self.knows_quota and settings.total_quota_bytes == limits.TOTAL_QUOTA_BYTES:
             share = min(share, limits.UNKNOWN_QUOTA_SHARE_BYTES)
         if not self.knows_quota and self.refusal:  # only growing again can show that the user has made room
-            then = max(limits.LEAST_ROOM_BYTES, self.refusal.used_bytes // limits.ROOM_DIVISOR)
+            then = max(limits.LEAST_ROOM_BYTES, self.refusal.used_bytes * percent // 100)
             share = min(share, then << min(32, max(0, int((now - self.refusal.time) / _DOUBLING_SECONDS))))
         return max(limits.LEAST_ROOM_BYTES, share)
 
@@ -67,7 +69,9 @@ class RoomGauge:
             pause = _UNKNOWN_QUOTA_SECONDS if self._quota_bytes is None else _QUOTA_SECONDS
             self._ask_at = time.monotonic() + pause
         space = os.statvfs(folder or ".")
-        free_bytes = space.f_bavail * space.f_frsize if space.f_blocks else 2**62  # some FUSE mounts say 0
+        free_bytes = (
+            space.f_bavail * space.f_frsize if space.f_blocks else UNLIMITED
+        )  # some FUSE mounts say 0
         if self._quota_bytes is not None:
             free_bytes = min(free_bytes, max(0, self._quota_bytes - max(0, used_bytes - self._used_bytes)))
         return Room(free_bytes=free_bytes, knows_quota=self._quota_bytes is not None, refusal=refusal)

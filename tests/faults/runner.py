@@ -193,7 +193,9 @@ class Runner(Dealer):
         self._disks = {name: own(SmallDisk(self._folder / name, 64)) for name in ("home", "output")}
         self._clock = WallClock(self._folder / "clock")
         relays = stack.enter_context(contextlib.ExitStack())
-        self._fabric = fabric = own(Fabric(self._folder, STEPWIRE_KEEP_STEPS="2", **self._clock.env))
+        self._fabric = fabric = own(
+            Fabric(self._folder, STEPWIRE_KEEP_STEPS="2", STEPWIRE_DISK_SHARE="100", **self._clock.env)
+        )
         fabric.run("up", "--nodes", 1, "--listen", "127.0.0.1")
         self._relays = {}
         for role, name in (("node", "n2"), ("node", "n3"), ("viewer", "far")):

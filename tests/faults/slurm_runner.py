@@ -131,6 +131,7 @@ class SlurmRunner(Dealer):
         self._disks = {"home": own(LoopDisk(self._folder / "home", 64)), "runtime": own(SmallDisk(short, 96))}
         settings = {
             "STEPWIRE_TOTAL_QUOTA": "40M",
+            "STEPWIRE_DISK_SHARE": "100",
             "STEPWIRE_LISTEN": "127.0.0.1",
         }
         self._fabric = own(Fabric(self._folder, SLURM_CONF=conf, STEPWIRE_RUNTIME_DIR=str(short), **settings))

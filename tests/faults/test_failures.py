@@ -38,7 +38,7 @@ def start_srun(fabric, *args):
 def on_small_disk(tmp_path):
     with contextlib.closing(SmallDisk(tmp_path / "home", 32)) as disk:
         need(disk.mounted, "mounting a tmpfs takes root")
-        with contextlib.closing(Fabric(tmp_path)) as fabric:
+        with contextlib.closing(Fabric(tmp_path, STEPWIRE_DISK_SHARE="100")) as fabric:
             fabric.run("up", "--nodes", 1)
             yield fabric, disk
 

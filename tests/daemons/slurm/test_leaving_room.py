@@ -38,6 +38,7 @@ def test_the_share():
     settings = Settings()
     assert Room(free_bytes=9 * GIB).share(settings, GIB, 0) == GIB
     assert Room(free_bytes=0).share(settings, 0, 0) == 256 * KIB
+    assert Room(free_bytes=0).share(Settings(disk_share_percent=100), 0, 0) == UNLIMITED
     unknown = Room(free_bytes=1000 * GIB, knows_quota=False)
     assert unknown.share(settings, 0, 0) == 256 * MIB
     assert unknown.share(Settings(total_quota_bytes=8 * GIB), 0, 0) == 100 * GIB
