@@ -142,7 +142,7 @@ class Controller:
     def _fit_room(self, used_bytes: int) -> None:
         collector, settings = self._hub.step_table.collector, self._config.settings
         if any(os.strerror(errno.EDQUOT) in step.trouble for step in collector.steps.values()):
-            self._refusal = Refusal(time.time(), used_bytes)
+            self._refusal = self._gauge.refusal(used_bytes)
         share = self._gauge.measure(used_bytes, self._refusal).share(settings, used_bytes, time.time())
         self._retention.settings = within(settings, share)
         collector.narrow_segments(share)

@@ -92,7 +92,7 @@ class SharedQuota:
 
     def note_refusal(self) -> None:
         """A write has run into the user's quota."""
-        self._refusal = Refusal(time.time(), min(self._used_bytes + self._bytes, self.room_bytes))
+        self._refusal = self._gauge.refusal(min(self._used_bytes + self._bytes, self.room_bytes))
 
     def report(self) -> None:
         """Adds to the tally, learns the share, and starts a survey if one is due."""

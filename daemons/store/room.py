@@ -19,7 +19,7 @@ _BLOCKS_OF_A_STEP_BYTES = 16 * limits.KIB
 
 
 class Refusal(Struct, frozen=True):
-    """A write ran into a quota that could not be asked for."""
+    """A write ran into a quota that could not be seen."""
 
     time: float
     used_bytes: int
@@ -37,7 +37,7 @@ class Room(Struct, frozen=True, kw_only=True):
         share = (self.free_bytes + used_bytes) * percent // 100
         if not self.knows_quota and settings.total_quota_bytes == limits.TOTAL_QUOTA_BYTES:
             share = min(share, limits.UNKNOWN_QUOTA_SHARE_BYTES)
-        if not self.knows_quota and self.refusal:  # only growing again can show that the user has made room
+        if self.refusal:  # only growing again can show that the user has made room
             then = max(limits.LEAST_ROOM_BYTES, self.refusal.used_bytes * percent // 100)
             share = min(share, then << min(32, max(0, int((now - self.refusal.time) / _DOUBLING_SECONDS))))
         return max(limits.LEAST_ROOM_BYTES, share)
@@ -59,6 +59,13 @@ class RoomGauge:
         self._quota_bytes: int | None = None
         self._used_bytes = 0
         self._ask_at = -math.inf
+
+    def refusal(self, used_bytes: int) -> Refusal | None:
+        """For a write that has run into a quota. None if the quota that we know explains that."""
+        if self._quota_bytes is not None:
+            self._ask_at = -math.inf
+        is_seen = self.measure(used_bytes, None).free_bytes < limits.SEGMENT_BYTES
+        return None if is_seen and self._quota_bytes is not None else Refusal(time.time(), used_bytes)
 
     def measure(self, used_bytes: int, refusal: Refusal | None) -> Room:
         folder = self._folder

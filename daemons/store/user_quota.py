@@ -86,5 +86,9 @@ def quota_left(folder: str) -> int | None:
     """In bytes. None where a file server may have a quota, and does not tell."""
     kind, source, options = _mount_of(folder)
     if kind.startswith(b"nfs") and (server := re.search(rb"(?:^|,)addr=([0-9a-fA-F.:]+)", options)):
-        return ask_nfs_server(server[1].decode(), b"/" + source.partition(b":/")[2])
+        address, export = server[1].decode(), source.partition(b":/")[2]
+        left = ask_nfs_server(address, b"/" + export)
+        if left == UNLIMITED and kind == b"nfs4":  # Linux takes a relative path from its NFSv4 root
+            return next(each for each in (ask_nfs_server(address, export), left) if each is not None)
+        return left
     return None if kind.startswith(_WITH_HIDDEN_QUOTAS) else _ask_kernel(folder)
