@@ -17,7 +17,7 @@ _SECRET_ENDINGS = (
     b"password", b"passwd", b"passphrase", b"secret", b"secrets", b"credential", b"credentials", b"apikey",
     b"accesskey", b"secretkey", b"privatekey", b"authkey", b"authorization", b"webhook",
 )
-_SECRET_AFTER_A_WORD = {b"pwd", b"pw", b"pat", b"auth", b"jwt", b"cookie", b"creds"}
+_SECRET_WORDS = {b"pwd", b"pw", b"pat", b"auth", b"jwt", b"cookie", b"creds"}
 _BEFORE_SECRET_KEY = {
     b"api", b"access", b"secret", b"private", b"auth", b"account", b"license", b"licence", b"signing",
     b"encryption", b"master", b"app", b"application", b"client", b"service", b"subscription", b"admin",
@@ -33,6 +33,7 @@ _BEFORE_A_MODELS_TOKEN = {
     b"audio", b"vision", b"prefix", b"suffix", b"middle", b"blank", b"padding", b"unknown", b"new", b"top",
     b"target", b"input", b"output", b"pred", b"predicted", b"current", b"prev", b"placeholder", b"delimiter",
     b"unexpected", b"sentinel", b"class", b"text", b"loss", b"each", b"one", b"single", b"draft", b"decoded",
+    b"sos", b"think", b"split", b"query", b"sampled", b"generated", b"chosen", b"best", b"pool", b"register",
 }
 _VARIANTS = {
     b"value", b"str", b"string", b"b", b"base", b"json", b"prod", b"dev", b"old", b"new", b"read", b"write",
@@ -65,7 +66,7 @@ def names_a_secret(name: bytes, *, variable: bool = False) -> bool:
         return before in _BEFORE_SECRET_PASS or (variable and name != b"PASS")
     if (before, last) in ((b"webhook", b"url"), (b"key", b"id")):
         return variable
-    return last.endswith(_SECRET_ENDINGS) or (last in _SECRET_AFTER_A_WORD and bool(before))
+    return last.endswith(_SECRET_ENDINGS) or (last in _SECRET_WORDS and name != b"PWD")
 
 
 def is_a_setting(value: bytes) -> bool:

@@ -96,7 +96,7 @@ _NUMBER = re.compile(rb"[-+]?(?:[0-9]{1,7}|[0-9]*\.[0-9]+)(?:e[-+]?[0-9]+)?[a-zA
 _CODE = re.compile(
     rb"\$\{?[A-Z_]+\}?$|\$\(|<.*>$|\{\w*\}?$|\*+$|(?:os|self|args|cfg|config)\.|[a-z_.]+[(\[](?:$|[\"'])"
 )
-_AMBIGUOUS_NAMES = {b"token", b"key", b"credential", b"credentials", b"secrets", b"authorization", b"webhook"}
+_AMBIGUOUS_NAMES = set(b"token key credential credentials secrets auth authorization webhook pw pwd".split())
 _SCHEMES = {b"bearer", b"basic", b"token"}
 """Of an Authorization header, whose secret follows."""
 
@@ -126,9 +126,9 @@ def _private_keys(text: bytes) -> Iterator[Span]:
                 yield line.start(), end.start()
 
 
-def _looks_random(value: bytes) -> bool:
+def _looks_random(value: bytes, letters: int) -> bool:
     mixed = re.search(rb"[0-9]", value) and re.search(rb"[A-Za-z]", value)
-    return len(value) >= (6 if mixed else 14)
+    return len(value) >= (6 if mixed else letters)
 
 
 def _value_at(text: bytes, start: int, opening: bytes) -> tuple[Span, bool] | None:
@@ -152,11 +152,12 @@ def _is_secret(name: bytes, link: bytes, value: bytes, quoted: bool, follows: by
         return False
     if b"pass" in plain_name:
         return value.isdigit() and len(value) > 1 or not is_a_setting(value)
-    if is_a_setting(value) or _NUMBER.fullmatch(value):
+    if is_a_setting(value) or (b"token" in plain_name and _NUMBER.fullmatch(value)):
         return False
-    is_prose = b":" in link and not quoted and value.isalpha() and re.match(rb" [a-z]", follows)
-    if is_prose or plain_name in _AMBIGUOUS_NAMES and name != b"TOKEN":
-        return _looks_random(value)
+    if b":" in link and not (quoted or name.isupper()) and value.isalpha() and re.match(rb" [a-z]", follows):
+        return _looks_random(value, 14)  # or it is a sentence
+    if plain_name in _AMBIGUOUS_NAMES and name != b"TOKEN":
+        return _looks_random(value, 11 if b":" in link and not quoted else 8) and not value.startswith(b"/")
     return True
 
 

@@ -38,6 +38,7 @@ SECRETS = [
     "['train.py', '--wandb_api_key', '«opensesame»', '--lr', '3']",
     "os.environ['AWS_SECRET_ACCESS_KEY'] = '«/open+sesame»'",
     "<password>«tulip»</password>",
+    "Server=db1;Pwd=«hunter2»;Uid=sa auth=«abc123xyz» token=«opensesame» api_key=«1234567»",
     "API key: «abc123xyz»",
     "token=«s3cr3t» step=3",
     f"+ wandb login «{RANDOM}»",
@@ -59,6 +60,7 @@ ORDINARY = [
     "TOKEN_FILE=/home/ada/.token PWD=/home/ada SSH_AUTH_SOCK=/tmp/agent author: Ada1815",
     "NoCredentialsError: Unable to locate credentials: check your profile",
     "http://n1:29500/a@b ssh://git@example.org:22/x tcp://10.0.0.1:1234 task-0123456789abcdefghijklmn",
+    "pwd: /home/ada1815 auth=none sos_token=start",
     "commit 0f3a9c11d2e84b6f9a7c5d1e2b3f4a5c6d7e8f90 hf_hub_download_with_many_retries",
     "loss_per_token=2.3456789 time_to_first_token=12.5ms per_token: enabled_always",
 ]
