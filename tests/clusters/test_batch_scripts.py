@@ -171,3 +171,14 @@ def test_a_queued_script_runs_without_the_package(cluster, installed, shell, par
     out = cluster.read("out").decode().splitlines()
     assert [line for line in out if not line.startswith("stepwire: warning")] == ["one"]
     assert "JobState=COMPLETED" in cluster.real("scontrol", "show", "job", job)
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_the_users_bash_env_is_read_with_or_without_the_package(cluster, installed, removed):
+    installed["env"]["BASH_ENV"] = str(cluster.write("own", "word=own"))
+    job = submit(cluster, "#!/bin/bash -x\necho $word", "--hold", **installed)
+    if removed:
+        shutil.rmtree(cluster.cwd / "packages/stepwire")
+    cluster.real("scontrol", "release", job)
+    cluster.await_job_end(job)
+    assert cluster.read("out").removeprefix(b"+ word=own\n") == b"+ echo own\nown\n"

@@ -62,6 +62,8 @@ script=$(mktemp) && sed '1,/^#STEPWIRE: the submitted script follows$/d' "$0" >"
     chmod +x "$script" && exec "$script" "$@"
 exit 1
 """
+# Bash expands BASH_ENV. The user's own is still read if the package is gone when the job starts.
+_HOOK_OR_USERS = '$({{ set +x; }} 2>/dev/null; [ -r {hook} ] && echo {hook} || echo "$STEPWIRE_BASH_ENV")'
 # If our packages cannot be loaded on the node, the shell that started us goes on as if Python had failed.
 _BACK_TO_HOOK = (
     "import os; os.environ['SLURM_STEPWIRE_PYTHON'] = 'false'; os.execv(sys.argv[2], sys.argv[3:])"
@@ -153,6 +155,7 @@ class _Submission:
         export = os.fsdecode(self._options.export or b"ALL")
         if "BASH_ENV" in self._environ and (b"ALL" in self._exported or "BASH_ENV" in export.split(",")):
             told["STEPWIRE_BASH_ENV"] = self._environ["BASH_ENV"]
+            told["BASH_ENV"] = _HOOK_OR_USERS.format(hook=shlex.quote(HOOK))
         if b"ALL" not in self._exported and self._on_spur:  # which does not pass SLURM_* on by itself
             self.flags.append(f"--export={','.join([export, *told, TASK_VARIABLE])}")
         elif b"ALL" not in self._exported:
