@@ -10,7 +10,7 @@ from stepwire.fabric.journal.disk import Disk
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
-from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost, TaskExited
+from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import Abandon, Ack
 from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
@@ -58,14 +58,12 @@ class LiveStep:
         self.refused: set[int] = set()
         """Sources whose last record the disk did not take. A smaller one that fits ends no trouble."""
         self.unwritten: list[Frame] = []
-        self.diverts = False
-        """Its sources go round a collector that cannot take their output, and do not wait for it."""
-        self.relayed = False
-        """What its sources divert comes later, through `relay`."""
+        self.runs_on = False
+        """Its tasks do not wait for a collector that cannot take their output."""
 
     @property
     def stalled(self) -> bool:
-        return bool(self.trouble and not self.diverts) or (self.over_quota and not self.draining)
+        return bool(self.trouble and not self.runs_on) or (self.over_quota and not self.draining)
 
     @property
     def unread_bytes(self) -> int:
@@ -156,7 +154,7 @@ class Collector:
             raise Malformed("published as another node")
         inflow.heard = True
         if isinstance(content, Poll):
-            if content.oldest - 1 > source.batches and not step.relayed:
+            if content.oldest - 1 > source.batches:
                 self._pass_over(step, content.source, content.oldest, time_ns)
             if content.sent > source.batches:
                 inflow.resend_round = content.round
@@ -168,21 +166,12 @@ class Collector:
             self._take(step, content, body, time_ns)
         return step
 
-    def relay(self, step: LiveStep, message: Buffer, time_ns: int) -> bool:
-        """Takes a diverted batch, or one of the relay's own. False if the disk refuses it."""
-        body = wire.payload(message)
-        batch = _BATCH.unpack(body)
-        if batch.source == COLLECTOR:
-            return batch.number <= step.state.reported or self._take_report(step, batch, time_ns)
-        if not 0 <= batch.source < len(step.inflows):
-            raise Malformed("no such source")
-        source = step.state.sources[batch.source]
-        if batch.number > source.batches + 1 and source.open:
-            self._pass_over(step, batch.source, batch.number, time_ns)
-        if self.is_next(step, batch) and ledger.may_send(step.state, batch):
-            self._take(step, batch, body, time_ns)
-            return source.batches == batch.number
-        return True
+    def report(self, step: LiveStep, message: Buffer, time_ns: int) -> bool:
+        """Takes a batch of one who speaks for all sources. False if the disk refuses it."""
+        batch = _BATCH.decode(message)
+        if batch.source != COLLECTOR:
+            raise Malformed("a source's own batch")
+        return batch.number <= step.state.reported or self._take_report(step, batch, time_ns)
 
     def speak_for(self, step: LiveStep, source: int, frames: list[Frame], time_ns: int) -> bool:
         """Records events of a source that cannot send them. False if the disk refuses."""
@@ -325,17 +314,13 @@ class Collector:
         """Nobody has the batches before this one any more: viewers will see the offsets jump."""
         known = step.state.sources[source]
         known.batches, known.holed = number - 1, True
-        if step.diverts:  # otherwise a damaged journal has lost them
+        if step.runs_on:  # otherwise a damaged journal has lost them
             text = f"the output of {known.node} could not reach the journal for a while"
             self.note(step, Notice("outage", text, time_ns), time_ns)
 
     def _take_report(self, step: LiveStep, batch: Batch, time_ns: int) -> bool:
-        """Output that no publisher has counted goes on where its stream ends. A node's exits stand."""
+        """Output that no publisher has counted goes on where its stream ends."""
         sizes: dict[int, int] = {}
-        exited = {task for task, known in step.state.tasks.items() if known.exit}
-        batch.frames = [
-            frame for frame in batch.frames if not (isinstance(frame, TaskExited) and frame.task in exited)
-        ]
         for frame in batch.frames:
             if isinstance(frame, Output):
                 known = step.state.streams.get(frame.stream)

@@ -22,6 +22,7 @@ class Publisher:
         self.step = step
         self.source = source
         self.last_order = 0
+        self.answered = False
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
         self.on_frame: Callable[[Frame], None] | None = None
@@ -42,6 +43,11 @@ class Publisher:
     def settled(self) -> bool:
         """The source is done, and all that it sent is in the journal."""
         return self._done and not self._kept and not self._frames
+
+    @property
+    def acknowledged(self) -> int:
+        """The number of the newest batch that the journal has."""
+        return self._sent - len(self._kept)
 
     @property
     def blocked(self) -> bool:
@@ -72,6 +78,11 @@ class Publisher:
         self._sizes[stream] = offset + len(data)
         self._frame_bytes += len(data)
         self.add(Output(stream, offset, time_ns, memoryview(data), rank))
+
+    def pass_over(self, stream: int, offset: int) -> bool:
+        """The stream goes on at this offset. Returns whether that leaves a gap."""
+        before, self._sizes[stream] = self._sizes.get(stream, 0), offset
+        return offset > before
 
     def end_stream(self, stream: int) -> None:
         self.add(StreamEnded(stream, self._sizes.pop(stream, 0)))
@@ -110,6 +121,7 @@ class Publisher:
     def acknowledge(self, ack: Ack) -> None:
         while self._kept and self._sent - len(self._kept) < ack.number:
             self.unacknowledged_bytes -= len(self._kept.popleft())
+        self.answered = True
         self.credit_bytes = ack.credit_bytes
         self.pace.interval_seconds = ack.interval_seconds
         self._asking_since = None
@@ -124,6 +136,11 @@ class Publisher:
     def suspect_loss(self) -> None:
         """The collector may have gone: ask at once."""
         self._polled = float("-inf")
+
+    def ask_for_receipt(self) -> int:
+        """Has the collector answer at once. Returns the batch that will hold the last byte written."""
+        self.suspect_loss()
+        return self._sent + bool(self._frames)
 
     def deadline(self, now: float) -> float:
         """When `room` or `outgoing` may next change by time alone."""

@@ -202,31 +202,26 @@ class Hold(Message):
 
 
 class SrunReport(Message):
-    """From the srun of a real Slurm's step: what it has learnt from Slurm. It is repeated until answered."""
+    """From beside the srun of a step whose tasks have no parent of ours: what Slurm has put out.
+
+    It is repeated until answered. `tap` sends empty ones, for the answer.
+    """
 
     launch: int
-    position: int | None = 0
-    """How far it has read the journal. None lets go."""
     joins: list[JoinStep] = []
-    batches: list[bytes] = []
-    """Those that came by Slurm's path, and srun's own."""
-    unpublished: list[Natural] = []
-    """Sources that have no publisher, so that srun speaks for them."""
-    ending: tuple[str, str] | None = None
-    """The step's state and the reason, once Slurm is ending it."""
-    exit: Exit | None = None
-    """Of the real srun, once all that it said has been reported."""
+    batch: bytes = b""
+    task_offsets: dict[str, Natural] = {}
+    """By node, what to add to the task numbers in Slurm's messages on a heterogeneous step."""
+    mixed: bool = False
+    """As in StepInfo."""
+    last: bool = False
 
 
 class StepNews(Message):
-    """The answer to a SrunReport. It is also sent unasked when it changes."""
+    """The answer to a SrunReport."""
 
-    step: StepKey | None = None
-    terminating: bool = False
-    listed: bool = False
-    """Viewers can find the step in the state folder, or that is not worth waiting for."""
     archiving: bool = True
-    """The journal is still on its way there."""
+    """The journal is still on its way to the state folder."""
     failing: bool = False
     """It cannot get there for now."""
     ended: bool = False

@@ -59,6 +59,10 @@ class FileRoute(Spec, frozen=True, kw_only=True):
     append: bool = False
 
 
+NO_TASK = -1
+"""As a logger's `only_task`, it leaves the forwarded files."""
+
+
 class LoggerSpec(Spec, frozen=True, kw_only=True):
     """Where a logger writes. A stream without a route is left out."""
 

@@ -20,6 +20,8 @@ class StepInfo(Struct, frozen=True, kw_only=True):
     task_count: int
     started_ns: int
     pty: bool = False
+    mixed: bool = False
+    """Slurm has merged the output of several tasks. It is filed under the first of them, as LAUNCHER's."""
     privacy: Privacy = Privacy()
 
 
@@ -83,7 +85,7 @@ class StepState(Struct, array_like=True, tag=103):
     """The newest few."""
     outcome: Outcome | None = None
     reported: int = 0
-    """The number of the last batch that the step's srun has had recorded."""
+    """The number of the last batch that was recorded for tasks without a publisher."""
     workers: dict[int, WorkerState] = {}
     """By global rank, where tasks are launchers such as torchrun."""
 

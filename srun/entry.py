@@ -24,13 +24,14 @@ def main(name: str | None = None) -> None:
         set_environment(given_environment())
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if the caller ignores it, exit codes are lost
     _open_standard_descriptors()
-    if name == "srun" and "SLURM_JOB_ID" in os.environ:
-        from stepwire.srun.backends.slurm.thin_srun import run_if_served
+    if name == "srun" and os.environ.get("SLURM_JOB_ID") not in (None, os.environ.get("STEPWIRE_JOB_ID")):
+        from stepwire.srun.backends.slurm.in_job import run_if_plain
+        from stepwire.srun.commands.slurm_names.srun_summary import summarize
 
         if by_slurms_name:
             set_command_line([name, *argv])
         try:
-            run_if_served("stepwire.srun.commands.slurm_names.srun_in_job", argv)
+            run_if_plain(argv, summarize)
         except KeyboardInterrupt:
             os._exit(130)
     speed_up_imports()

@@ -1,7 +1,7 @@
 """Where another launcher has its own path for output, that path takes over when the hub is lost."""
 
 from stepwire.daemons.node.source import Source
-from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.dropping import DroppingPublisher
 from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas.ids import is_stderr
 
@@ -26,7 +26,7 @@ def write_through(stream: int, data: memoryview) -> bool:
 
 
 def bypass_if_cut_off(source: Source, patience_seconds: float = PATIENCE_SECONDS) -> None:
-    if not source.pipes.publishing or source.done or isinstance(source.publisher, DivertingPublisher):
+    if not source.pipes.publishing or source.done or isinstance(source.publisher, DroppingPublisher):
         return
     if source.abandoned or source.silent_seconds() > patience_seconds:
         warn("the collector is lost: from here on, output takes the launcher's own path only")

@@ -1,28 +1,29 @@
 """Telling the follower of a batch script's output file which of its bytes are not the script's.
 
 A step's lines land in that file too, and are in the step's journal already. So whoever writes them there
-notes each chunk first, in a file of its own below a node-local folder. srun loads this: keep it light.
+notes each chunk first, in a file of its own below a node-local folder.
+srun and each task's parent load this, so it imports next to nothing.
 """
 
 import fcntl
 import os
 import stat
-import struct
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from _struct import Struct
+from zlib import crc32
 
-from xxhash import xxh3_64
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping, Sequence
+
     from stepwire.schemas.wire import Buffer
 
 ECHO_VARIABLE = "STEPWIRE_JOB_ECHO"
 PREFIX_BYTES = 32
-RECORD = struct.Struct(f"<QQQQ{PREFIX_BYTES}s")
-"""The chunk's number from 1, the job file's size before it, its length, its xxh3 and its first bytes."""
+RECORD = Struct(f"<QQQQ{PREFIX_BYTES}s")
+"""The chunk's number from 1, the job file's size before it, its length, its CRC-32 and its first bytes."""
 RING_RECORDS = 32_768
 """A writer's newest records overwrite its oldest, which bounds its file to 2 MiB."""
-DIRECT, PIPED = ".direct1", ".piped1"
+DIRECT, PIPED = ".direct2", ".piped2"
 """How the names of record files end. The digit is the format's version."""
 UNNOTED = "unnoted"
 """An empty file of this name says that a writer found no room for its records."""
@@ -41,7 +42,7 @@ def records_folder(folder: str, status: os.stat_result) -> str:
     return f"{folder}/{status.st_dev}.{status.st_ino}"
 
 
-def echo_variables(folder: str, fds: Sequence[int]) -> dict[bytes, bytes]:
+def echo_variables(folder: str, fds: "Sequence[int]") -> dict[bytes, bytes]:
     """Call it once, before the script starts: it readies the folder for the regular files among `fds`."""
     try:
         for status in map(os.fstat, fds):
@@ -78,12 +79,12 @@ def reopen_for_reading(fd: int, pid: int | str = "self") -> tuple[int, int] | No
         return None
 
 
-def is_followed(status: os.stat_result, environ: Mapping[str, str]) -> bool:
+def is_followed(status: os.stat_result, environ: "Mapping[str, str]") -> bool:
     folder = environ.get(ECHO_VARIABLE)
     return bool(folder and stat.S_ISREG(status.st_mode) and os.path.isdir(records_folder(folder, status)))
 
 
-def _copies_of(pipe: os.stat_result) -> Iterator[str]:
+def _copies_of(pipe: os.stat_result) -> "Iterator[str]":
     """The descriptors to which programs copy what they read from the pipe."""
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         try:
@@ -96,7 +97,7 @@ def _copies_of(pipe: os.stat_result) -> Iterator[str]:
             continue
 
 
-def _followed_ends(path: str, environ: Mapping[str, str], pipes_left: int) -> Iterator[str]:
+def _followed_ends(path: str, environ: "Mapping[str, str]", pipes_left: int) -> "Iterator[str]":
     try:
         status = os.stat(path)
     except OSError:
@@ -121,7 +122,7 @@ class Echo:
         fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # tells the follower that more may come
 
     @classmethod
-    def for_descriptor(cls, fd: int, environ: Mapping[str, str]) -> "Echo | None":
+    def for_descriptor(cls, fd: int, environ: "Mapping[str, str]") -> "Echo | None":
         """Ask just before the first write: by then the rest of a shell's pipeline has started."""
         if not environ.get(ECHO_VARIABLE):
             return None
@@ -135,7 +136,7 @@ class Echo:
         return None
 
     @classmethod
-    def for_file(cls, status: os.stat_result, environ: Mapping[str, str]) -> "Echo | None":
+    def for_file(cls, status: os.stat_result, environ: "Mapping[str, str]") -> "Echo | None":
         """For a writer that gives `note` the file's size itself."""
         if not is_followed(status, environ):
             return None
@@ -144,11 +145,11 @@ class Echo:
         except OSError:
             return None
 
-    def note(self, parts: Sequence["Buffer"], file_size: int = 0) -> None:
+    def note(self, parts: "Sequence[Buffer]", file_size: int = 0) -> None:
         """Call it just before writing `parts`. If it fails, the worst is that viewers see them twice."""
-        digest, prefix, length = xxh3_64(), b"", 0
+        digest, prefix, length = 0, b"", 0
         for part in parts:
-            digest.update(part)
+            digest = crc32(part, digest)
             prefix += part[: PREFIX_BYTES - len(prefix)]
             length += len(part)
         if not length:
@@ -156,7 +157,7 @@ class Echo:
         try:
             if self._job_file is not None:
                 file_size = os.lseek(self._job_file, 0, os.SEEK_END)  # on NFS, fstat would flush the file
-            record = RECORD.pack(self._count + 1, file_size, length, digest.intdigest(), prefix)
+            record = RECORD.pack(self._count + 1, file_size, length, digest, prefix)
             os.pwrite(self._fd, record, self._count % RING_RECORDS * RECORD.size)
             self._count += 1
         except OSError:

@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
+from zlib import crc32
 
 from msgspec import Struct
-from xxhash import xxh3_64_intdigest
 
 _PARTIAL_SECONDS = 1.0
 _EXPIRY_SECONDS = 30.0
@@ -97,7 +97,7 @@ class _Search:
             if may_start(start):
                 if start + chunk.length > len(text):
                     return start if self._patient else None
-                if xxh3_64_intdigest(memoryview(text)[start : start + chunk.length]) == chunk.digest:
+                if crc32(memoryview(text)[start : start + chunk.length]) == chunk.digest:
                     return start
             start += 1
         if self._patient:

@@ -96,17 +96,17 @@ def invite_pythons(
     *,
     cwd: bytes = b"",
     publisher: int = 0,
-) -> None:
-    """`outputs` are the task's stdout and stderr. `publisher` is the process that takes workers' pipes."""
+) -> bool:
+    """`outputs` are the task's stdout and stderr. Returns whether `publisher` is to expect workers."""
     withdraw_invitation(environment)
     text = b" ".join([*argv, *(_shell_script(os.path.join(cwd, word)) for word in argv[:4])])
     launches = bool(publisher) and environment.get(b"STEPWIRE_WORKERS") != b"0"
     launches = launches and any(launcher in text for launcher in _LAUNCHERS)
     live = b"PYTHONUNBUFFERED" not in environment and not all(map(os.isatty, outputs))
     if not (live or launches) or b":" in _SITE:
-        return
+        return False
     if not (stands_for := _entry_stands_for(_with_scripts_it_names(text, environment, cwd), launches)):
-        return
+        return False
     if _SITE not in (path := environment.get(_PATH, b"")).split(b":"):
         environment[_PATH] = _SITE + b":" + path if path else _SITE
         environment[_STANDS_FOR] = b"nothing" if path else stands_for
@@ -115,3 +115,4 @@ def invite_pythons(
         environment[_OUTPUT] = b",".join(b"%d.%d" % (file.st_dev, file.st_ino) for file in files)
     if launches:
         environment[_SOCKET] = worker_address(publisher).encode()
+    return launches

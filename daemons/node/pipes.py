@@ -59,7 +59,6 @@ class OutputPipes:
         self.publishing = True
         self.mirror: Callable[[int, memoryview], bool] | None = None
         """Gets each piece as well, and returns False if its stream should close."""
-        self.on_close: Callable[[int], None] = lambda stream: None
         self.launchers: set[int] = set()
         """The tasks whose own output is no rank's."""
         self._publisher = publisher
@@ -86,9 +85,6 @@ class OutputPipes:
     def deadline(self) -> float:
         """When `pump` has work though no pipe is ready."""
         return min((pipe.held_until for pipe in self._of_workers.values() if pipe.held), default=float("inf"))
-
-    def exit_pending(self, task: int) -> bool:
-        return task in self._after_drain
 
     def add(self, stream: int, fd: int) -> None:
         os.set_blocking(fd, False)
@@ -242,7 +238,6 @@ class OutputPipes:
                 self._read_worker(worker)
                 if worker.fd in self._of_workers:
                     self._close(worker)
-            self.on_close(pipe.stream)
             if self.publishing:
                 self._publisher.end_stream(pipe.stream)
         self._settle(pipe.stream >> 1)

@@ -36,7 +36,7 @@ _PROBES_AT_ONCE = 4
 
 
 class FileReader(Protocol):
-    """Publishes files: a Forwarder or a ScriptOutput."""
+    """Publishes what comes from elsewhere than the pipes, as a Forwarder or a ScriptOutput does."""
 
     @property
     def finished(self) -> bool: ...
@@ -76,6 +76,8 @@ class Source:
         self.writers: dict[int, Callable[[], None]] = {}
         self.on_order: Callable[[Order], None] = lambda order: None
         self.on_input: Callable[[InputChunk], None] = lambda input_chunk: None
+        self.is_held_up: Callable[[int], bool] = self._waits_for_credit
+        """Whether a task waits for its output to be taken."""
         self.abandoned = False
         self._files = files
         self._finishing = self._finished = False
@@ -84,7 +86,7 @@ class Source:
         self._answers: list[ProbeAnswer] = []
         self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.readers[self._answered] = self._send_answers
-        self._workers = Workers(self.pipes, self.readers, lambda: self.pids, self._tell_of_worker)
+        self.workers = Workers(self.pipes, self.readers, lambda: self.pids, self._tell_of_worker)
         if tasks:  # an onlooker's node has joined long ago, and its silence counts from then
             self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
 
@@ -153,6 +155,9 @@ class Source:
             elif callback := self.readers.get(each) or self.writers.get(each):
                 callback()
 
+    def _waits_for_credit(self, task: int) -> bool:
+        return self.publisher.blocked and self.pipes.has_unread(task)
+
     def _tell_of_worker(self, news: WorkerChanged) -> None:
         if self.pipes.publishing and not self._finished:
             self.publisher.add(news)
@@ -192,7 +197,7 @@ class Source:
 
         self._efforts = efforts = self._efforts or Efforts()
         roots = dict(self.pids)
-        held_up = {task for task in roots if self.publisher.blocked and self.pipes.has_unread(task)}
+        held_up = set(filter(self.is_held_up, roots))
 
         def run() -> None:
             tasks = probe_tasks(

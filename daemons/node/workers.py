@@ -73,7 +73,7 @@ class Workers:
             original, pipe = fds
             self._pipes.launchers.add(task)
             if word.isdigit() and (rank := int(word)) < limits.TASKS:
-                self._watch(task, rank, pid)
+                self.watch(task, rank, pid)
                 if (stream := self._pipes.stream_behind(task, original)) is not None:
                     link.send(b"y")
                     self._pipes.add_worker(stream, pipe, rank, link.close)
@@ -83,7 +83,7 @@ class Workers:
             os.close(fd)
         link.close()
 
-    def _watch(self, task: int, rank: int, pid: int) -> None:
+    def watch(self, task: int, rank: int, pid: int) -> None:
         if self._newest.get(rank) != pid:
             self._newest[rank] = pid
             self._publish(WorkerChanged(task, rank, time.time_ns()))

@@ -190,7 +190,6 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
     launch = LaunchRecord(
         name="batch",
         launcher=me,
-        attendants=(me,),
         warn_silent_seconds=task.warn_silent_seconds,
         guard=task.guard,
         privacy=fingerprints(script.environment, script.argv),

@@ -64,7 +64,7 @@ class JobCollector:
         self._listening = self._listen()
         self._archiver = Archiver(folder.spool, os.fsdecode(setup.home), setup.settings)
         self._spool = Spool(folder.path, hub.step_table, self._archiver)
-        self._steps = SlurmSteps(hub, folder, self._archiver, self._describe)
+        self._steps = SlurmSteps(hub, folder, self._archiver, self._describe, os.fsdecode(setup.home))
         self._job: StoredJob | None = None
         self._script_end: ScriptEnd | None = None
         self._script_over_seconds = self._idle_seconds = self._trouble_seconds = self._behind_seconds = 0.0
@@ -112,6 +112,7 @@ class JobCollector:
             with suppress(StepwireError):
                 self._record(catalog.stored_job(job))
         self._hub.step_table.recover()
+        self._hub.loggers.recover()
         self._steps.recover()
         self._spool.recover()
         for step in list(self._hub.step_table.steps.values()):
@@ -227,7 +228,11 @@ class JobCollector:
         if kind == "sbatch" or not (self._spool.empty or self._trouble_seconds > patience):
             return False
         waited = self._idle_seconds >= _IDLE_SECONDS or (kind == "srun" and self._job is not None)
-        return waited and self._folder.lock_out_users() is not None
+        if not waited or self._folder.launch_tokens() or (lock := self._folder.lock_out_users()) is None:
+            return False
+        if recorded := self._folder.launch_tokens():  # by an srun that has let go of the lock just now
+            os.close(lock)
+        return not recorded
 
     def _keep_log(self) -> None:
         def append(text: bytes) -> None:

@@ -15,12 +15,14 @@ from xxhash import xxh3_64_hexdigest
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import make_runtime_folder, runtime_root
 from stepwire.daemons.host.settings import local_contact
-from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, remove_folder, replace_file
+from stepwire.daemons.slurm.launch_folder import LAUNCHES, LaunchFolder
+from stepwire.fabric.journal.disk import list_folder, read_file, remove_folder, replace_file
 from stepwire.schemas.contact import Contact, KeyPair
 from stepwire.schemas.errors import Malformed, StepwireError
 from stepwire.schemas.frames import Exit
+from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.privacy import Privacy
-from stepwire.schemas.specs import Forwarding, Guard, Owner, Process
+from stepwire.schemas.specs import FileRoute, Forwarding, Guard, LoggerSpec, Owner, Process
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.wire import FileFormat
 
@@ -68,16 +70,27 @@ class Listening(Struct, frozen=True, kw_only=True):
 
 
 class LaunchRecord(Struct, frozen=True, kw_only=True):
-    """One srun, from just after it has started the real one."""
+    """One srun, batch script or run of `tap`, from before its start."""
 
     name: str
     launcher: Owner
-    """The real srun."""
-    attendants: tuple[Owner, ...]
-    """The processes that report on it."""
+    """Our process that starts it, and waits for it."""
+    owner: Owner | None = None
+    on_disconnect: Literal["detach", "cancel"] = "detach"
+    """What becomes of the step when its `owner` is gone."""
+    facts: JobFacts | None = None
+    """As srun knows them, for the names of files. Only an srun has them."""
+    parented: bool = True
+    """Otherwise its tasks have no publishers, and only a helper step answers probes."""
+    carried: bool = False
+    """The job's own output comes from the journal, so the tasks wait for that."""
     prints: bool = False
-    """They read the step's journal, and what its nodes divert."""
-    detached: bool = False
+    """srun subscribes to the step."""
+    logger: LoggerSpec | None = None
+    errors: FileRoute | None = None
+    """Where Slurm writes the step's stderr."""
+    quiet: bool = False
+    on_terminal: bool = False
     tapped: bool = False
     """Its launcher is rank 0 of `tap`, which the other ranks may outlive."""
     warn_silent_seconds: float | None = None
@@ -87,8 +100,6 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     privacy: Privacy = Privacy()
     holds_tasks: bool = False
     """As in NodeLink. The collector lets them go."""
-    may_have_helper: bool = False
-    """Its tasks have no publishers, but it can start a helper step that answers probes."""
 
 
 class ScriptEnd(Struct, frozen=True):
@@ -99,7 +110,7 @@ class ScriptEnd(Struct, frozen=True):
 
 SETUP: FileFormat[JobSetup] = FileFormat("setup", 1, JobSetup)
 LISTENING: FileFormat[Listening] = FileFormat("listening", 1, Listening)
-LAUNCH: FileFormat[LaunchRecord] = FileFormat("launch", 1, LaunchRecord)
+LAUNCH: FileFormat[LaunchRecord] = FileFormat("launch", 2, LaunchRecord)
 SCRIPT_END: FileFormat[ScriptEnd] = FileFormat("ended", 1, ScriptEnd)
 
 
@@ -107,7 +118,7 @@ class JobFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.spool = f"{path}/jobs"
-        self.launches = f"{path}/launches"
+        self.launches = f"{path}/{LAUNCHES}"
         self.setup_path = f"{path}/setup"
         self.listening_path = f"{path}/listening"
         self.script_end_path = f"{path}/ended"
@@ -133,15 +144,8 @@ class JobFolder:
     def has_script(self) -> bool:
         return os.path.exists(self.script_lifeline)
 
-    def progress_path(self, token: int) -> str:
-        """How the names of the files begin in which an srun notes what it has written."""
-        return f"{self.path}/files/{token}"
-
     def forget_launch(self, token: int) -> None:
-        for suffix in ("", ".exit"):
-            remove_file(f"{self.launches}/{token}{suffix}")
-        for suffix in (".a", ".b", ".screen.a", ".screen.b"):
-            remove_file(self.progress_path(token) + suffix)
+        remove_folder(LaunchFolder(self.path, token).path)
 
     def listening(self) -> Listening | None:
         data = read_file(self.listening_path)
@@ -149,25 +153,13 @@ class JobFolder:
 
     def launch(self, token: int) -> LaunchRecord | None:
         try:
-            return LAUNCH.loads(read_file(f"{self.launches}/{token}") or b"", self.launches)
+            return LAUNCH.loads(read_file(LaunchFolder(self.path, token).record_path) or b"", self.launches)
         except Malformed:
             return None
 
     def write_launch(self, token: int, record: LaunchRecord) -> None:
         if os.path.isdir(self.path):  # or this would make the folder of a job that has ended
-            replace_file(f"{self.launches}/{token}", LAUNCH.dumps(record))
-
-    def leave_exit(self, token: int, exit: Exit) -> None:
-        """For a collector that could not be told. A short link fits on a full disk."""
-        with suppress(OSError):
-            os.symlink(f"1 {exit.code} {exit.signal}", f"{self.launches}/{token}.exit")
-
-    def left_exit(self, token: int) -> Exit | None:
-        try:
-            version, code, signal = map(int, os.readlink(f"{self.launches}/{token}.exit").split())
-        except (OSError, ValueError):
-            return None
-        return Exit(code, signal) if version == 1 else None
+            replace_file(LaunchFolder(self.path, token).record_path, LAUNCH.dumps(record))
 
     def launch_tokens(self) -> list[int]:
         return [int(name) for name in list_folder(self.launches) if name.isdecimal()]

@@ -1,6 +1,6 @@
 """Starts a job's collector and the follower of its script, and starts them again when they die.
 
-It also makes copies of itself, which serve as the job's sruns' attendants and as this node's publishers.
+It also makes copies of itself, which serve as this node's publishers.
 """
 
 import os

@@ -12,6 +12,8 @@ from stepwire.fabric.journal.disk import read_file
 from stepwire.schemas import wire
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed
+from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import JoinStep
 from stepwire.schemas.specs import Forwarding
 
 # Slurm passes on SLURM_* variables whatever --export says.
@@ -20,6 +22,24 @@ RAY_SILENCED = b"STEPWIRE_RAY_SILENCED"
 """Set in a batch script whose RAY_LOG_TO_DRIVER=0 is ours and not the user's."""
 SCRIPTS = os.path.dirname(os.path.abspath(__file__))
 """The folder of the shell scripts beside this file."""
+# An upgrade may take the package away between the two Pythons of task.sh. The task then has no parent.
+_TASK_PARENT = """\
+import os, sys
+sys.path[:1] = {paths!a}
+sys.path.append({package!a})
+module = sys.argv.pop(1)
+try:
+    import stepwire
+    del sys.path[-1]
+    main = __import__('stepwire.daemons.slurm.' + module, fromlist=['main']).main
+except Exception:
+    if module != 'task_parent': raise
+    import signal
+    for number in signal.SIGPIPE, signal.SIGXFSZ: signal.signal(number, signal.SIG_DFL)
+    given = open(int(os.environ['SLURM_STEPWIRE_GIVEN'].split()[0]), 'rb').read().split(b'\\0')
+    own = dict(each.split(b'=', 1) for each in given if b'=' in each and b'SLURM_STEPWIRE_' not in each[:15])
+    os.execvpe(sys.argv[4], sys.argv[4:], own)
+main()"""
 
 
 class NodeLink(Struct, frozen=True, omit_defaults=True):
@@ -32,14 +52,30 @@ class NodeLink(Struct, frozen=True, omit_defaults=True):
     """For the publisher on that node."""
     forwarding: Forwarding = Forwarding()
     listens_everywhere: bool = False
-    mirrored: bool = False
-    """Slurm writes the tasks' output, so the publisher passes all of it on to Slurm as well."""
+    carried: bool = False
+    """The fabric has the only copy of the tasks' output, so they wait for it."""
     holds_tasks: bool = False
     """The tasks may get more input than Slurm buffers: see unread_input.py."""
     kills_on_bad_exit: bool = False
     wait_seconds: int = 0
-    tasks_may_leave_group: bool = False
-    """The launcher does not find a step's processes by their process group."""
+
+
+def parse_identity(launch: int, text: str) -> JoinStep:
+    """From the line that task.sh makes of Slurm's variables."""
+    try:
+        job, step, attempt, nodes, size, source, array, index, tasks, node = text.split(" ", 9)
+        return JoinStep(
+            launch,
+            StepKey(int(job), int(step), int(attempt)),
+            int(nodes),
+            int(size),
+            int(source),
+            node,
+            [int(task) for task in tasks.split(",")],
+            (int(array), int(index)) if array else None,
+        )
+    except ValueError:
+        raise Malformed("the launcher did not tell a task its place in the step") from None
 
 
 def to_text(value: object) -> str:
@@ -81,7 +117,4 @@ def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
 def task_parent_code() -> str:
     """For `python -E -S -c CODE MODULE`. The folder of our package is searched for nothing else."""
     package = os.path.dirname(sys.modules["stepwire"].__path__[0])
-    return (
-        f"import sys\nsys.path[:1] = {added_paths()!a}\nsys.path.append({package!a})\nimport stepwire\n"
-        "del sys.path[-1]\n__import__('stepwire.daemons.slurm.' + sys.argv.pop(1), fromlist=['main']).main()"
-    )
+    return _TASK_PARENT.format(paths=added_paths(), package=package)

@@ -12,6 +12,8 @@ _TRACKING = re.compile(rb"(?im)^[ \t]*ProctrackType[ \t]*=[ \t]*\"?(?:proctrack/
 _CONTROLLER = re.compile(rb"(?im)^[ \t]*(SlurmctldHost|ControlMachine)[ \t]*=")
 _KILL = re.compile(rb"(?im)^[^#\n]*\bKillOnBadExit[ \t]*=[ \t]*\"?([0-9]{1,5})")
 _WAIT = re.compile(rb"(?im)^[^#\n]*\bWaitTime[ \t]*=[ \t]*\"?([0-9]{1,5})")
+_PROLOG = re.compile(rb"(?im)^[^#\n]*\bSrunProlog[ \t]*=[ \t]*\"?([^\s\"#]+)")
+_APPEND = re.compile(rb"(?im)^[^#\n]*\bJobFileAppend[ \t]*=[ \t]*\"?([0-9])")
 _INCLUDE = re.compile(rb"(?im)^[ \t]*include[ \t]+([^\s#]+)")
 _DEEPEST_INCLUDE = 4
 
@@ -33,6 +35,15 @@ def may_kill_on_bad_exit() -> bool:
 
 def wait_time_seconds() -> int:
     return int(_setting(_WAIT) or 0)
+
+
+def srun_prolog() -> str | None:
+    """None where the file cannot be read."""
+    return os.fsdecode(_setting(_PROLOG)) if _setting(_CONTROLLER) else None
+
+
+def appends_to_files() -> bool:
+    return _setting(_APPEND) == b"1"
 
 
 def _setting(line: re.Pattern[bytes]) -> bytes:

@@ -1,10 +1,8 @@
 """The one publisher on a node of a real Slurm's step. The tasks' parents start it, and can do without it."""
 
 import os
-import select
 import socket
 import time
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,19 +10,16 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line
-from stepwire.daemons.node.echo import Echo
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
-from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text
-from stepwire.daemons.slurm.marks import hello_packet
-from stepwire.daemons.slurm.slurm_path import batch_packet, parse_identity
+from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text, parse_identity
+from stepwire.daemons.slurm.task_copies import TaskCopies, waits_for_slurm
 from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, HANG_UP, RUN, STAY
 from stepwire.daemons.slurm.typed_input import TypedInput
-from stepwire.fabric.diverting import PATIENCE_SECONDS, DivertingPublisher
-from stepwire.fabric.journal.disk import remove_file, write_all
+from stepwire.fabric.journal.disk import remove_file
+from stepwire.fabric.pace import Pace
 from stepwire.schemas.contact import Contact
-from stepwire.schemas.frames import Exit, TaskExited
-from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+from stepwire.schemas.frames import Exit
 from stepwire.schemas.messages import InputChunk, JoinStep
 from stepwire.schemas.wire import Codec
 
@@ -36,63 +31,10 @@ _GATHER_SECONDS = 2.0
 """How long a node's tasks wait for one that is late."""
 _LAST_WORDS_SECONDS = 0.3
 """How long Slurm's news of a task's end may wait for that task's output, while other tasks run on."""
-
-
-class _Diversion:
-    """Sends batches through a task's stdout as Slurm made it, without ever blocking."""
-
-    def __init__(self, source: Source, publisher: DivertingPublisher, identity: str, fd: int) -> None:
-        self._source = source
-        self._publisher = publisher
-        self._identity: str | None = identity
-        self._pending = bytearray()
-        self._fd = fd
-        self._waiter = select.poll()
-        self._waiter.register(fd, select.POLLOUT)
-
-    def pump(self) -> None:
-        publisher = self._publisher
-        if not (publisher.diverted or self._pending):
-            return
-        if self._identity:
-            self._pending += hello_packet("stalled" if publisher.answered else "unreachable", self._identity)
-            self._identity = None
-        self._pending += b"".join(map(batch_packet, publisher.diverted))
-        publisher.diverted.clear()
-        try:
-            # The task's parent shares the descriptor's flags, so it stays blocking, and gets what fits.
-            while self._pending and self._waiter.poll(0):
-                del self._pending[: os.write(self._fd, self._pending[: select.PIPE_BUF])]
-        except OSError:
-            self._pending.clear()
-        publisher.diversion_full = bool(self._pending)
-        self._source.writers.pop(self._fd, None)
-        if self._pending:
-            self._source.writers[self._fd] = self.pump
-
-
-class _ServedTask:
-    def __init__(self, link: socket.socket, slurms: list[int]) -> None:
-        """`slurms` are the stdout and stderr that Slurm has made for it."""
-        self.link = link
-        self.slurms = slurms
-        self._echoes: dict[int, Echo | None] = {}
-
-    def tell(self, word: bytes) -> None:
-        with suppress(OSError):
-            self.link.send(word)
-
-    def mirror(self, channel: int, data: memoryview) -> bool:
-        """False once nothing reads that any more. Any other failure is that of Slurm's file."""
-        if channel not in self._echoes:
-            self._echoes[channel] = Echo.for_descriptor(self.slurms[channel], os.environ)
-        if echo := self._echoes[channel]:
-            echo.note([data])
-        try:
-            write_all(self.slurms[channel], [data])
-        except OSError as error:
-            return not isinstance(error, BrokenPipeError)
-        return True
+_END_SECONDS, _UNREACHED_SECONDS = 3.0, 1.5
+"""How long the end of the node's tasks waits for a collector that takes nothing, or has never answered."""
+_CARRY_SECONDS, _CARRY_START_SECONDS = 20.0, 5.0
+"""After this silence of the collector, output that the fabric was to carry is left to Slurm."""
 
 
 class NodePublisher:
@@ -102,32 +44,26 @@ class NodePublisher:
         self._listener = listener
         self._address = address
         self._link = link
-        self._identity = identity
         join = parse_identity(link.launch, identity)
-        self._publisher = DivertingPublisher(
-            join.step, join.source, time.monotonic(), lossless=not link.mirrored
-        )
+        readers = _file_readers(link, join)
         self._source = source = Source(
-            contact_from(link, join.node),
-            join.step,
-            join.source,
-            join.node,
-            join.tasks,
-            _file_readers(link, join),
-            publisher=self._publisher,
-            join=join,
+            contact_from(link, join.node), join.step, join.source, join.node, join.tasks, readers, join=join
         )
-        self._diversion: _Diversion | None = None
+        self._publisher = source.publisher
+        self._publisher.pace = Pace(time.monotonic(), eager=True)
+        self._copies = TaskCopies(join.node, source.workers.watch, self._end)
+        readers.insert(0, self._copies)
         self._expected = set(join.tasks)
         """Those that have not come yet."""
         self._arrived: list[socket.socket] = []
         self._gather_until = time.monotonic() + _GATHER_SECONDS
-        self._tasks: dict[int, _ServedTask] = {}
-        self._ended: dict[int, tuple[float, int | None]] = {}
+        self._ended: dict[int, tuple[float, int]] = {}
         """Tasks whose parent waits: until when, and for which batch."""
-        self._last_exit: TaskExited | None = None
+        self._last_exit: tuple[int, Exit] | None = None
+        self._ending = False
+        self._stuck_seconds = self._silent_seconds = 0.0
+        self._acknowledged = 0
         self._has_peers = join.source_count > 1
-        self._may_lead = link.tasks_may_leave_group and len(join.tasks) == 1  # several share one group
         self._unread: UnreadInput | None = None
         if link.holds_tasks and join.task_count > 1:
             from stepwire.daemons.slurm import unread_input
@@ -139,82 +75,79 @@ class NodePublisher:
         source.readers[listener.fileno()] = self._accept
         source.on_order = lambda order: self._killer.obey(order, time.monotonic())
         source.on_input = self._type
-        source.pipes.on_close = lambda stream: self._tasks[stream >> 1].tell(b"%d" % (stream & 1))
-        if link.mirrored:
-            source.pipes.mirror = lambda stream, data: self._tasks[stream >> 1].mirror(stream & 1, data)
+        source.is_held_up = self._is_held_up
 
     def run(self) -> None:
-        source, publisher, timer = self._source, self._publisher, processes.ResumeTimer()
+        source, timer = self._source, processes.ResumeTimer()
         check_at = time.monotonic() + _CHECK_SECONDS
-        while not (source.done and publisher.delivered):
+        while not (source.done or self._gives_up()):
             now = time.monotonic()
             if now >= check_at:
                 check_at = now + _CHECK_SECONDS
                 timer.postpone()
                 self._check(now)
+            self._admit(now)
             source.turn(min(check_at, self._release_ended(now)))
-            if self._diversion:
-                self._diversion.pump()
-            else:
-                publisher.diverted.clear()
-        if self._unread and self._has_peers and self._last_exit and self._last_exit.task in self._ended:
-            self._hold_node(self._unread, self._last_exit)
+        if self._expected:
+            remove_file(self._address)
+        if self._unread and self._has_peers and self._last_exit and self._last_exit[0] in self._ended:
+            self._hold_node(self._unread, *self._last_exit)
         for number in self._ended:
-            self._tasks[number].tell(EXIT_LAST)
+            self._copies.tell(number, EXIT_LAST)
 
-    def _hold_node(self, unread: "UnreadInput", last: TaskExited) -> None:
+    def _gives_up(self) -> bool:
+        answered = self._publisher.answered
+        if self._link.carried:
+            return self._silent_seconds > (_CARRY_SECONDS if answered else _CARRY_START_SECONDS)
+        return self._stuck_seconds > (_END_SECONDS if answered else _UNREACHED_SECONDS)
+
+    def _hold_node(self, unread: "UnreadInput", last: int, exit: Exit) -> None:
         """By its last task's parent, at most until the input or all tasks have ended."""
         source = self._source
-        for number in self._ended.keys() - {last.task}:
+        for number in self._ended.keys() - {last}:
             del self._ended[number]
-            self._tasks[number].tell(EXIT)
-        stay = unread.stay_after(last.exit.failed, self._link)
+            self._copies.tell(number, EXIT)
+        stay = unread.stay_after(exit.failed, self._link)
         began = heard_at = reassure_at = time.monotonic()
         while not (source.abandoned or unread.ended):
             now = time.monotonic()
-            if not self._publisher.diverting and source.silent_seconds() <= PATIENCE_SECONDS:
+            if source.silent_seconds() <= _END_SECONDS:
                 heard_at = now
             if stay.is_over(now - began, now - heard_at, flowing=unread.flowing):
                 return
             if now >= reassure_at:
                 reassure_at = now + _CHECK_SECONDS
-                with suppress(OSError):
-                    self._tasks[last.task].link.send(STAY, socket.MSG_DONTWAIT)
+                self._copies.tell(last, STAY)
             source.turn(reassure_at)
         if unread.flowing and not unread.ended:
-            self._tasks[last.task].tell(HANG_UP)
-            unread.hang_up([fd for task in self._tasks.values() for fd in task.slurms])
+            self._copies.tell(last, HANG_UP)
+            unread.await_hang_up()
 
     def _accept(self) -> None:
         self._arrived.append(self._listener.accept()[0])
-        self._admit(time.monotonic())
 
     def _admit(self, now: float) -> None:
         """All at once: a parent is named `python` until it comes, and a task may begin with `pkill`."""
-        if len(self._arrived) >= len(self._expected) or now >= self._gather_until:
+        gathered = len(self._arrived) >= len(self._expected) or now >= self._gather_until
+        if self._arrived and gathered and (self._publisher.answered or not self._link.carried):
             self._source.readers.update({link.fileno(): partial(self._start, link) for link in self._arrived})
             self._arrived.clear()
 
     def _start(self, link: socket.socket) -> None:
         del self._source.readers[link.fileno()]
         try:
-            hello, fds, _, _ = socket.recv_fds(link, 64, 5)
-            number, parent = map(int, hello.split())
-            link.send(b"%b %d %d" % (RUN, os.getpid(), self._may_lead))
-        except (OSError, ValueError):  # its parent has been killed, or has waited in vain
+            hello, (stdin,), _, _ = socket.recv_fds(link, 16, 1)
+            number, parent = int(hello[:8]), int(hello[8:])
+        except (OSError, ValueError):  # its parent has been killed
             return
-        self._tasks[number] = _ServedTask(link, fds[2:4])
-        self._typed.add(number, f"/proc/self/fd/{fds[4]}")
+        self._copies.add(number, link)
+        self._copies.tell(number, RUN + b"%8d" % os.getpid())
+        self._typed.add(number, f"/proc/self/fd/{stdin}")
         if self._unread:
-            self._unread.add(number, fds[4])
+            self._unread.add(number, stdin)
         else:
-            os.close(fds[4])
-        if self._diversion is None and not self._link.mirrored:
-            self._diversion = _Diversion(self._source, self._publisher, self._identity, fds[2])
-        for channel in (STDOUT, STDERR):
-            self._source.pipes.add(task_stream(number, channel), fds[channel])
+            os.close(stdin)
         self._source.pids[number] = parent
-        self._source.readers[link.fileno()] = partial(self._end, number)
         self._expect_no_more({number})
 
     def _expect_no_more(self, numbers: set[int]) -> None:
@@ -224,46 +157,52 @@ class NodePublisher:
             remove_file(self._address)
             self._finish_if_last()
 
-    def _end(self, number: int) -> None:
-        """If its parent was killed, srun has Slurm's word for how it ended."""
-        link, event = self._tasks[number].link, None
-        del self._source.readers[link.fileno()], self._source.pids[number]
-        with suppress(OSError, ValueError):
-            event = TaskExited(number, Exit(*map(int, link.recv(64).split(b" "))), time.time_ns())
+    def _end(self, number: int, exit: Exit | None) -> None:
+        """There is no `exit` if its parent was killed. Slurm then tells srun how it ended."""
+        del self._source.pids[number]
         self._typed.close(number)
-        self._source.pipes.task_exited(number, event)
         if self._unread:
             self._unread.discard(number)
-        self._last_exit = event
-        self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, None
+        self._last_exit = (number, exit) if exit else None
+        self._ended[number] = time.monotonic() + _LAST_WORDS_SECONDS, self._publisher.ask_for_receipt()
         self._finish_if_last()
 
     def _finish_if_last(self) -> None:
         if not (self._expected or self._source.pids):
-            self._publisher.ending = True
+            self._ending = True
             self._source.finish()
 
     def _release_ended(self, now: float) -> float:
         """Slurm must hear of each end soon, for -K and -W. Returns when to call again."""
-        publisher = self._publisher
-        if publisher.ending:
+        if self._ending:
             return float("inf")
         for number, (deadline, batch) in list(self._ended.items()):
-            if batch is None and not self._source.pipes.exit_pending(number):
-                self._ended[number] = deadline, (batch := publisher.ask_for_receipt())
-            if now >= deadline or (batch is not None and publisher.has_passed_on(batch)):
+            if now >= deadline or self._publisher.acknowledged >= batch:
                 del self._ended[number]
-                self._tasks[number].tell(EXIT)
+                self._copies.tell(number, EXIT)
         return min((deadline for deadline, _ in self._ended.values()), default=float("inf"))
 
     def _check(self, now: float) -> None:
-        self._admit(now)
-        if self._expected and not self._source.pids:
+        """Time is counted in checks, since a job that was suspended has not waited for its collector."""
+        if self._expected and not (self._source.pids or self._arrived):
             # Slurm forks all of a node's tasks before any starts, so those that are gone will not come.
             children = processes.process_tree().get(self._stepd, ())
             if not processes.family(children, {}):
                 self._expect_no_more(set(self._expected))
         self._killer.check(now)
+        before, self._acknowledged = self._acknowledged, self._publisher.acknowledged
+        over = not (self._expected or any(map(processes.start_time, self._source.pids.values())))
+        stuck = over and self._acknowledged == before
+        self._stuck_seconds = self._stuck_seconds + _CHECK_SECONDS if stuck else 0
+        silent = self._source.silent_seconds() > _CHECK_SECONDS
+        self._silent_seconds = self._silent_seconds + _CHECK_SECONDS if silent else 0
+        for number in self._ended:
+            self._copies.tell(number, STAY)
+
+    def _is_held_up(self, task: int) -> bool:
+        if self._link.carried:
+            return self._publisher.blocked and self._copies.has_unread(task)
+        return waits_for_slurm(self._source.pids[task])
 
     def _task_processes(self) -> set[int]:
         """Spares the parents, so that each can still report how its task ended."""

@@ -11,8 +11,6 @@ import sys
 from stepwire.daemons.host.forks import ask_keeper
 
 _PUBLISHER = "stepwire.daemons.slurm.publisher"
-_NO_SOCKET = 4
-"""An exit code that task.sh knows."""
 
 
 def _become_publisher(listener: int, arguments: tuple[str, str, int]) -> None:
@@ -36,14 +34,14 @@ def _become_publisher(listener: int, arguments: tuple[str, str, int]) -> None:
 def main() -> None:
     """Arguments: the publisher's socket, the node's place in the step, and the id of its slurmstepd."""
     address, identity, slurmstepd = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     mask = os.umask(0o077)
     try:
         listener.bind(address)
         listener.listen(_socket.SOMAXCONN)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
-            os._exit(_NO_SOCKET)
+            os._exit(1)
     else:
         os.umask(mask)
         arguments = address, identity, slurmstepd

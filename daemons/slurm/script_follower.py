@@ -12,9 +12,9 @@ from stepwire.daemons.node.echo import ECHO_VARIABLE, Echo, echo_folder, reopen_
 from stepwire.daemons.node.script_output import ScriptOutput
 from stepwire.daemons.node.source import FileReader, Source
 from stepwire.daemons.slurm.job_folder import SCRIPT_LAUNCH, JobFolder, JobSetup, ScriptSetup
+from stepwire.daemons.slurm.link import parse_identity
 from stepwire.daemons.slurm.script_alarms import AlarmCopier
-from stepwire.daemons.slurm.slurm_path import parse_identity
-from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.dropping import DroppingPublisher
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.disk import LocalDisk, read_file, replace_file, write_all
 from stepwire.fabric.journal.reader import JournalReader
@@ -78,7 +78,7 @@ def _start(folder: JobFolder, setup: JobSetup, script: ScriptSetup) -> tuple[Sou
         return None
     sizes = {stream: known.size for stream, known in before.streams.items()} if before else {}
     # A file keeps its bytes for as long as the collector takes. A pipe would hold the script up.
-    kind = partial(DivertingPublisher, lossless=False) if script.discarded else Publisher
+    kind = DroppingPublisher if script.discarded else Publisher
     publisher = kind(join.step, 0, time.monotonic())
     publisher.resume(before.sources[0].batches if before else 0, dict(sizes))
     opened = {fd: reopen_for_reading(fd, script.parent.pid) for fd in script.starts}

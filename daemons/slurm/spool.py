@@ -1,15 +1,15 @@
-"""A collector's node-local journals. They stay until srun has read them and the state folder has them."""
+"""A collector's node-local journals. They stay until the state folder has them, and srun if it prints."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from stepwire.daemons.host.scratch import scratch_bytes
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.daemons.store.retention import fair_share
-from stepwire.fabric.journal.disk import read_file, remove_folder
+from stepwire.fabric.journal.disk import remove_folder
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
@@ -19,16 +19,6 @@ _UNREAD_BYTES = 8 * limits.MIB
 """How far srun may be behind before the tasks wait for it."""
 _ON_DISK_BYTES = 512 * limits.MIB
 _IN_MEMORY_BYTES = 64 * limits.MIB
-"""A memory file system counts against the job's memory limit."""
-
-
-def _capacity_bytes(folder: str) -> int:
-    device = os.stat(folder).st_dev
-    number = b"%d:%d" % (os.major(device), os.minor(device))
-    mounts = (read_file("/proc/self/mountinfo") or b"").splitlines()
-    in_memory = any(line.split()[2] == number and b" - tmpfs " in line for line in mounts)
-    space = os.statvfs(folder)
-    return min(_IN_MEMORY_BYTES if in_memory else _ON_DISK_BYTES, space.f_bavail * space.f_frsize // 4)
 
 
 class Spool:
@@ -37,7 +27,8 @@ class Spool:
     def __init__(self, folder: str, step_table: StepTable, archiver: Archiver) -> None:
         self._step_table = step_table
         self._archiver = archiver
-        self._capacity_bytes = max(2 * _UNREAD_BYTES, _capacity_bytes(folder))
+        room = scratch_bytes(folder, on_disk=_ON_DISK_BYTES, in_memory=_IN_MEMORY_BYTES)
+        self._capacity_bytes = max(2 * _UNREAD_BYTES, room)
         self._released: dict[StepKey, int] = {}
         """The sizes of steps that only the archiver still needs."""
         step_table.durable = False

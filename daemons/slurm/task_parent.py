@@ -1,17 +1,15 @@
-"""The parent of one task on a real Slurm. It gives the task's pipes to the node's publisher.
+"""The parent of one task on a real Slurm. It passes signals on to the task, and its output on to Slurm.
 
 Slurm kills all that is left of a step when its last task ends, so something has to keep that end from
-Slurm until the output has left the node. A task epilog would cost a second for each task.
+Slurm until the copy of the output has left the node. A task epilog would cost a second for each task.
 
-If the publisher is killed, this process passes the output on to Slurm itself. There is one for each task,
-so it imports next to nothing.
+The task never waits for the publisher. There is one parent for each task, so it imports next to nothing.
 """
 
 import _signal  # type: ignore[import-not-found]
 import _socket
 import errno
 import os
-import select
 import sys
 import time
 
@@ -27,21 +25,25 @@ from stepwire.daemons.host.stand_in import (
     use_all_cpus,
 )
 from stepwire.daemons.node.invitation import invite_pythons
-from stepwire.daemons.slurm.marks import plain_marks
+from stepwire.daemons.slurm.backlog import Backlog
+from stepwire.daemons.slurm.copy_link import CopySender
+from stepwire.daemons.slurm.task_output import TaskOutput, hang_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-# What the publisher says. A channel's number means that nobody reads that any more.
-# RUN comes with the publisher's id, and 1 if the task may have a process group of its own.
-# STAY comes now and then while it keeps the task's end from Slurm for long.
-RUN, STAY, HANG_UP, EXIT, EXIT_LAST = b"run", b"stay", b"hang up", b"exit", b"exit last"
-_START_SECONDS = 20.0
-"""A publisher that loads from a stalled file server must not hold the task up for longer."""
+# What the publisher says, a byte each. STAY comes now and then while it keeps the task's end from Slurm.
+RUN, STAY, HANG_UP, EXIT, EXIT_LAST = b"r", b"s", b"h", b"e", b"l"
+# What srun says of the step, a letter each.
+CARRIED, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY = "cfhlr"
+_START_SECONDS = 3.0
+_NEEDED_START_SECONDS = 20.0
+"""For a publisher that carries the output, or has to see the forwarded files as they are before the task."""
 _LISTEN_SECONDS = 1.0
-_END_SECONDS = 600.0
-_PIPE_BYTES = 1 << 20
+_SILENCE_SECONDS = 3.0
+_END_SECONDS = 10.0
+"""How long the task's end waits for a backlog that is being taken."""
 _OUR_VARIABLES = b"SLURM_STEPWIRE_"
 
 
@@ -73,100 +75,91 @@ def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoRetur
 
 
 def _task_environment() -> dict[bytes, bytes]:
-    """Slurm's, without our own variables, and with the two that task.sh has put right."""
-    changed = (b"SLURM_JOB_NAME", b"SLURM_LABELIO")
+    """Slurm's, without our own variables, and with the job's name as task.sh has put it right."""
+    changed = (b"SLURM_JOB_NAME",)
     given, shells = given_environment(), first_environment(os.getpid())
     kept = {name: given[name] for name in given if not (name in changed or name.startswith(_OUR_VARIABLES))}
     return kept | {name: shells[name] for name in changed if name in shells}
 
 
-def _write_all(fd: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(fd, data) :]
-
-
 def _connect(address: str) -> _socket.socket:
+    """Gives the publisher the task's number and input. That works while the publisher still loads."""
     if os.lstat(address).st_uid != os.getuid():
         raise PermissionError
-    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    link.settimeout(_LISTEN_SECONDS)
     deadline = time.monotonic() + _LISTEN_SECONDS
     while (refusal := link.connect_ex(address)) == errno.ECONNREFUSED and time.monotonic() < deadline:
         time.sleep(0.002)
     if refusal:
         raise ConnectionError
+    task = os.environ.get("SLURM_PROCID") or os.environ["SPUR_PROCID"]  # all that Spur's PMIx leaves
+    link.sendmsg([b"%8d%8d" % (int(task), os.getpid())], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, bytes(4))])
     return link
 
 
-def _open_output() -> tuple[int, int]:
-    """Our end and the task's of its stdout. Under `srun -u` that is a terminal which changes no byte."""
-    if not os.isatty(1):
-        return os.pipe()
-    import termios
-
-    ours, theirs = os.openpty()
-    attributes = termios.tcgetattr(theirs)
-    attributes[1] &= ~termios.OPOST
-    termios.tcsetattr(theirs, termios.TCSANOW, attributes)
-    return ours, theirs
-
-
 class _Parent:
-    def __init__(self, link: _socket.socket, marks: tuple[bytes, bytes]) -> None:
-        self._link: _socket.socket | None = link
-        self._marks = marks
-        stdout, stderr = _open_output(), os.pipe()
-        self._ours = {0: stdout[0], 1: stderr[0]}
-        self._theirs = stdout[1], stderr[1]
-        self._pid = self._publisher = self._may_lead = 0
+    def __init__(self, address: str, neighbours: int, manner: str) -> None:
+        """Raises OSError if there is no publisher. `neighbours` counts the node's tasks."""
+        self._manner = manner
+        self._leads = MAY_LEAD in manner and neighbours == 1  # several share one process group
+        self._copy = CopySender(_connect(address), Backlog(os.path.dirname(address), neighbours))
+        self._pid = self._publisher = 0
         self._returncode: int | None = None
-
-    def join(self) -> None:
-        """Raises OSError unless the publisher has taken the pipes."""
-        assert self._link
-        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (*self._ours.values(), 1, 2, 0))
-        task = os.environ.get("SLURM_PROCID") or os.environ["SPUR_PROCID"]  # all that Spur's PMIx leaves
-        hello = b"%d %d" % (int(task), os.getpid())
-        self._link.settimeout(_START_SECONDS)
-        self._link.sendmsg([hello], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
-        word, *numbers = self._link.recv(64).split(b" ")
-        if word != RUN:
+        needed = CARRIED in manner or FORWARDS in manner
+        word = self._hear(_NEEDED_START_SECONDS if needed else _START_SECONDS)
+        if self._copy.lost or (CARRIED in manner and not word):
             raise ConnectionError
-        self._link.settimeout(None)
-        self._publisher, self._may_lead = map(int, numbers)
+        self._output = TaskOutput(self._copy, carried=CARRIED in manner, keeps_open=HOLDS in manner)
 
     def run(self, argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
-        invite_pythons(argv, environment, self._theirs, publisher=self._publisher)
+        woken = self._start(argv, environment)
+        copy, output = self._copy, self._output
+        while not (found := os.waitpid(self._pid, os.WNOHANG))[0]:
+            for fd in output.turn([woken] if copy.lost else [woken, copy.link.fileno()]):
+                if fd == woken:
+                    os.read(woken, 4096)
+                else:
+                    self._hear(0)
+        self._returncode = returncode = os.waitstatus_to_exitcode(found[1])
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
+        self._witness.close()
+        output.drain()
+        copy.exited(returncode)
+        self._await_publisher()
+        if output.is_open or copy.backlog:
+            self._linger()
+        end_like(max(0, returncode), max(0, -returncode))
+
+    def _start(self, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
+        """Returns a descriptor that signals make readable."""
+        theirs = self._output.theirs
+        if invite_pythons(argv, environment, theirs, publisher=os.getpid()):
+            self._output.admit_workers()
+        if SILENCES_RAY in self._manner and self._publisher:
+            environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
-        leads = bool(self._may_lead) and os.getpgrp() == os.getpid()  # `kill -- -$$` relies on that
+        leads = self._leads and os.getpgrp() == os.getpid()  # `kill -- -$$` relies on that
         self._witness = Witness(own_session=leads)
         self._pid = os.fork()
         if not self._pid:
             if leads:
                 os.setpgid(0, 0)
-            os.dup2(self._theirs[0], 1)
-            os.dup2(self._theirs[1], 2)
+            os.dup2(theirs[0], 1)
+            os.dup2(theirs[1], 2)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
             _become_task(argv, environment)
         for pid in (0, self._witness.pid):
             use_all_cpus(pid)
-        for fd in self._theirs:
+        for fd in set(theirs):
             os.close(fd)
-        os.close(0)
-        os.open(os.devnull, os.O_RDONLY)
+        hang_up(0)
         woken, wake = os.pipe2(os.O_NONBLOCK)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in CATCHABLE - {_signal.SIGPIPE}:
+        for number in CATCHABLE - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # our own writes raise those two
             _signal.signal(number, self._pass_on)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-        self._wait(woken)
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
-        self._witness.close()
-        assert self._returncode is not None
-        code, signal = max(0, self._returncode), max(0, -self._returncode)
-        self._await_publisher(b"%d %d" % (code, signal))
-        for channel in list(self._ours) if self._link is None else ():
-            self._copy(channel, _PIPE_BYTES)
-        end_like(code, signal)
+        return woken
 
     def _pass_on(self, number: int, frame: object) -> None:
         """Under cgroup tracking Slurm signals this process alone, and otherwise the task as well."""
@@ -176,69 +169,35 @@ class _Parent:
             except OSError:
                 pass
 
-    def _wait(self, woken: int) -> None:
-        while not (found := os.waitpid(self._pid, os.WNOHANG))[0]:
-            waiter = select.poll()
-            for fd in (woken, *([self._link.fileno()] if self._link else self._ours.values())):
-                waiter.register(fd, select.POLLIN)
-            for fd, _ in waiter.poll():
-                if fd == woken:
-                    os.read(woken, 4096)
-                elif self._link:
-                    self._hear()
-                else:
-                    self._copy(next(channel for channel, ours in self._ours.items() if ours == fd), 1)
-        self._returncode = os.waitstatus_to_exitcode(found[1])
-
-    def _hear(self) -> bytes:
-        assert self._link
+    def _hear(self, seconds: float | None) -> bytes:
+        """The publisher's next word. Empty if it is silent or gone."""
+        link = self._copy.link
+        link.settimeout(seconds)
         try:
-            word = self._link.recv(64)
-        except ConnectionError:
+            word = link.recv(1)
+            if word == RUN:
+                self._publisher = int(link.recv(8))
+        except (TimeoutError, BlockingIOError):
+            return b""
+        except OSError:
             word = b""
-        if word.isdigit():
-            os.close(self._ours.pop(int(word)))
-        elif word == HANG_UP:  # see unread_input.py; our input is /dev/null
-            os.dup2(0, 1)
-            os.dup2(0, 2)
+        finally:
+            link.setblocking(False)
+        if word == HANG_UP:  # see unread_input.py
+            hang_up(1, 2)
         elif not word:
-            self._link = None
-            for channel, mark in enumerate(self._marks):
-                try:
-                    _write_all(channel + 1, mark)
-                except OSError:
-                    pass
+            self._copy.give_up()
         return word
 
-    def _copy(self, channel: int, size_bytes: int) -> None:
-        """At least that much, if the pipe has it now."""
-        os.set_blocking(self._ours[channel], False)
-        try:
-            while size_bytes > 0 and (data := os.read(self._ours[channel], 65536)):
-                size_bytes -= len(data)
-                _write_all(channel + 1, data)
-            if size_bytes <= 0:
-                return
-        except BlockingIOError:
-            return
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPIPE):  # which say that one of the two ends has closed
-                return
-        os.close(self._ours.pop(channel))
-
-    def _await_publisher(self, news: bytes) -> None:
-        word = b""
-        try:
-            if self._link:
-                self._link.settimeout(_END_SECONDS)
-                try:
-                    self._link.send(news)
-                except ConnectionError:
-                    pass
-            while self._link and word not in (EXIT, EXIT_LAST):
-                word = self._hear()
-        except TimeoutError:
-            return
+    def _await_publisher(self) -> None:
+        if CARRIED in self._manner:  # a slow reader holds the step up, and a publisher in trouble leaves
+            silence_seconds, most_seconds = None, float("inf")
+        else:
+            silence_seconds, most_seconds = _SILENCE_SECONDS, _END_SECONDS
+        self._copy.drain(silence_seconds, most_seconds)
+        word = b"" if self._copy.backlog or self._copy.lost else STAY
+        while word not in (b"", EXIT, EXIT_LAST):
+            word = self._hear(silence_seconds)
         # If Slurm still finds the publisher after the node's last task, it sleeps for a second.
         deadline = time.monotonic() + _LISTEN_SECONDS
         while word == EXIT_LAST and time.monotonic() < deadline:
@@ -247,21 +206,26 @@ class _Parent:
                 return
             time.sleep(0.001)
 
+    def _linger(self) -> None:
+        """Slurm must hear of the task's end, but its children write on for as long as Slurm lets them."""
+        try:
+            if os.fork():
+                return
+        except OSError:
+            return
+        while self._output.is_open or self._copy.backlog:
+            self._output.turn([])
+        os._exit(0)
+
 
 def main() -> None:
-    """Arguments: the publisher's socket, the node's place in the step, whether srun wants marks, the task."""
+    """Arguments: the publisher's socket, the node's tasks, the letters from srun, and the task's command."""
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     set_title("task")
-    address, identity, marked = sys.argv[1:4]
+    address, tasks, manner = sys.argv[1:4]
     argv, environment = [os.fsencode(word) for word in sys.argv[4:]], _task_environment()
     try:
-        parent = _Parent(_connect(address), plain_marks("killed", identity) if marked else (b"", b""))
-        parent.join()
-    except OSError as error:
-        why = "missing" if isinstance(error, ConnectionError | TimeoutError | FileNotFoundError) else "pipes"
-        for channel, mark in enumerate(plain_marks(why, identity) if marked else ()):
-            _write_all(channel + 1, mark)
+        parent = _Parent(address, tasks.count(",") + 1, manner)
+    except OSError:
         _become_task(argv, environment)
-    if "SLURM_STEPWIRE_RAY" in os.environ:
-        environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
     parent.run(argv, environment)

@@ -50,14 +50,12 @@ class UnreadInput:
             self._readers[fd] = partial(self._read, fd)
 
     @staticmethod
-    def hang_up(outputs: list[int]) -> None:
-        """Ends the tasks' output for Slurm, and gives srun time to close its link to this node.
+    def await_hang_up() -> None:
+        """Once the tasks' output has ended for Slurm, gives srun time to close its link to this node.
 
         A node that leaves amid input resets that link. If srun is still waiting for output then, it
         kills the tasks whose end other nodes keep from it, and Slurm records the step as failed.
         """
-        for fd in outputs:
-            os.close(fd)
         time.sleep(_HANG_UP_SECONDS)
 
     @staticmethod

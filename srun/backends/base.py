@@ -1,17 +1,19 @@
 """The one interface behind which the back ends stand."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from stepwire.daemons.store.catalog import Catalog
-from stepwire.fabric.net.client import Client
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import Options
 
-Summarize = Callable[[Catalog, StepKey], list[str]]
+if TYPE_CHECKING:  # they bring ZeroMQ, which most of Slurm's steps can be launched without
+    from stepwire.daemons.store.catalog import Catalog
+    from stepwire.fabric.net.client import Client
+
+Summarize = Callable[["Catalog", StepKey], list[str]]
 """Gives the lines with which srun ends when some of a step's tasks have failed."""
 
 
@@ -19,10 +21,10 @@ class Backend(Protocol):
     name: str
     passes_unknown_options: bool
 
-    def catalog(self) -> Catalog:
+    def catalog(self) -> "Catalog":
         """Stored jobs and journals. It starts no daemon, and is for one thread at a time."""
 
-    def client(self, step: StepKey) -> Client:
+    def client(self, step: StepKey) -> "Client":
         """A new connection to the hub of a running step."""
 
     def run(self, options: Options, summarize: Summarize) -> int:

@@ -2,6 +2,7 @@
 
 import click
 
+from stepwire.daemons.slurm.unseen import why_unseen
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.subscriber import Gap, Subscriber, Unfinished
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
@@ -9,7 +10,6 @@ from stepwire.schemas.frames import Notice, SourceLost
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.text import printable, size_text
-from stepwire.srun.backends.slurm.unseen import why_unseen
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.reading.arrays import indexes_text

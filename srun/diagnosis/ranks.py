@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from stepwire.daemons.slurm.endings import Endings
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
-from stepwire.srun.backends.slurm.endings import Endings
 from stepwire.srun.diagnosis.errors import Error, find_errors
 from stepwire.srun.diagnosis.groups import task_state
 from stepwire.srun.diagnosis.launchers import MPIRUN, by_signature, reported_exits

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stepwire.daemons.slurm.endings import OUT_OF_MEMORY, Endings
 from stepwire.schemas.frames import Exit
-from stepwire.srun.backends.slurm.endings import OUT_OF_MEMORY, Endings
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript

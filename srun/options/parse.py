@@ -12,7 +12,6 @@ from stepwire.srun.options.scanner import Use
 from stepwire.srun.options.script import HETEROGENEOUS, directives, has_other_directives
 from stepwire.srun.options.table import Option, options_of, scanner_of
 
-_SERVED_BY_SRUN = frozenset({"output", "error", "open_mode", "label"})
 _OF_THE_OUTER_JOB = frozenset({"nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_task"})
 _OF_THE_WATCHDOG = ("warn_silent", "hang_after", "on_hang", "notify")
 _ONLY_FOR_NEW_JOBS = ("dependency", "signal")
@@ -117,7 +116,7 @@ def parse_command_line(
         **fields,
         argv=tuple(map(_encode, operands)),
         passthrough=tuple(
-            _encode(word) for option, use in found if not _is_served(command, option) for word in use.words
+            _encode(word) for option, use in found if not (option and option.own) for word in use.words
         ),
         inherited=frozenset(gathered.inherited),
         exports=gathered.exports,
@@ -126,10 +125,6 @@ def parse_command_line(
             for flag, text in gathered.container.items()
         },
     )
-
-
-def _is_served(command: str, option: Option | None) -> bool:
-    return option is not None and (option.own or (command == "srun" and option.field in _SERVED_BY_SRUN))
 
 
 def _input_variables(command: str, environ: Mapping[str, str]) -> Iterator[tuple[Option, str, str]]:

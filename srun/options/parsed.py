@@ -57,6 +57,7 @@ class Options(Struct, frozen=True, kw_only=True):
     label: bool = False
     """Also set by --label-format."""
     label_format: str | None = None
+    carry: bool = False
     unbuffered: bool = False
     pty: bool = False
     quiet: bool = False

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stepwire.daemons.host.home import Home
-from stepwire.fabric.net.client import Client, new_token
 from stepwire.schemas.errors import StepwireError, Unreachable
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
@@ -23,6 +22,7 @@ from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options import Options
 
 if TYPE_CHECKING:
+    from stepwire.fabric.net.client import Client
     from stepwire.srun.backends.slurm.catalog import SlurmCatalog
 
 _SIGKILL = 9
@@ -38,7 +38,9 @@ class SlurmBackend:
 
         return SlurmCatalog(Home.slurm())
 
-    def client(self, step: StepKey) -> Client:
+    def client(self, step: StepKey) -> "Client":
+        from stepwire.fabric.net.client import Client
+
         catalog = self.catalog()
 
         def check() -> None:
@@ -56,9 +58,9 @@ class SlurmBackend:
         return run_attached(options, summarize)
 
     def run_detached(self, options: Options) -> StepKey:
-        from stepwire.srun.backends.slurm.srun import run_detached
+        from stepwire.srun.backends.slurm.detached import launch_by_fork
 
-        return run_detached(options)
+        return launch_by_fork(options)
 
     def launch(
         self,
@@ -68,7 +70,7 @@ class SlurmBackend:
         cwd: bytes,
         on_wait: Callable[[str], None],
     ) -> StepKey:
-        from stepwire.srun.backends.slurm.launching import launch_afresh
+        from stepwire.srun.backends.slurm.detached import launch_afresh
 
         return launch_afresh(options, wiring.owned, environ, on_wait)
 
@@ -93,6 +95,7 @@ class SlurmBackend:
         return wait_for_job(self.catalog(), job, on_wait)
 
     def cancel(self, job: int, step: int | None = None, signal: int | None = None) -> None:
+        from stepwire.fabric.net.client import new_token
         from stepwire.srun.backends.slurm.queue import run_real
 
         catalog = self.catalog()
@@ -113,6 +116,7 @@ class SlurmBackend:
 
     def status(self) -> FabricStatus:
         """What the collectors say, taken together."""
+        from stepwire.fabric.net.client import Client
         from stepwire.srun.backends.slurm.spool import contact_of, is_listening
 
         total = FabricStatus([], [], [], 0, 0, [])

@@ -2,13 +2,17 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 
 from msgspec import Struct
 
 from stepwire.daemons.local.environment import encoded
+from stepwire.daemons.node.echo import is_followed
 from stepwire.daemons.node.invitation import withdraw_invitation
+from stepwire.daemons.slurm.launch_folder import LaunchFolder
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
     RAY_SILENCED,
@@ -19,17 +23,25 @@ from stepwire.daemons.slurm.link import (
     task_parent_code,
     to_text,
 )
+from stepwire.daemons.slurm.ports import tracks_by_process_group
+from stepwire.daemons.slurm.task_parent import CARRIED, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY
+from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.patterns import is_per_task
 from stepwire.schemas.specs import LoggerSpec
+from stepwire.srun.backends.slurm.layout import write_prolog
 from stepwire.srun.options import Options
-from stepwire.srun.options.table import scanner_of
+from stepwire.srun.options.multiprog import task_commands
+from stepwire.srun.options.table import options_of, scanner_of
 from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _JOB_FIELD = re.compile(rb"%j")
 _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
-_SPURS_OUTPUT_VARIABLES = (b"SPUR_OUTPUT", b"SRUN_OUTPUT", b"SPUR_ERROR", b"SRUN_ERROR", b"SPUR_LABELIO")
-"""We act on them, and Spur has no flag that overrides them."""
+_SERVED_IF_CARRIED = ("output", "error", "open_mode", "label")
+_START_VARIABLE = b"SLURM_STEPWIRE_START"
+_PROGRAM_LINE = re.compile(rb"(?m)^([ \t]*[0-9*][^\s]*[ \t]+)((?:.*\\\n)*.*)")
+_PROGRAMS_BYTES = 60_000
+"""Slurm's limit."""
 
 
 class Unseen(StepwireError):
@@ -39,14 +51,14 @@ class Unseen(StepwireError):
 class Route(Struct, frozen=True, kw_only=True):
     """How a step's output is to travel."""
 
-    published: bool
-    """Each node has a publisher. Otherwise the tasks are left alone, and srun reads Slurm's path."""
-    mirrored: bool
-    """The real srun gets the user's -o, -e and -l, and the publishers only copy what passes."""
+    parented: bool
+    """Each task has a parent of ours. Otherwise the journal gets a copy of what the real srun puts out."""
+    carried: bool
+    """The fabric brings srun the output, and the real one gets no -o or -e. Otherwise that is Slurm's."""
     labelled: bool
-    """The real srun labels lines for us, so that we can tell the tasks apart."""
-    held: bool = False
-    """Spur's srun gives the output of all tasks at the end, and its labels would merge their streams."""
+    """The real srun puts the task's number before each line."""
+    on_spur: bool = False
+    """Its srun gives the output of all tasks at the end, and its labels would merge their streams."""
 
 
 def real_flag(options: Options, name: str) -> str | None:
@@ -73,69 +85,50 @@ def redirects_a_later_part(options: Options) -> bool:
     return any(flag and flag.names[0] in ("output", "error") for flag in flags)
 
 
-def _is_seen_from_here(path: bytes) -> bool:
-    """We take it that nodes share the file systems of the working and home folders with this host."""
-    folder = os.path.dirname(path.partition(b"%")[0])
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    shared = [each for each in (".", os.path.expanduser("~")) if os.path.isdir(each)]
-    return os.stat(folder).st_dev in [os.stat(each).st_dev for each in shared]
-
-
-def _makes_folder(path: bytes, job: int | None) -> bool:
-    """Slurm 22.05 makes none. False if it depends on what only the step will know."""
+def make_folder(path: bytes, job: int | None) -> None:
+    """Slurm 22.05 makes none. One whose name only the step will know is left to Slurm."""
     folder = os.path.dirname(path)
     folder = _JOB_FIELD.sub(b"%d" % job, folder) if job else folder
     if b"%" not in folder:
-        try:
+        with suppress(OSError):  # it may exist on the nodes
             os.makedirs(folder, exist_ok=True)
-        except OSError:
-            pass  # it may exist on the nodes
-    return b"%" not in folder
 
 
-def _may_name_own_output(path: bytes) -> bool:
+def _may_name_jobs_file(path: bytes, environ: Mapping[str, str]) -> bool:
     pattern = b".*".join(map(re.escape, _ANY_FIELD.split(os.path.realpath(path))))
-    return any(re.fullmatch(pattern, os.path.realpath(b"/proc/self/fd/%d" % fd)) for fd in (1, 2))
+    followed = (fd for fd in (1, 2) if is_followed(os.fstat(fd), environ))
+    return any(re.fullmatch(pattern, os.path.realpath(b"/proc/self/fd/%d" % fd)) for fd in followed)
 
 
-def _has_one_task(options: Options) -> bool:
-    if options.ntasks is not None and ("ntasks" not in options.inherited or options.jobid is None):
-        return options.ntasks == 1
-    known = ("ntasks", "nodes", "ntasks_per_node")
-    spreads = any(
-        word.startswith((b"-w", b"-F", b"--nodel", b"--nodef", b"--ntasks-per", b"--gpus", b"-G", b"--jobid"))
-        for word in options.passthrough
-    )
-    ones = all(getattr(options, name) in (None, 1, (1, 1)) for name in known)
-    return ones and not spreads and (options.jobid is None or options.nodes is not None)
+def programs_behind_parents(options: Options) -> bytes | None:
+    """The --multi-prog file, with our shell before each program. None if Slurm had better see the user's."""
+    try:
+        text = read_file(os.fsdecode(options.argv[0])) if os.path.isfile(options.argv[0]) else None
+        task_commands(text or b"", None)
+    except (OSError, StepwireError):
+        return None
+    start = b" ".join(b"'%b'" % word for word in _task_shell())
+    changed = _PROGRAM_LINE.sub(lambda found: b"%b%b %b" % (found[1], start, found[2]), text or b"")
+    return changed if text and len(changed) < _PROGRAMS_BYTES else None
 
 
 def choose_route(options: Options, logger: LoggerSpec | None, environ: Mapping[str, str]) -> Route:
-    """Files for each task are opened by Slurm on the task's node, unless they need what only we can do."""
     if is_spur(environ):  # which runs steps outside any container
         if real_flag(options, "jobid") is not None:
             raise Unseen("on Spur, --jobid opens a terminal session")
-        return Route(published=True, mirrored=False, labelled=False, held=True)
-    routes = [route for route in (logger.stdout, logger.stderr) if route] if logger else []
-    paths = [os.path.join(route.base, route.pattern) for route in routes]
-    # Slurm would take our shell for the program to look up or to copy.
-    special = is_heterogeneous(options) or any(
-        real_flag(options, name) is not None for name in ("multi-prog", "bcast")
-    )
-    if special or in_container(options):
-        if any(map(is_per_task, routes)) and not all(map(_is_seen_from_here, paths)):
-            raise Unseen("its tasks have no publisher, and their files may be on the nodes' own disks")
-        return Route(published=False, mirrored=False, labelled=special or not _has_one_task(options))
-    mirrored = (
-        any(map(is_per_task, routes))
-        and not (options.label_format or options.forward_files or options.forward_ray)
-        # In the job's file, lines that Slurm has labelled would be journalled again as the script's.
-        and not (options.label and any(map(_may_name_own_output, paths)))
-        and all(_makes_folder(path, options.jobid) for path in paths)
-    )
-    labelled = not (mirrored or _has_one_task(options))
-    return Route(published=True, mirrored=mirrored, labelled=labelled)
+        return Route(parented=True, carried=True, labelled=False, on_spur=True)
+    # Slurm would take our shell for the program to copy, or to start in the image.
+    special = is_heterogeneous(options) or in_container(options) or real_flag(options, "bcast") is not None
+    parented = not special and not (options.multi_prog and programs_behind_parents(options) is None)
+    carried = options.carry or options.label_format is not None
+    for route in filter(None, (logger.stdout, logger.stderr) if logger else ()):
+        # Two hosts cannot safely append to one file.
+        carried |= is_per_task(route) and bool(options.forward_files or options.forward_ray)
+        # What Slurm itself writes to the job's file would be journalled again, as the script's.
+        by_parent = parented and is_per_task(route) and not options.label
+        carried |= not by_parent and _may_name_jobs_file(os.path.join(route.base, route.pattern), environ)
+    slurms_label = options.label and options.label_format is None
+    return Route(parented=parented, carried=carried, labelled=slurms_label or (carried and not parented))
 
 
 def step_name(options: Options, in_job: bool) -> str:
@@ -143,20 +136,9 @@ def step_name(options: Options, in_job: bool) -> str:
     return given or os.path.basename(options.argv[0]).decode(errors="replace")[:1024] or "step"
 
 
-def _output_flags(options: Options) -> list[bytes]:
-    """The user's own."""
-    given = {
-        b"--output=": options.output,
-        b"--error=": options.error,
-        b"--open-mode=": (options.open_mode or "").encode(),
-    }
-    flags = [flag + value for flag, value in given.items() if value]
-    return [*flags, b"--label"] if options.label else flags
-
-
 def plain_srun_arguments(options: Options) -> list[bytes]:
     """The user's own words, without Stepwire's flags."""
-    return [*_output_flags(options), *options.passthrough, *options.argv]
+    return [*options.passthrough, *options.argv]
 
 
 def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -172,48 +154,68 @@ def restore_rays_forwarding(environment: MutableMapping[bytes, bytes]) -> None:
         del environment[b"RAY_LOG_TO_DRIVER"]
 
 
-def _with_bare_tasks(options: Options, route: Route) -> list[bytes]:
-    """See launch_log.py. Slurm refuses --verbose together with --quiet."""
-    flags = [word for word in options.passthrough if word not in (b"-Q", b"--quiet")]
-    return [b"--verbose", *_piping_flags(options, route), *flags, *options.argv]
+def _task_shell() -> list[bytes]:
+    """Bash, unlike dash, hands exported functions on."""
+    shell = [b"/bin/bash", b"-p"] if os.path.exists("/bin/bash") else [b"/bin/sh"]
+    return [*shell, b"-c", b'eval "$%b"' % _START_VARIABLE, b"stepwire-task"]
 
 
-def _piping_flags(options: Options, route: Route) -> list[bytes]:
-    flags = [b"--%b=all" % name.encode() for name in ("output", "error") if name in options.inherited]
-    return [*([] if route.held else flags), *([b"--label"] if route.labelled else [])]
+def _flags_if_carried(options: Options, route: Route, environment: dict[bytes, bytes]) -> list[bytes]:
+    """The files are ours then. What takes Slurm's path all the same has Slurm's labels."""
+    found, _ = scanner_of("srun").scan([os.fsdecode(word) for word in options.passthrough], tolerant=True)
+    kept = (use for option, use in found if not (option and option.field in _SERVED_IF_CARRIED))
+    flags = [os.fsencode(word) for use in kept for word in use.words]
+    for option in options_of("srun"):
+        if option.field in _SERVED_IF_CARRIED and (route.on_spur or option.field != "label"):
+            for name in option.variables:
+                environment.pop(name.encode(), None)
+    return [*flags, b"--label"] if route.labelled else flags
+
+
+def _task_start(options: Options, link: NodeLink, route: Route, environment: dict[bytes, bytes]) -> bytes:
+    """task.sh, behind what it has to be told."""
+    letters = {
+        CARRIED: route.carried,
+        FORWARDS: bool(link.forwarding),
+        HOLDS: link.holds_tasks,
+        MAY_LEAD: not (route.on_spur or tracks_by_process_group()),  # or the task would escape from them
+        SILENCES_RAY: options.forward_ray,
+    }
+    python, runtime = node_python(), environment.get(b"STEPWIRE_RUNTIME_DIR") or b"/tmp"
+    libraries = python_libraries() if python == sys.executable else environment.get(b"LD_LIBRARY_PATH", b"")
+    told = {
+        "libraries": os.fsdecode(libraries),
+        "python": python,
+        "code": task_parent_code(),
+        "socket": f"{os.fsdecode(runtime)}/stepwire-{link.launch:x}",
+        "manner": "".join(letter for letter, applies in letters.items() if applies),
+        "job_name": os.fsdecode(environment.get(b"SLURM_JOB_NAME", b"")) if _is_unnamed(options) else "",
+    }
+    settings = os.fsencode(" ".join(f"_sw_{name}={shlex.quote(text)}" for name, text in told.items()))
+    return settings + b"\n" + shell_script("host/start_python.sh", "slurm/task.sh")
+
+
+def _is_unnamed(options: Options) -> bool:
+    return not options.job_name or "job_name" in options.inherited
 
 
 def real_srun(
-    options: Options, route: Route, link: NodeLink, environ: Mapping[str, str]
+    options: Options, route: Route, link: NodeLink, launch: LaunchFolder, environ: Mapping[str, str]
 ) -> tuple[list[bytes], dict[bytes, bytes]]:
-    """task.sh reads the SLURM_STEPWIRE_ variables, and removes them."""
-    environment = _caller_environment(options, environ)
-    if not route.mirrored:
-        environment.pop(b"SLURM_LABELIO", None)
-    for name in _SPURS_OUTPUT_VARIABLES if route.held else ():
-        environment.pop(name, None)
-    if not route.published:
-        return [os.fsencode(require_real("srun")), *_with_bare_tasks(options, route)], environment
-    runtime = environ.get("STEPWIRE_RUNTIME_DIR") or "/tmp"
-    told = {"SOCKET": f"{runtime}/stepwire-{link.launch:x}"}
-    told["LABELIO"] = "1" if options.label else environ.get("SLURM_LABELIO", "")
-    flags = list(options.passthrough)
-    if not options.job_name or "job_name" in options.inherited:
-        # Slurm would name the step after our shell.
-        flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())
-        told["JOB_NAME"] = environ.get("SLURM_JOB_NAME", "")
-    if route.mirrored:
-        flags += _output_flags(options)
+    """Files that the command names are left in the launch's folder."""
+    environment, argv = _caller_environment(options, environ), list(options.argv)
+    flags = _flags_if_carried(options, route, environment) if route.carried else list(options.passthrough)
+    if not route.parented:
+        own = real_flag(options, "prolog") or environ.get("SLURM_PROLOG")
+        flags.append(b"--prolog=" + os.fsencode(write_prolog(launch, own, is_heterogeneous(options))))
     else:
-        told["MARKS"] = "1"
-        flags += _piping_flags(options, route)
-    environment[LINK_VARIABLE.encode()] = to_text(link).encode()
-    told["RAY"] = "1" if options.forward_ray else ""
-    environment |= encoded({f"SLURM_STEPWIRE_{name}": text for name, text in told.items() if text})
-    # Bash, unlike dash, hands exported functions on.
-    shell = [b"/bin/bash", b"-p"] if os.path.exists("/bin/bash") else [b"/bin/sh"]
-    python = node_python()
-    libraries = python_libraries() if python == sys.executable else environment.get(b"LD_LIBRARY_PATH", b"")
-    task = [*shell, b"-c", shell_script("host/start_python.sh", "slurm/task.sh"), b"stepwire-task"]
-    task += [libraries, os.fsencode(python), task_parent_code().encode(), *options.argv]
-    return [os.fsencode(require_real("srun")), *flags, *task], environment
+        if _is_unnamed(options):  # Slurm would name the step after our shell
+            flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())
+        environment[_START_VARIABLE] = _task_start(options, link, route, environment)
+        environment[LINK_VARIABLE.encode()] = to_text(link).encode()
+        if options.multi_prog:
+            replace_file(path := f"{launch.path}/programs", programs_behind_parents(options) or b"")
+            argv[0] = os.fsencode(path)
+        else:
+            argv[:0] = _task_shell()
+    return [os.fsencode(require_real("srun")), *flags, *argv], environment

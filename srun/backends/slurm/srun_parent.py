@@ -1,4 +1,4 @@
-"""What the parent of a real srun does for it. A thin srun loads this, so it imports next to nothing."""
+"""What the parent of a real srun does for it. It imports next to nothing."""
 
 import _signal  # type: ignore[import-not-found]
 import os
@@ -7,8 +7,8 @@ import time
 
 from stepwire.daemons.host.stand_in import Witness, job_witness, read_proc
 
-# Those that the real srun answers. SIGHUP ends this process, and then --on-disconnect decides.
-_ENDING = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGTERM)
+# Those that the real srun answers.
+_ENDING = (_signal.SIGHUP, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGTERM)
 _PASSED_ON = (*_ENDING, _signal.SIGALRM, _signal.SIGUSR1, _signal.SIGUSR2)
 _STUCK_SECONDS = 8.0
 
@@ -22,19 +22,28 @@ class RealSrun:
     """Signals for it wait until `pass_signals_on`."""
 
     def __init__(
-        self, argv: list[bytes], environment: dict[bytes, bytes], stdin: int, piped: list[int]
+        self,
+        argv: list[bytes],
+        environment: dict[bytes, bytes],
+        stdin: int,
+        piped: list[list[int]],
+        *,
+        outlives_us: bool,
     ) -> None:
-        """`piped` are the channels to be read through `pipes`."""
+        """Each group of descriptors in `piped` shares a pipe. Where it `outlives_us`, SIGHUP ends only us."""
         self.pipes: dict[int, int] = {}
+        """By reading end, the first of the descriptors that it stands for."""
         self._returncode: int | None = None
         self._witness: Witness | None = None
         self._ending = False
+        self._passed_on = [number for number in _PASSED_ON if not (outlives_us and number == _signal.SIGHUP)]
         actions, theirs = [(os.POSIX_SPAWN_DUP2, stdin, 0)] if stdin else [], []
-        for channel in piped:
-            self.pipes[channel], inner = os.pipe()
-            actions.append((os.POSIX_SPAWN_DUP2, inner, channel + 1))
+        for fds in piped:
+            ours, inner = os.pipe()
+            self.pipes[ours] = fds[0]
+            actions += [(os.POSIX_SPAWN_DUP2, inner, fd) for fd in fds]
             theirs.append(inner)
-        self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _PASSED_ON)
+        self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, self._passed_on)
         try:
             # In a session of its own, it outlives a terminal, and gets no signal both from there and from us.
             self.pid = os.posix_spawn(
@@ -56,7 +65,7 @@ class RealSrun:
     def pass_signals_on(self) -> None:
         """Each goes to the real srun, unless whoever sent it went through our children too."""
         self._witness = Witness(own_session=True, alias=_witness_alias())
-        for number in _PASSED_ON:
+        for number in self._passed_on:
             _signal.signal(number, self._pass_on)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
 
@@ -67,11 +76,11 @@ class RealSrun:
 
     def close(self) -> None:
         if self._witness:
-            for number in _PASSED_ON:
+            for number in self._passed_on:
                 _signal.signal(number, _signal.SIG_DFL)
             self._witness.close()
 
-    def _has_ended(self) -> bool:
+    def has_ended(self) -> bool:
         try:
             return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
         except ChildProcessError:
@@ -79,9 +88,9 @@ class RealSrun:
 
     def _pass_on(self, number: int, frame: object) -> None:
         assert self._witness
-        if number in _ENDING and self._has_ended():
-            os._exit(128 + number)  # only a slow reader keeps us, and the journal is completed without us
-        if not self._witness.also_got(number) and not self._has_ended():
+        if number in _ENDING and self.has_ended():
+            os._exit(128 + number)  # a slow reader keeps us, and the journal is completed without us
+        if not self._witness.also_got(number) and not self.has_ended():
             os.kill(self.pid, number)
         if number in _ENDING and not self._ending:
             import threading
@@ -96,5 +105,5 @@ class RealSrun:
         while stuck_seconds < _STUCK_SECONDS:
             time.sleep(0.5)
             blocked = len(select.select([], [1, 2], [], 0)[1]) < 2
-            stuck_seconds = stuck_seconds + 0.5 if blocked and self._has_ended() else 0
+            stuck_seconds = stuck_seconds + 0.5 if blocked and self.has_ended() else 0
         os._exit(128 + _signal.SIGKILL)

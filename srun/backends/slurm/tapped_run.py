@@ -18,7 +18,7 @@ from stepwire.daemons.node.source import Source
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.link import LINK_VARIABLE
-from stepwire.fabric.diverting import DivertingPublisher
+from stepwire.fabric.dropping import DroppingPublisher
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.fabric.net.client import Client, new_token
 from stepwire.schemas.contact import Contact
@@ -80,7 +80,7 @@ class TappedRun:
         array, index = os.environ.get("SLURM_ARRAY_JOB_ID", ""), os.environ.get("SLURM_ARRAY_TASK_ID", "")
         member = (int(array), int(index)) if array.isdecimal() and index.isdecimal() else None
         join = JoinStep(meeting.launch, meeting.step, me.size, me.size, me.rank, me.node, [me.rank], member)
-        publisher = DivertingPublisher(meeting.step, me.rank, time.monotonic(), lossless=False)
+        publisher = DroppingPublisher(meeting.step, me.rank, time.monotonic())
         return Source(
             meeting.contact, join.step, me.rank, me.node, [me.rank], [], publisher=publisher, join=join
         )
@@ -114,9 +114,7 @@ class TappedRun:
         near = _Meeting(new_token() | 2, step, self._folder.contact)
         self._folder.write_launch(
             near.launch,
-            LaunchRecord(
-                name=name, launcher=me, attendants=(me,), tapped=True, privacy=fingerprints(os.environb)
-            ),
+            LaunchRecord(name=name, launcher=me, tapped=True, privacy=fingerprints(os.environb)),
         )
         replace_file(self._near, _MEETING.dumps(near))
         if listening.contact and self._me.size > 1:

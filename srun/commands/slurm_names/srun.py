@@ -2,9 +2,8 @@
 
 import os
 
-from stepwire.daemons.store.catalog import Catalog
-from stepwire.schemas.ids import StepKey
 from stepwire.srun.backends.choice import choose_backend, placement_notice
+from stepwire.srun.commands.slurm_names.srun_summary import summarize
 from stepwire.srun.options import backend_flag, parse_command_line
 from stepwire.srun.options.invocation import answer_help, say
 
@@ -25,9 +24,3 @@ def main(argv: list[str]) -> int:
     if not options.quiet:
         say("srun", f"step {key} runs detached: `stepwire sattach {key}`")
     return 0
-
-
-def summarize(catalog: Catalog, key: StepKey) -> list[str]:
-    from stepwire.srun.diagnosis.summary import failure_summary
-
-    return failure_summary(catalog, key)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from stepwire.daemons.slurm.endings import Endings
 from stepwire.schemas.frames import Exit
-from stepwire.srun.backends.slurm.endings import Endings
 
 CANCELLED = b"slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00%b ***\n"
 

@@ -1,4 +1,4 @@
-"""Steps that have no terminal: detached from the start, or once their srun is gone."""
+"""Steps that have no terminal, whose srun is a daemon."""
 
 import os
 import select
@@ -15,17 +15,16 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import slurm_root
 from stepwire.daemons.host.stand_in import inherited_descriptors
+from stepwire.daemons.slurm.launch_folder import LISTED, STEP
 from stepwire.daemons.slurm.link import bootstrap
 from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError, UsageError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.slurm.attendant import Attendant
-from stepwire.srun.backends.slurm.real_srun import Launched, plan_output
+from stepwire.srun.backends.slurm.preparation import Preparation
+from stepwire.srun.backends.slurm.srun import leave_to_slurm_if_needed, start
 from stepwire.srun.options import Options
-
-_LOSS = "THE LOSS OF ITS SRUN (--on-disconnect=cancel)"
 
 
 class _Request(Struct, frozen=True):
@@ -39,88 +38,35 @@ class _Answer(Struct, frozen=True):
     error: str = ""
 
 
-def _cancel_for_loss(attendant: Attendant, launched: Launched) -> None:
-    attendant.reporter.ending = "CANCELLED", _LOSS.lower()
-    if merge := attendant.merge:
-        from stepwire.daemons.hub.step_table import cancel_notice
-
-        attendant.note("cancel", cancel_notice(merge.state.info.key, merge.state.sources[0].node, _LOSS))
-    attendant.terminate()
-
-
-def announce_loss(attendant: Attendant, launched: Launched, options: Options) -> None:
-    """The step's srun has died, and --on-disconnect decides."""
-    launched.record(detached=True)
-    # A script that kills its srun means the step, whose CPUs the next one would wait for.
-    by_script = launched.folder.has_script() and not (options.detach or launched.has_ended())
-    cancels = options.on_disconnect == "cancel" if options.on_disconnect else by_script
-
-    def announce() -> None:
-        if attendant.merge is None:
-            if attendant.reporter.settled:
-                launched.signal(signal.SIGTERM)  # nobody knows of a step that is still queued
-            return
-        attendant.on_turn = lambda: None
-        key = attendant.merge.state.info.key
-        if cancels:
-            _cancel_for_loss(attendant, launched)
-        elif not (options.detach or launched.has_ended()):
-            attendant.note(
-                "disconnect", f"the srun of step {key} is gone and the step runs on: `stepwire sattach {key}`"
-            )
-
-    attendant.on_turn = announce
-
-
-def take_over(launched: Launched, options: Options) -> None:
-    """The body of a standby whose srun has died."""
-    attendant = Attendant(launched, successor=True)
-    announce_loss(attendant, launched, options)
-    attendant.run()
-
-
 def _run_detached(request: _Request, caller: socket.socket) -> None:
     """Answers once viewers can find the step, or it has failed to start."""
-    options, answered, owner = request.options, False, request.owner
 
     def answer(result: _Answer) -> None:
-        nonlocal answered
-        answered = True
         with suppress(OSError), caller:
             caller.sendall(wire.pack(result))
 
+    def step() -> StepKey | None:
+        return StepKey(*map(int, launch.heard[STEP].split())) if STEP in launch.heard else None
+
     def watch() -> None:
-        nonlocal owner
-        news = attendant.reporter.news
-        if not answered and news.step and news.listed and not attendant.failure:
-            answer(_Answer(news.step))
-        elif not answered and select.select([caller], [], [], 0)[0]:  # it gave up while the job was queued
+        if caller.fileno() < 0:
+            return
+        if LISTED in launch.heard:
+            answer(_Answer(step()))
+        elif select.select([caller], [], [], 0)[0]:  # it gave up while the job was queued
             answer(_Answer())
-            launched.signal(signal.SIGTERM)
-        if owner and attendant.merge and not processes.is_alive(owner):
-            owner = None
-            _cancel_for_loss(attendant, launched)
+            processes.signal_all([] if launch.real.has_ended() else [launch.real.pid], signal.SIGTERM)
 
     processes.let_go_of_caller()
     try:
-        cwd = os.getcwdb()
-        plan = plan_output(options, cwd, attached=False)
-        plan = replace(plan, wiring=replace(plan.wiring, owned=owner is not None))
-        launched = Launched(options, plan, os.environ, cwd)
-        launched.start(launched.idle_input(), partial(take_over, launched, options))
+        launch = start(Preparation(request.options, os.getcwdb(), attached=False), request.owner)
     except (StepwireError, OSError) as error:
         answer(_Answer(error=printable(str(error))))
         return
-    processes.ignore_signals()
-    attendant = Attendant(launched)
-    attendant.on_turn = watch
-    exit = attendant.run()
-    if not answered:
-        said = printable(attendant.last_words.strip().rpartition(b"\n")[2].removeprefix(b"srun: error: "))
-        step = None if attendant.failure else attendant.reporter.news.step
-        unseen = f"the real srun ended with {exit.shell_code}, and nothing was heard of its step"
-        answer(_Answer(step, printable(attendant.failure) or said or unseen))
-    launched.close()
+    launch.on_turn = watch
+    code = launch.run()
+    said = printable(launch.last_words.strip().rpartition(b"\n")[2].removeprefix(b"srun: error: "))
+    answer(_Answer(step(), said or f"the real srun ended with {code}, and nothing was heard of its step"))
 
 
 def _await_step(link: socket.socket, on_wait: Callable[[str], None]) -> StepKey:
@@ -139,6 +85,7 @@ def _await_step(link: socket.socket, on_wait: Callable[[str], None]) -> StepKey:
 
 def launch_by_fork(options: Options) -> StepKey:
     """For the srun command, which has no threads yet and no time for another interpreter."""
+    leave_to_slurm_if_needed(options)
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:

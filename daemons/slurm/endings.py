@@ -5,19 +5,18 @@ Slurm names each task that fails. Of one that succeeds it says nothing.
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ranks import parse_ranks
 
-_FAILURE = re.compile(rb"srun: error: \S+: tasks? ([0-9,-]+): (.*?)(?: \(core dumped\))?$", re.MULTILINE)
+_FAILURE = re.compile(rb"srun: error: (\S+): tasks? ([0-9,-]+): (.*?)(?: \(core dumped\))?$", re.MULTILINE)
 _CODE = re.compile(rb"Exited with exit code ([0-9]{1,3})")
 CANCELLATION = re.compile(rb"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT [^\n]* \*\*\*")
 _ABORTED = re.compile(rb"^srun: (?:Job step aborted|forcing job termination|sending Ctrl-C)", re.MULTILINE)
 _GAVE_UP = re.compile(rb"^srun: error: (?:Timed out waiting|Node failure|Application launch)", re.MULTILINE)
-LINK_RESET = re.compile(rb"srun: error: (?:_server_read|_server_write|step_launch_notify_io_failure)")
 OUT_OF_MEMORY = b"Out Of Memory"
 
 
@@ -33,11 +32,6 @@ class Endings:
         self.verdict: tuple[str, str] | None = None
         """The step's state and the reason, where the exits do not decide that."""
         self.aborted = False
-        self.forced = False
-        """The real srun was told to end the step."""
-        self.foregone = False
-        """All tasks had ended before Slurm aborted the step, so what it says of that does not count."""
-        self._interrupted = False
         self._gave_up = self._waited = False
 
     @property
@@ -46,10 +40,8 @@ class Endings:
         cancelled = self.verdict is not None and self.verdict[0] != "TIMEOUT" and not self._waited
         return any(exit.failed for exit in self.exits.values()) and not cancelled
 
-    def read(self, text: bytes, task_offset: int = 0) -> dict[int, Exit]:
-        """Returns the failures that these lines report."""
-        if self.foregone:
-            return {}
+    def read(self, text: bytes, task_offsets: Mapping[str, int] | None = None) -> dict[int, Exit]:
+        """Returns the failures that these lines report. `task_offsets` are as in SrunReport."""
         cancellation = CANCELLATION.search(text)
         if cancellation and b"DUE TO TIME LIMIT" in cancellation[0]:
             self.verdict = "TIMEOUT", "time limit"
@@ -61,30 +53,18 @@ class Endings:
                 self.verdict = self.verdict or ("CANCELLED", "ended by Slurm")
         self._gave_up = self._gave_up or bool(_GAVE_UP.search(text))
         self._waited = self._waited or b"srun: First task exited" in text
-        self.forced = self.forced or b"srun: forcing job termination" in text
-        self._interrupted = self._interrupted or b"srun: sending Ctrl-C" in text
         failures: dict[int, Exit] = {}
-        for tasks, how in _FAILURE.findall(text):
+        for node, tasks, how in _FAILURE.findall(text):
             code = _CODE.fullmatch(how)
             if code or how in _signals():
+                offset = (task_offsets or {}).get(node.decode(errors="replace"), 0)
                 try:
                     exit = Exit(code=int(code[1])) if code else Exit(signal=_signals()[how])
-                    failures |= {task_offset + task: exit for task in parse_ranks(tasks.decode())}
+                    failures |= {offset + task: exit for task in parse_ranks(tasks.decode())}
                 except StepwireError:
                     continue
         self.exits |= failures
         return failures
-
-    def forego(self, exits: dict[int, Exit]) -> None:
-        self.foregone = True
-        self.exits = {task: exit for task, exit in exits.items() if exit.failed}
-
-    def of_srun(self, exit: Exit) -> Exit:
-        """After a double Ctrl-C, SIGKILL follows so closely that it meets the tasks' parents instead."""
-        if self.foregone:
-            return Exit(code=max((each.shell_code for each in self.exits.values()), default=0))
-        killed = exit == Exit(code=128 + signal.SIGKILL)
-        return Exit(code=128 + signal.SIGINT) if killed and self._interrupted else exit
 
     def rest(self, tasks: Iterable[int], srun: Exit) -> dict[int, Exit]:
         """Once the real srun has ended: the other tasks' exits, as far as they can be known."""

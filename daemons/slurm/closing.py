@@ -1,0 +1,39 @@
+"""Completing the journal of a real Slurm's step for nodes that cannot do so themselves."""
+
+import time
+
+from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.hub.step_table import StepTable
+from stepwire.schemas.frames import Exit, Frame, Notice, SourceDone, SourceJoined, StreamEnded, TaskExited
+from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+
+_NEVER_JOINED = "nothing was heard from its node, so its output is only in the job's own"
+
+
+def close_sources(table: StepTable, step: HubStep, cut_text: str, exits: dict[int, Exit]) -> bool:
+    """`cut_text` says what may be missing of a node, and `exits` are Slurm's. False if the disk refuses."""
+    state, now_ns = step.state, time.time_ns()
+    for index, source in enumerate(state.sources):
+        frames: list[Frame] = []
+        tasks = [task for task, known in state.tasks.items() if known.source == index]
+        if source.open and not source.joined_ns:
+            # Which node had which of them is not known, so the first gets them all.
+            tasks = [task for task in range(state.info.task_count) if task not in state.tasks]
+            frames.append(SourceJoined("", tasks, now_ns))
+        if source.open:
+            if tasks and (text := cut_text.format(source.node) if source.joined_ns else _NEVER_JOINED):
+                frames.append(Notice("cut", text, now_ns, tasks))
+            streams = {task_stream(task, channel) for task in tasks for channel in (STDOUT, STDERR)}
+            streams |= {stream for stream in state.streams if state.source_of(stream) == index}
+            for stream in sorted(streams):
+                known = state.streams.get(stream)
+                if not (known and known.ended):
+                    frames.append(StreamEnded(stream, known.size if known else 0))
+        untold = (
+            task for task in tasks if task in exits and not (task in state.tasks and state.tasks[task].exit)
+        )
+        frames += [TaskExited(task, exits[task], now_ns) for task in untold]
+        frames += [SourceDone()] if source.open else []
+        if frames and not table.collector.speak_for(step.live, index, frames, now_ns):
+            return False
+    return True
