@@ -18,7 +18,7 @@ from stepwire.daemons.slurm.publisher import contact_from
 from stepwire.daemons.slurm.typed_input import TypedInput
 from stepwire.schemas.frames import HELPER_NOTICE, Notice
 from stepwire.schemas.ids import StepKey
-from stepwire.schemas.messages import InputChunk
+from stepwire.schemas.messages import InputChunk, InputReceipt
 from stepwire.schemas.wire import Codec
 
 _LOOK_SECONDS = 0.2
@@ -101,8 +101,10 @@ class Onlooker:
         self._over = bool(os.read(0, 64))
 
     def _type(self, input_chunk: InputChunk) -> None:
-        """The sender asks again for as long as no task is found."""
+        """Slurm tells nobody of a task that has succeeded, so a node without tasks says so itself."""
         source = self._source
+        if self._typed is None and not source.pids:
+            source.uplink.send(InputReceipt(self._key, source.publisher.source, input_chunk.sender, 0, True))
         if self._typed is None and source.pids:
             self._typed = TypedInput(self._key, source.publisher.source, list(source.pids))
             for task, pid in source.pids.items():

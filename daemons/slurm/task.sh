@@ -1,7 +1,7 @@
 # What a real srun starts as each task, after start_python.sh. Its arguments are the task's command.
 #
-# srun has set _sw_libraries, _sw_python, _sw_code, _sw_socket, _sw_manner and _sw_job_name. The code runs
-# publisher_start.py, and then task_parent.py. Where that cannot be, this shell becomes the command itself.
+# srun has set _sw_libraries, _sw_python, _sw_code, _sw_socket, _sw_manner, _sw_locale and _sw_job_name.
+# The code runs publisher_start.py, and then task_parent.py. Failing that, this shell becomes the command.
 unset SLURM_STEPWIRE_START
 _sw_nodes=$SLURM_STEP_NUM_NODES _sw_index=$SLURM_NODEID _sw_tasks=$SLURM_GTIDS _sw_node=$SLURMD_NODENAME
 if [ -n "$SPUR_JOB_ID" ]; then
@@ -14,7 +14,8 @@ _sw_socket=$_sw_socket-$_sw_index
 _sw_identity="$SLURM_JOB_ID $SLURM_STEP_ID ${SLURM_RESTART_COUNT:-0} $_sw_nodes $SLURM_STEP_NUM_TASKS"
 _sw_identity="$_sw_identity $_sw_index $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID $_sw_tasks $_sw_node"
 
-# Undoes what our --job-name did to the environment.
+# Undoes what srun's command line has done to the environment.
+{ [ -z "$_sw_locale" ] || export LC_ALL="$_sw_locale"; } 2>/dev/null
 [ -z "$_sw_job_name" ] || export SLURM_JOB_NAME="$_sw_job_name"
 
 # The first Python also proves that the second will run. After the exec, a failure would be the task's.

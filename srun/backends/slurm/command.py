@@ -40,6 +40,7 @@ _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
 _SERVED_IF_CARRIED = ("output", "error", "open_mode", "label")
 _START_VARIABLE = b"SLURM_STEPWIRE_START"
 _PROGRAM_LINE = re.compile(rb"(?m)^([ \t]*[0-9*][^\s]*[ \t]+)((?:.*\\\n)*.*)")
+_PYTHON = re.compile(rb"(?:.*/)?python[0-9.]*")
 _PROGRAMS_BYTES = 60_000
 """Slurm's limit."""
 
@@ -107,7 +108,7 @@ def programs_behind_parents(options: Options) -> bytes | None:
         task_commands(text or b"", None)
     except (OSError, StepwireError):
         return None
-    start = b" ".join(b"'%b'" % word for word in _task_shell())
+    start = b" ".join(b"'%b'" % word for word in _task_shell(options))
     changed = _PROGRAM_LINE.sub(lambda found: b"%b%b %b" % (found[1], start, found[2]), text or b"")
     return changed if text and len(changed) < _PROGRAMS_BYTES else None
 
@@ -154,9 +155,18 @@ def restore_rays_forwarding(environment: MutableMapping[bytes, bytes]) -> None:
         del environment[b"RAY_LOG_TO_DRIVER"]
 
 
-def _task_shell() -> list[bytes]:
+def _hidden_locale(options: Options) -> bytes:
+    """Our shell starts without it: where a node lacks it, bash would say so in the task's output."""
+    locale = dict(options.set_env).get(b"LC_ALL", os.environb.get(b"LC_ALL", b""))
+    export = options.export or b"ALL"
+    is_passed_on = b"ALL" in export.upper().split(b",") and b"LC_ALL=" not in export
+    return locale if is_passed_on and locale != b"C" else b""
+
+
+def _task_shell(options: Options) -> list[bytes]:
     """Bash, unlike dash, hands exported functions on."""
     shell = [b"/bin/bash", b"-p"] if os.path.exists("/bin/bash") else [b"/bin/sh"]
+    shell[:0] = [b"/usr/bin/env", b"LC_ALL=C"] if _hidden_locale(options) else []
     return [*shell, b"-c", b'eval "$%b"' % _START_VARIABLE, b"stepwire-task"]
 
 
@@ -189,10 +199,20 @@ def _task_start(options: Options, link: NodeLink, route: Route, environment: dic
         "code": task_parent_code(),
         "socket": f"{os.fsdecode(runtime)}/stepwire-{link.launch:x}",
         "manner": "".join(letter for letter, applies in letters.items() if applies),
+        "locale": os.fsdecode(_hidden_locale(options)),
         "job_name": os.fsdecode(environment.get(b"SLURM_JOB_NAME", b"")) if _is_unnamed(options) else "",
     }
     settings = os.fsencode(" ".join(f"_sw_{name}={shlex.quote(text)}" for name, text in told.items()))
     return settings + b"\n" + shell_script("host/start_python.sh", "slurm/task.sh")
+
+
+def _with_live_pythons(argv: list[bytes]) -> list[bytes]:
+    """No file of ours need be seen where these tasks run. Unlike a variable, -u reaches no child."""
+    words = [os.fsdecode(word) for word in argv]
+    parts = (words[index + 1 :] for index, word in enumerate(words) if word == ":")
+    starts = [0, *(len(argv) - len(scanner_of("srun").scan(part, tolerant=True)[1]) for part in parts)]
+    pythons = {start for start in starts if start < len(argv) and _PYTHON.fullmatch(argv[start])}
+    return [each for at, word in enumerate(argv) for each in ([word, b"-u"] if at in pythons else [word])]
 
 
 def _is_unnamed(options: Options) -> bool:
@@ -200,14 +220,16 @@ def _is_unnamed(options: Options) -> bool:
 
 
 def real_srun(
-    options: Options, route: Route, link: NodeLink, launch: LaunchFolder, environ: Mapping[str, str]
+    options: Options, route: Route, link: NodeLink, launch: LaunchFolder, *, is_watched: bool
 ) -> tuple[list[bytes], dict[bytes, bytes]]:
-    """Files that the command names are left in the launch's folder."""
+    """Files that the command names go in the launch's folder. Its stdout `is_watched` unless captured."""
+    environ = os.environ
     environment, argv = _caller_environment(options, environ), list(options.argv)
     flags = _flags_if_carried(options, route, environment) if route.carried else list(options.passthrough)
     if not route.parented:
         own = real_flag(options, "prolog") or environ.get("SLURM_PROLOG")
         flags.append(b"--prolog=" + os.fsencode(write_prolog(launch, own, is_heterogeneous(options))))
+        argv = _with_live_pythons(argv) if is_watched and b"PYTHONUNBUFFERED" not in environment else argv
     else:
         if _is_unnamed(options):  # Slurm would name the step after our shell
             flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())
@@ -217,5 +239,5 @@ def real_srun(
             replace_file(path := f"{launch.path}/programs", programs_behind_parents(options) or b"")
             argv[0] = os.fsencode(path)
         else:
-            argv[:0] = _task_shell()
+            argv[:0] = _task_shell(options)
     return [os.fsencode(require_real("srun")), *flags, *argv], environment

@@ -17,6 +17,7 @@ from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.launch_folder import LaunchFolder
 from stepwire.daemons.slurm.link import NodeLink
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import STDOUT
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.specs import NO_TASK, FileRoute, LoggerSpec, Owner
 from stepwire.srun.backends.choice import backend_name
@@ -164,7 +165,8 @@ class Preparation:
                 self.link = self._link(setup, record)
                 self.folder.write_launch(self.launch.token, record)
             os.mkfifo(self.launch.news_path, 0o600)
-            argv, environment = real_srun(options, self.route, self.link, self.launch, environ)
+            is_watched = STDOUT not in self.privacy.withheld
+            argv, environment = real_srun(options, self.route, self.link, self.launch, is_watched=is_watched)
         except (OSError, StepwireError) as error:
             self.folder.forget_launch(self.launch.token)
             raise Unseen(str(error)) from None
