@@ -220,7 +220,8 @@ class _Parent:
 
 def main() -> None:
     """Arguments: the publisher's socket, the node's tasks, the letters from srun, and the task's command."""
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:  # an ignored one stays ignored
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     set_title("task")
     address, tasks, manner = sys.argv[1:4]
     argv, environment = [os.fsencode(word) for word in sys.argv[4:]], _task_environment()

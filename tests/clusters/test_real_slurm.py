@@ -124,7 +124,7 @@ def test_lines_are_live_when_the_launcher_holds_its_output(cluster):
     holding += "cat held.out; cat held.err >&2; exit $code\n"
     wrapper = cluster.write("bin/srun", holding)
     env = {"PATH": f"{wrapper.parent}:{cluster.env['PATH']}"}
-    srun = cluster.start("srun", "-N2", "-l", "sh", "-c", f"echo early; {WAIT}; exit 3", env=env)
+    srun = cluster.start("srun", "--carry", "-N2", "-l", "sh", "-c", f"echo early; {WAIT}; exit 3", env=env)
     assert sorted(srun.stdout.readline() for _ in range(2)) == [b"0: early\n", b"1: early\n"]
     assert (cluster.cwd / "held.out").exists()
     cluster.touch("go")
@@ -132,7 +132,7 @@ def test_lines_are_live_when_the_launcher_holds_its_output(cluster):
 
 
 @pytest.mark.parametrize("fault", ["unreachable", "not installed"])
-def test_a_node_that_cannot_publish_uses_slurms_path(cluster, fault):
+def test_a_node_that_cannot_publish_costs_only_the_journal(cluster, fault):
     if fault == "unreachable":
         cut_off = '[ $SLURM_NODEID = 1 ] && apart="unshare -rn"'  # a network namespace with no way out
         python = cluster.write("python", f'#!/bin/sh\n{cut_off}\nexec $apart {sys.executable} "$@"\n')
@@ -141,7 +141,8 @@ def test_a_node_that_cannot_publish_uses_slurms_path(cluster, fault):
         env = {"STEPWIRE_NODE_PYTHON": "/missing/python", "PATH": "/usr/bin:/bin"}
     done = cluster.run("srun", "-N2", "-n4", "-l", "echo", "hello", env=env)
     assert sorted(done.stdout.splitlines()) == [b"%d: hello" % task for task in range(4)]
-    assert done.stderr.count(b"\n") == 1 and b"warning" in done.stderr and b"Slurm's own path" in done.stderr
+    assert done.stderr.count(b"\n") == 1 and b"warning" in done.stderr and b"journal" in done.stderr
+    assert cluster.run("verify", check=False).returncode
     cluster.run("srun", "-N2", "-n4", "-o", "new/out", "echo", "hello", env=env)
     assert cluster.read("new/out").count(b"hello\n") == 4
 

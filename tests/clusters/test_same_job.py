@@ -50,6 +50,11 @@ def test_no_fault_of_ours_harms_a_job(agree, slurm_conf):
 
 
 @on_cgroups
+def test_the_defaults_neither_harm_nor_lose_nor_leak(agree, slurm_conf):
+    agree(slurm_conf, CASES / "safe.toml", "-j5")
+
+
+@on_cgroups
 def test_scripts_from_the_field(agree, slurm_conf):
     agree(slurm_conf, CASES / "field.toml", "-k^(script|twice|slurmonly)-", "-j4")
 

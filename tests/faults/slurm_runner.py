@@ -100,9 +100,8 @@ class SlurmRunner(Dealer):
         *(
             f"{action} {what}"
             for action in ("kill", "stop")
-            for what in ("collector", "keeper", "script", "standby", "viewer", "stepd")
+            for what in ("collector", "keeper", "script", "viewer", "stepd")
         ),
-        "stop output",
         *("cut link", "black_hole link", "forget link", "fill runtime"),
         *("fill home", "freeze home", "protect home", "delete home"),
     )
@@ -221,7 +220,7 @@ class SlurmRunner(Dealer):
         assert self.longest_pause < LONGEST_PAUSE_SECONDS, f"a task waited for {self.longest_pause:.1f} s"
         if kind == "sbatch":
             written["batch", 0] = [b"script %d\n" % n for n in range(int(fabric.read(f"{stop}.script")))]
-        self._check_own_output(written, dealt)
+        self._check_own_output(written)
         self._viewer.process.wait(60)
         journal, verdict = (
             fabric.run(*words, self._job, check=False) for words in (["logs", "--json"], ["verify"])
@@ -237,13 +236,13 @@ class SlurmRunner(Dealer):
         self.told["jobs not whole"] += bool(verdict.returncode)
         self.checked_bytes += sum(len(line) for lines in written.values() for line in lines)
 
-    def _check_own_output(self, written, dealt):
-        own, complaints = self._fabric.read("own"), self._fabric.read("complaints")
+    def _check_own_output(self, written):
+        own = self._fabric.read("own")
         assert [each[0] for each in _SCRIPT_LINE.finditer(own)] == written.get(("batch", 0), [])
         for task, shown in enumerate(by_task(_SCRIPT_LINE.sub(b"", own))):
-            if any(losses(shown.replace(b";", b";\n"), written["0", task], f"own output of task {task}")):
-                assert dealt["kill stepd"] and b"was killed" in complaints, f"task {task} lost lines"
-                self.told["announced losses in own output"] += 1
+            # Slurm cuts long lines, and gives each piece a label and a newline.
+            found = losses(shown.replace(b";", b";\n"), written["0", task], f"own output of task {task}")
+            assert not any(found), f"task {task} lost lines"
 
     def _check_viewer(self, name, output, written, dealt):
         """Returns whether it has every line."""

@@ -58,7 +58,7 @@ class FullAtTheEnd(SlurmRunner):
 def test_a_step_that_ends_while_the_runtime_folder_is_full_is_not_called_killed(tmp_path, slurm_conf):
     FullAtTheEnd(tmp_path, seed=2, slurm_conf=slurm_conf).run(1)
     shown = (tmp_path / "work/json.out").read_text()
-    assert "its folder full when the step ended" in shown
+    assert "broke off" in shown
     assert '"state":"COMPLETED"' in shown
     assert "killed" not in shown
 

@@ -63,14 +63,6 @@ def test_a_step_that_is_ended_for_a_bad_exit_has_failed():
     assert endings.verdict is None and endings.worth_a_summary
 
 
-def test_only_a_double_ctrl_c_turns_a_kill_into_an_interrupt():
-    assert after(b"srun: sending Ctrl-C to StepId=7.0\n").of_srun(Exit(code=137)) == Exit(code=130)
-    assert after().of_srun(Exit(code=137)) == Exit(code=137)
-
-
-@pytest.mark.parametrize("code", [0, 3])
-def test_an_abort_after_the_end_of_all_tasks_changes_no_exit(code):
-    endings = Endings()
-    endings.forego({0: Exit(), 1: Exit(code=code)})
-    assert endings.read(CANCELLED % b"" + b"srun: error: n1: task 0: Killed\n") == {}
-    assert endings.of_srun(Exit(code=137)) == Exit(code=code) and endings.verdict is None
+def test_news_of_exits_starts_anew_in_each_part_of_a_heterogeneous_step():
+    line = b"srun: error: n2: tasks 0-1: Exited with exit code 3\n"
+    assert Endings().read(line, {"n2": 4}) == {4: Exit(code=3), 5: Exit(code=3)}

@@ -1,4 +1,4 @@
-"""In a batch job, srun is a bare Python, and copies of the job's keeper do its work."""
+"""In a batch job, srun stays a bare Python."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import pytest
 
 import stepwire
 from tests.faults.rig import daemons
-from tests.support import alive, wait_until
+from tests.support import wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -26,12 +26,12 @@ def loads_zeromq(process):
     return any("zmq" in each.path for each in process.memory_maps())
 
 
-def test_the_keeper_provides_the_attendant_and_the_publisher_of_its_node(cluster):
+def test_srun_stays_small_and_the_keeper_provides_the_publisher_of_its_node(cluster):
     job = submit(cluster, f"srun sh -c 'echo up; {until('go')}' & echo $! >srun; wait", "-N2")
     cluster.await_text("out", b"up\nup\n")
     (keeper,) = daemons(cluster, "keeper")
     copies = sorted(each.name().removeprefix("stepwire-") for each in keeper.children())
-    assert copies == ["collec", "output", "script", "stepd"]
+    assert copies == ["collec", "script", "stepd"]
     assert len(daemons(cluster, "stepd")) == 2
     (srun,) = (each for each in cluster.processes() if each.pid == int(cluster.await_text("srun")))
     assert loads_zeromq(keeper) and not loads_zeromq(srun)
@@ -79,7 +79,7 @@ def test_what_the_first_srun_ran_under_does_not_reach_later_ones(cluster, first)
     job = cluster.real("sbatch", "--parsable", "-o", "out", "job.sh").strip()
     assert cluster.await_text("out", b"\n") == "\u00e9\n".encode()
     (keeper,) = daemons(cluster, "keeper")
-    assert "stepwire-output" not in [each.name() for each in keeper.children()]
+    assert "stepwire-stepd" not in [each.name() for each in keeper.children()]
     cluster.touch("go")
     cluster.await_job_end(job)
 
@@ -99,35 +99,6 @@ def test_a_lock_that_srun_has_inherited_is_free_once_it_returns(cluster):
     script = "for i in {1..8}; do exec 9>lock; flock -n 9 || echo busy; srun true; exec 9>&-; done"
     cluster.await_job_end(submit(cluster, script))
     assert cluster.read("out") == b""
-
-
-def test_a_killed_attendant_is_replaced_and_each_line_comes_once(cluster):
-    task = f"echo one; printf half; {until('go')}; echo way; echo two; {until('end')}; exit 3"
-    job = submit(cluster, f"srun -l sh -c '{task}'; echo exit $?")
-    cluster.await_text("out", b"one\n")
-    wait_until(lambda: "half" in cluster.out("logs", f"{job}.0"))
-    for text, file in ((b"one\n", "go"), (b"two\n", "end")):
-        cluster.await_text("out", text)
-        (attendant,) = daemons(cluster, "output")
-        wait_until(lambda: attendant.status() == "sleeping")  # noqa: B023
-        attendant.kill()
-        wait_until(lambda: not alive(attendant.pid))  # noqa: B023
-        cluster.touch(file)
-    cluster.await_job_end(job)
-    assert cluster.read("out") == b"0: one\n0: halfway\n0: two\nexit 3\n"
-    assert cluster.read("err").count(b"output was killed") == 2
-    assert cluster.run("verify", job).returncode == 0
-
-
-def test_an_attendant_is_replaced_though_its_folder_is_gone(cluster):
-    task = f"echo one; {until(cluster.cwd / 'go')}; echo two"
-    job = submit(cluster, f"mkdir inner; cd inner; srun sh -c '{task}'; echo exit $?")
-    cluster.await_text("out", b"one\n")
-    (cluster.cwd / "inner").rmdir()
-    daemons(cluster, "output")[0].kill()
-    cluster.touch("go")
-    cluster.await_job_end(job)
-    assert cluster.read("out").endswith(b"one\ntwo\nexit 0\n")
 
 
 def test_a_killed_srun_lets_go_of_its_reader_and_the_step_runs_on(cluster):
