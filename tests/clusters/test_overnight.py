@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import need, wait_until
+from tests.support import BIN, REPO, need, wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -105,3 +105,17 @@ def test_silent_mpi_ranks_live_while_they_exchange_and_are_cancelled_when_one_sp
     quiet, hung, *_ = events(cluster)
     assert (quiet["hung"], hung["hung"], hung["verdict"]["kind"]) == (False, True, "hang")
     assert "read_mesh" in json.dumps(hung)
+
+
+def test_only_a_watchdog_that_may_cancel_takes_a_step_number_to_look_into_a_container(cluster):
+    cluster.user = {}  # the look-alike needs root
+    cluster.env["PATH"] = f"{BIN}:{REPO}/tests/peers/lookalikes/pyxis:/usr/bin:/bin"
+    inside = "srun --container-image=no-python --hang-after=2"
+    script = (
+        f"{inside} --notify='cat >>events' sh -c 'echo up; until [ -s events ]; do sleep 0.5; done'\n"
+        "srun sh -c 'echo next is $SLURM_STEP_ID'\n"
+        f"{inside} --on-hang=cancel sleep 600\n"
+    )
+    cluster.run("sbatch", "-W", "-oout", "--wrap", script, check=False)
+    out = cluster.read("out").decode()
+    assert "could not be looked at" in out and "next is 1\n" in out and "cancelling step" in out

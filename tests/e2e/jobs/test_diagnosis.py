@@ -212,7 +212,9 @@ def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
 
 
 def test_a_tasks_parent_does_not_hide_a_native_program(monkeypatch, tmp_path):
-    monkeypatch.setattr("stepwire.daemons.node.stack_tools.native_stack", lambda *_: ["main (solver.c:1)"])
+    monkeypatch.setattr(
+        "stepwire.daemons.node.stack_tools.native_stack", lambda *_, **__: ["main (solver.c:1)"]
+    )
     solver = shutil.copy(shutil.which("cat"), tmp_path)
     titled = "from stepwire.daemons.slurm.task_parent import set_title; set_title('task')"
     command = [sys.executable, "-c", f"{titled}; import subprocess; subprocess.run([{solver!r}])"]
