@@ -99,10 +99,8 @@ class Progress:
     def advances_file(self, name: str, lines: list[str], *, is_output: bool = False) -> bool:
         """For the lines that a file has gained. Data may well repeat itself, unlike the job's output."""
         beats = is_output or bool(_WAITING.search(name.replace("_", " ")))
-        verdicts = [
-            self._is_news(name, line)[0] or not (beats or _gist(line)[1]) for line in lines if line.strip()
-        ]
-        return any(verdicts)
+        lines = [line for line in lines if line.strip() and not _OURS.match(line)]
+        return any([self._is_news(name, line)[0] or not (beats or _gist(line)[1]) for line in lines])
 
     def _add_line(self, writer: Hashable, line: str, time_ns: int) -> None:
         news, stepped = self._is_news(writer, line)

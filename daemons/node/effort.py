@@ -87,6 +87,7 @@ class _Task:
         self.rests: dict[int | None, Rest] = {}
         """By the worker's rank. None stands for the task's other processes."""
         self.moved_data = self.repeated = 0.0
+        self._gained_early = 0
         self._last: tuple[float, _Counts] | None = None
 
     def follow_data(
@@ -100,6 +101,11 @@ class _Task:
         parent = int((processes.stat_fields(root) or [b"", b"0"])[1])
         outputs = [file for pid in (parent, *carriers) for file in open_files(pid, (b"1", b"2"))]
         gained = self.files.look(pids, outputs, written - said)
+        # Files are read after the counters, so a gain may be of a write that only the next look counts.
+        gained, self._gained_early = (
+            gained + self._gained_early,
+            max(0, gained - max(0, written - said - self._gained_early)),
+        )
         if said or gained:
             self.repeated = now
         # A line may pass through a pipe or two on its way.

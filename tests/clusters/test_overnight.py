@@ -110,7 +110,7 @@ def test_silent_mpi_ranks_live_while_they_exchange_and_are_cancelled_when_one_sp
 def test_only_a_watchdog_that_may_cancel_takes_a_step_number_to_look_into_a_container(cluster):
     cluster.user = {}  # the look-alike needs root
     cluster.env["PATH"] = f"{BIN}:{REPO}/tests/peers/lookalikes/pyxis:/usr/bin:/bin"
-    inside = "srun --container-image=no-python --hang-after=2"
+    inside = "srun --container-image=no-python --container-mounts=$PWD:$PWD --hang-after=2"
     script = (
         f"{inside} --notify='cat >>events' sh -c 'echo up; until [ -s events ]; do sleep 0.5; done'\n"
         "srun sh -c 'echo next is $SLURM_STEP_ID'\n"

@@ -76,3 +76,7 @@ def test_open_lines_count_when_they_were_written():
 def test_files(name, line, advances):
     progress = Progress()
     assert [progress.advances_file(name, [line.format(n=n)]) for n in range(3)] == [True, advances, advances]
+
+
+def test_our_own_notice_in_a_file_is_no_progress():
+    assert not Progress().advances_file("out", ["srun: step 1.0 is hung: the job has made no progress"])

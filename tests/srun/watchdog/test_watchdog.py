@@ -10,14 +10,17 @@ from unittest.mock import MagicMock, patch
 import pytest
 
 from stepwire.daemons.hub.silence import Silence, is_held
+from stepwire.daemons.hub.watchdog import Watchdog
 from stepwire.fabric.journal import ledger
 from stepwire.schemas import wire
 from stepwire.schemas.errands import Check, Errand, Hook
 from stepwire.schemas.evidence import Evidence, pack_evidence, saved_evidence
 from stepwire.schemas.frames import Frame, Notice
 from stepwire.schemas.ids import StepKey
+from stepwire.schemas.messages import ProbeReport
+from stepwire.schemas.specs import Guard
 from stepwire.schemas.status import TaskProbe
-from stepwire.schemas.steps import StepInfo
+from stepwire.schemas.steps import SourceState, StepInfo, StreamState
 from stepwire.srun.watchdog.errand import act
 from stepwire.srun.watchdog.hooks import run_hook
 from tests.support import wait_until
@@ -29,6 +32,26 @@ def counted(silence, seconds, held=lambda second: False, counts=True):
         if silence.wants_look(20, writing=False):
             silence.looked(held(second))
     return silence.seconds
+
+
+@pytest.mark.parametrize("written", [0, 5])
+def test_without_options_evidence_is_saved_once_unasked_and_only_of_a_step_that_wrote(written, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(
+        "stepwire.daemons.hub.watchdog.time", MagicMock(monotonic=clock.__next__, time_ns=int)
+    )
+    step, table, relay = MagicMock(key=StepKey(1, 0), outcome=None, silences=[0]), MagicMock(), MagicMock()
+    step.spec, step.stored.verdict, step.live.writer.end = MagicMock(guard=Guard()), None, 9
+    step.live.stalled = step.live.trouble = False
+    step.state.sources, step.state.streams = [SourceState("n1", 1)], {0: StreamState(written)}
+    table.steps = {step.key: step}
+    relay.gather.return_value = ProbeReport([TaskProbe(task=0, pid=1, activity="sleeping")])
+    watchdog, saved = Watchdog(table, relay), []
+    for second in range(1000):
+        watchdog.tick(1)
+        saved += [second] * (table.collector.note.call_count - len(saved))
+    assert saved == ([300] if written else [])
+    assert not any(call.args[0].asked for call in relay.gather.call_args_list)
 
 
 def test_time_suspended_or_held_up_does_not_count():
