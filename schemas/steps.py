@@ -99,6 +99,10 @@ class StepState(Struct, array_like=True, tag=103):
         source = self.source_of(stream)
         return self.sources[source].node if source is not None and source < len(self.sources) else ""
 
+    def is_mixed(self, stream: int) -> bool:
+        """Whether its lines may be any task's, on any node."""
+        return self.info.mixed and task_of(stream) is not None
+
     def node_of_task(self, task: int) -> str:
         return self.sources[self.tasks[task].source].node if task in self.tasks else ""
 
@@ -111,6 +115,11 @@ class StepState(Struct, array_like=True, tag=103):
     def has_written(self, task: int) -> bool:
         streams = (self.streams.get(stream) for stream in (task * 2, task * 2 + 1))
         return any(stream.last_output_ns for stream in streams if stream)
+
+    def may_have_written(self, task: int) -> bool:
+        """Also what the journal lacks, or cannot tell from other tasks' output."""
+        is_cut = any(each.kind == "cut" and task in each.tasks for each in self.notices)
+        return self.info.mixed or is_cut or self.has_written(task)
 
     def last_heard_ns(self, task: int) -> int:
         """When the task last wrote, or else when it started; 0 if it has not."""

@@ -6,7 +6,12 @@ Shims run the text of this file without importing it, so it works while the pack
 import os
 import sys
 
-_LAUNCHES = frozenset(("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"))
+_LAUNCHES = frozenset(("os.posix_spawn", "subprocess.Popen", "stepwire.detach"))
+OWN_SWITCHES = ("--carry", "--forward-ray")
+OWN_WITH_VALUE = (
+    *("--label-format", "--forward-files", "--warn-silent", "--hang-after", "--on-hang", "--notify"),
+    *("--set-env", "--on-disconnect", "--backend"),
+)
 _LOCAL_BACKEND = "stepwire.srun.backends.local.backend"
 _GIVEN = "SLURM_STEPWIRE_GIVEN"
 _SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -30,6 +35,21 @@ def _callers_environment() -> "dict[bytes, bytes]":
     return {name: text for name, _, text in entries if name}
 
 
+def without_own_flags(argv: "list[str]", environment: "dict[bytes, bytes]") -> "list[str]":
+    """Without the table of options, srun's command starts at the first word that names a program."""
+    from shutil import which
+
+    kept, words = [], iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in OWN_WITH_VALUE:
+            name, _, text = os.fsencode(value if equals else next(words, "")).partition(b"=")
+            environment.update({name: text} if flag == "--set-env" else {})
+        elif flag not in OWN_SWITCHES:
+            kept += [word, *words] if word == "--" or which(word) else [word]
+    return kept
+
+
 def _become_slurms(name: str, argv: "list[str]", warning: str) -> None:
     import signal
 
@@ -41,7 +61,10 @@ def _become_slurms(name: str, argv: "list[str]", warning: str) -> None:
                 os.write(2, warning.encode(errors="replace"))
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            os.execve(path, [name, *argv], _callers_environment())
+            environment = _callers_environment()
+            os.execve(
+                path, [name, *(without_own_flags(argv, environment) if name == "srun" else argv)], environment
+            )
 
 
 def start(name: str, paths: "list[str]") -> None:

@@ -22,7 +22,7 @@ _KILLED = (
 _CARRIER_LOST = "the publisher on {} was killed or cut off: output of that moment may be missing"
 _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 _ALWAYS_SAID = (*ALARM_KINDS, "files", "logger")
-_NEVER_SAID = ("slurm", "cancel", "disconnect", "evidence", "cut")
+_NEVER_SAID = ("slurm", "cancel", "disconnect", "evidence", "cut", "mixed")
 _LABEL = re.compile(rb" *([0-9]{1,9}): ")
 _KEPT_LINES = 8
 

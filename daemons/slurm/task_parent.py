@@ -228,5 +228,6 @@ def main() -> None:
     try:
         parent = _Parent(address, tasks.count(",") + 1, manner)
     except OSError:
+        invite_pythons(argv, environment, (1, 2))
         _become_task(argv, environment)
     parent.run(argv, environment)

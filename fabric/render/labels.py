@@ -41,11 +41,12 @@ class Labels:
             task = stream >> 1
             # Like Slurm, a bare {task} is as wide as the highest task number.
             padded = f"{task:{len(str(state.info.task_count - 1))}}"
+            mixed = state.is_mixed(stream)
             label = self._format.format(
                 step=str(state.info.key),
-                task=_Task(task, padded),
+                task=_Rank(None) if mixed else _Task(task, padded),
                 rank=_Rank(rank_of(stream, worker)),
-                node=printable(state.node_of(stream)),
+                node="-" if mixed else printable(state.node_of(stream)),
                 time=clock_text(time_ns),
             ).encode(errors="surrogateescape")
             if not self._timed:
@@ -54,7 +55,7 @@ class Labels:
 
 
 class _Rank:
-    """A launcher's own lines have a dash."""
+    """A launcher's own lines have a dash, and so have those that Slurm has mixed."""
 
     def __init__(self, number: int | None) -> None:
         self._number = number

@@ -19,8 +19,8 @@ from stepwire.srun.views.completion import complete_target
 
 WHOLE, RUNNING, INCOMPLETE = 0, 3, 1
 _SLURMS_PATH = (
-    "its output took Slurm's own path, which may hold an unfinished line and end it with a newline; "
-    "what Slurm itself dropped cannot be seen"
+    "its journal is a copy of what came by Slurm's own path, where labels end an unfinished line with a "
+    "newline; what Slurm itself dropped cannot be seen"
 )
 
 
@@ -49,7 +49,7 @@ def _verify_step(target: Target, key: StepKey, name: str, job_runs: bool) -> int
     streams = subscriber.state.streams.values()
     written = f"{size_text(sum(each.size for each in streams))} in {len(streams)} stream(s)"
     running = "" if subscriber.finished else "still running, "
-    unpublished = any(each.joined_ns and not each.batches for each in target.catalog.state(key).sources)
+    unpublished = any(each.node and not each.batches for each in target.catalog.state(key).sources)
     if unpublished or helper_steps(subscriber.state):
         click.echo(f"step {name}: {_SLURMS_PATH}")
     if faults:

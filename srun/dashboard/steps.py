@@ -155,6 +155,8 @@ class Steps:
         if scope.step.step == BATCH:
             return f"batch script on {printable(scope.node or '')}"
         step = f" of step {scope.step.step}" if sum(key.step != BATCH for key in self.journals) > 1 else ""
+        if self.journals[scope.step].state.is_mixed(scope.stream):
+            return f"all tasks{step}"
         who = f"task {task_of(scope.stream)}" if scope.worker in (None, LAUNCHER) else f"rank {scope.worker}"
         return f"{who}{step} on {printable(scope.node or '')}"
 
@@ -167,6 +169,8 @@ class Steps:
         if stream is None or scope.step or step not in self.journals:
             return ""
         state, shares = self.journals[step].state, self.shares(scope)
+        if state.is_mixed(stream):
+            return "any task"
         words = [printable(state.node_of(stream))] if scope.node is None and len(self.nodes) > 1 else []
         if step.step == BATCH:
             words += ["script"] if len(shares) > 1 else []

@@ -122,7 +122,7 @@ def _fault(rank: Rank, error: Error | None, out_of_memory: Collection[int]) -> _
         return None
     if rank.signal:
         return _Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns)
-    said = f", after: {rank.last_line}" if rank.last_line else ", without a word"
+    said = f", after: {rank.last_line}" if rank.last_line else ", without a word" * (not rank.unheard)
     return _Fault(rank, "error", f"exit code {rank.exit and rank.exit.code}{said}", rank.ended_ns)
 
 

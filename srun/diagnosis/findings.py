@@ -154,6 +154,7 @@ def examine(
         answer = answers.get(key, "")
         probes = list((saved or {}).get(key, ()) if isinstance(answer, str) else answer)
         steps.append(step := _examine_step(jobs[key.job], catalog, key, probes))
+        notes += [printable(each.text) for each in step.state.notices if each.kind in ("mixed", "unheard")]
         if key in answers and not step.state.outcome:
             notes += [answer] if isinstance(answer, str) else _probe_notes(step.state, answer)
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
@@ -196,6 +197,9 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     blame = with_standing_hang(state, ranks, blame, time.time_ns())
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     lines |= telling_lines(ranks, blame)
+    if state.info.mixed:  # only a task that has the blame alone is known to have written them
+        own = {rank.task for rank in blame.guilty if rank.node and rank.transcripts}
+        lines = {task: said if task in own else [] for task, said in lines.items()}
     if files and not probes:
         blame = with_true_numbers(ranks, blame, files.labels_of(key), unlabelled=key.step == BATCH)
     seen = {(task.task, each.rank): each for task in probes for each in task.workers or [task]}

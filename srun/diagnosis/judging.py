@@ -272,6 +272,8 @@ def verdict_on(state: StepState, blame: Blame, where: str, alone: bool) -> Verdi
             who = "the batch script"
         elif numbers:
             who = f"rank{'s' * (len(numbers) > 1)} {clip(format_ranks(numbers), 32)}"
+        elif state.info.mixed:
+            who, nodes = "a task", []
         else:
             who = f"the workers of task {clip(format_ranks(rank.task for rank in blame.guilty), 32)}"
         place = node_list(nodes, has_files_for_nodes(state))

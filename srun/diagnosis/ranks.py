@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.slurm.endings import Endings
 from stepwire.schemas.frames import Exit
@@ -21,6 +22,7 @@ _TABLE_ROW = re.compile(
     r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\s+exitcode +: (-?\d{1,3}) (?:\(pid: (\d+))?"
 )
 _LAUNCHER = re.compile(r"torch/distributed/(?:run\.py|elastic/)|torch\.multiprocessing\.spawn\.Process")
+_SENT_BY_SLURM = (9, 15)
 _SUSPICIOUS_LINES = 100
 _SIGNALS_OF_SHELLS = (4, 6, 7, 8, 9, 11, 15)
 
@@ -39,6 +41,8 @@ class Rank(Struct, kw_only=True, eq=False):
     probe: TaskProbe | None = None
     dismissed: bool = False
     """Its launcher says that it told it to stop."""
+    unheard: bool = False
+    """It has no transcript, though it may have written."""
     left_mpi: bool = False
     """Its launcher says that it exited without MPI_Finalize."""
 
@@ -68,12 +72,52 @@ def ranks_of(
     ranks = [
         rank
         for task in sorted(state.tasks)
-        for rank in _of_task(state, task, by_task[task], probed.get(task))
+        for rank in _of_task(state, task, [] if state.info.mixed else by_task[task], probed.get(task))
     ]
+    if state.info.mixed and ranks:
+        ranks = _with_mixed_lines(state, ranks, [each for written in by_task.values() for each in written])
     for rank in ranks:
         errors = (error for each in rank.transcripts for error in find_errors(each, _SUSPICIOUS_LINES))
         rank.errors = sorted(errors, key=lambda error: error.time_ns)
+        if state.info.mixed and rank.task < 0:  # one task's complaint does not outdate another's error
+            rank.errors = [
+                each for each in rank.errors if each.certain and not each.consequence
+            ] or rank.errors
+        rank.unheard = not rank.transcripts and rank.number == rank.task and state.may_have_written(rank.task)
     return ranks
+
+
+def _with_mixed_lines(
+    state: StepState, ranks: list[Rank], written: Sequence[tuple[int | None, Transcript]]
+) -> list[Rank]:
+    """A line is a rank's if it says so, or if no other rank has failed by itself."""
+    pool = Rank(number=None, task=-1, node="", state="ended" if state.outcome else "running")
+    told = _of_task(state, min(state.tasks), written, None)
+    launches = any(_LAUNCHER.search(each.text) for _, each in written)
+    launches |= any(rank.number is None for rank in ranks)
+    for rank in ranks if launches else ():
+        rank.number = rank.number if rank.probe and rank.probe.rank is not None else None
+    by_number = {rank.number: rank for rank in ranks if rank.number is not None}
+    for _, transcript in written:
+        for number, part in by_prefix(transcript).items():
+            if number is not None and number not in by_number:
+                ranks.append(by_number.setdefault(number, replace(pool, number=number, transcripts=[])))
+            (pool if number is None else by_number[number]).transcripts.append(part)
+    for each in told if launches else ():  # torchrun's table has its workers' exits
+        if each.number is not None and each.exit:
+            if each.number not in by_number:
+                ranks.append(
+                    by_number.setdefault(each.number, replace(pool, number=each.number, transcripts=[]))
+                )
+            _note_exit(by_number[each.number], each.exit, each.ended_ns)
+            by_number[each.number].dismissed = each.dismissed
+    failed = [rank for rank in ranks if rank.state == "failed" and rank.signal not in _SENT_BY_SLURM]
+    if len(failed) == 1 and not launches and not failed[0].transcripts:
+        failed[0].transcripts, pool.transcripts = pool.transcripts, []
+    elif any(error.certain for each in pool.transcripts for error in find_errors(each, _SUSPICIOUS_LINES)):
+        for rank in failed:  # what it said cannot be told, which is not to say that it said nothing
+            rank.state = rank.state if rank.transcripts or rank.signal else "ended"
+    return [*ranks, pool]
 
 
 def with_remarks(

@@ -38,7 +38,7 @@ def screen(job: Job, findings: Findings, rows: int, columns: int) -> list[str]:
             lines.append(headline_of(group, findings))
             detailed = group is shown[0] or group.failed_first
             details = [f"| {line}" for line in (group.lines if detailed else group.lines[-1:])]
-            lines += [clip(f"    {line}", columns) for line in details or ["(no output)"]]
+            lines += [clip(f"    {line}", columns) for line in details or [_no_lines(group, findings)]]
             lines += [clip(f"    {line}", columns) for line in _stack_lines(group.stacks, everywhere)]
         if hidden := len(groups) - count:
             tasks = len(findings.members) - sum(len(group.tasks) for group in shown)
@@ -157,6 +157,14 @@ def headline_of(group: Group, findings: Findings) -> str:
         return f"{text}, failed first"
     step = f" of step {example.step}" if len(steps) > 1 else ""
     return f"{text}; task {example.task}{step} on {printable(example.node)} failed first"
+
+
+def _no_lines(group: Group, findings: Findings) -> str:
+    member = findings.members[group.example]
+    unknown = any(
+        each.info.key == member.step and each.may_have_written(member.task) for each in findings.steps
+    )
+    return "(no line here is known to be its own)" if unknown else "(no output)"
 
 
 def _stack_lines(stacks: list[list[str]], everywhere: Counter[tuple[str, ...]]) -> list[str]:

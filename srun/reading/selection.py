@@ -37,9 +37,9 @@ class Selection(Struct, frozen=True, kw_only=True):
     pattern: re.Pattern[str] | None = None
 
     def covers(self, state: StepState, stream: int) -> bool:
-        return (
-            (self.tasks is None or task_of(stream) in self.tasks)
-            and (self.streams is None or stream_kind(stream) in self.streams)
+        return (self.streams is None or stream_kind(stream) in self.streams) and (
+            state.is_mixed(stream)
+            or (self.tasks is None or task_of(stream) in self.tasks)
             and (self.nodes is None or state.node_of(stream) in self.nodes)
         )
 

@@ -219,6 +219,8 @@ class Splitter:
         self.current_stream = stream
         known = self.state.streams.get(stream)
         file = (known and known.label or "file") if is_file(stream) else None
+        if self.state.is_mixed(stream):
+            return self._key, "", None, stream_kind(stream), file
         return self._key, self.state.node_of(stream), task_of(stream), stream_kind(stream), file
 
     def _event(self, item: viewing.Item) -> Event | None:

@@ -63,7 +63,7 @@ class ReportPage:
             log
             for log in survey.logs.values()
             if str(log.state.info.key) == findings.verdict.step
-            and (log.worker if log.state.workers else log.task) in ranks
+            and (log.state.info.mixed or (log.worker if log.state.workers else log.task) in ranks)
         } | {
             log
             for log in survey.logs.values()
@@ -146,6 +146,8 @@ class ReportPage:
             if first.file in self._labelled_files:
                 name = f"other lines of {name}" if self._is_of_several_files else "other lines"
             return name + f" and {len(logs) - 1} more" * (len(logs) > 1)
+        if first.state.info.mixed:
+            return f"all tasks of step {first.state.info.key}"
         keys: dict[StepKey, list[int]] = defaultdict(list)
         for log in logs:
             keys[log.state.info.key] += [] if log.task is None else [log.task]

@@ -181,3 +181,26 @@ def test_srun_gives_the_exit_code_once_its_package_is_gone(cluster):
     )
     out = cluster.read("out")
     assert out.count(b"said\n") >= 2 and out.endswith(b"code 3\n") and b"Traceback" not in out
+
+
+@pytest.mark.parametrize(
+    ("program", "ranks"),
+    [
+        ("rank == 3 and 1 / 0", [3]),
+        ("1 / 0", []),
+        ("rank == 3 and 1 / 0; time.sleep(1); raise ConnectionResetError('reset by peer')", []),
+        (
+            "sys.exit(f'[rank{rank}]: ' + ['Connection reset by peer', 'ZeroDivisionError: x'][rank == 2])",
+            [2],
+        ),
+    ],
+)
+def test_lines_that_slurm_has_mixed_blame_no_innocent_task(cluster, pyxis, program, ranks):
+    program = f"import os, sys, time; rank = int(os.environ['SLURM_PROCID']); print('up'); {program}"
+    cluster.run("srun", *pyxis, "-N2", "-n4", "python3", "-c", program, check=False)
+    verdict = json.loads(cluster.out("why", "--json", check=False))["verdict"]
+    assert (verdict["kind"], verdict["ranks"]) == ("error", ranks) and "ZeroDivisionError" in verdict[
+        "summary"
+    ]
+    shown = cluster.run("logs", "--task", "3", "--grep", "^up", "--label-format", "{node} {task} ")
+    assert shown.stdout == b"- - up\n" * 4 and b"has mixed the lines" in shown.stderr

@@ -86,6 +86,7 @@ def _await_step(link: socket.socket, on_wait: Callable[[str], None]) -> StepKey:
 def launch_by_fork(options: Options) -> StepKey:
     """For the srun command, which has no threads yet and no time for another interpreter."""
     leave_to_slurm_if_needed(options)
+    sys.audit("stepwire.detach")  # see start_command.py
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:

@@ -44,6 +44,7 @@ _UNFORWARDED = (
 )
 _OVERFLOW = "{} bytes are missing here, as the collector was away or too slow: the job's own output has them"
 _UNREAD = "its output went to {}, which cannot be read from the host of srun"
+_MIXED = "step {}: Slurm has mixed the lines of its tasks; with srun's -l or --carry they are told apart"
 _DISCARDED = "Slurm has discarded its output, and the task has no parent of ours that could make a copy"
 
 
@@ -68,7 +69,7 @@ class OutputPublisher:
         self._frames: list[Frame] = []
         self._helper: HelperStep | None = None
         self._endings = Endings()
-        self._over = self._probed = False
+        self._over = self._probed = self._mixed = False
         self._reports = 0
         self._report_at = self._files_at = 0.0
 
@@ -136,6 +137,8 @@ class OutputPublisher:
             followed |= writers.keys()
         printed = [self._printed[STDOUT]] if preparation.plan.stdout.tasks != "none" else []
         self._mixed = any(each.mixed for each in (*printed, *(each for _, each in self._files)))
+        if self._mixed:
+            self._frames.append(Notice("mixed", _MIXED.format(key), time.time_ns()))
 
     def _read_copy(self, link: socket.socket) -> None:
         try:
