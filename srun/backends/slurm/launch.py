@@ -33,6 +33,7 @@ _READ_BYTES = 64 << 10
 _TICK_SECONDS = 0.5
 _SILENCE_SECONDS = 2.5
 """How long the end waits for a silent collector, which is long enough for one to be started again."""
+_INTERRUPTED, _KILLED = 130, 137
 _STEPDS_WORDS = (b"slurmstepd", b" CANCELLED AT ")
 
 
@@ -83,6 +84,7 @@ class Launch:
         self.on_turn: Callable[[], None] = lambda: None
         self.before_end: Callable[[], None] = lambda: None
         self._news = os.open(self.folder.news_path, os.O_RDWR | os.O_NONBLOCK)
+        self._interrupted = False
         self._stderr_pipe = piped[-1][0]
         if idle_input:
             # Slurm 22.05's slurmstepd crashes if srun's input ends while tasks read from files of their
@@ -97,6 +99,8 @@ class Launch:
         self.real.pass_signals_on()
         self._pass_output_on()
         returncode = self.real.wait()
+        if returncode == _KILLED and self._interrupted:
+            returncode = _INTERRUPTED  # SIGKILL follows a double Ctrl-C so closely that it meets our parents
         if returncode and (path := self.heard.get(news.ERRORS)):
             self._read_end_of(path)
         self.before_end()
@@ -162,6 +166,7 @@ class Launch:
         for is_sruns, part in split_off_sruns_lines(data):
             if said := part if is_sruns else stepds_lines(part):
                 self.last_words = said
+                self._interrupted |= said.startswith(b"srun: sending Ctrl-C")
                 self.folder.add_slurms_words(said)
             self.take(fd, part, is_sruns)
 
