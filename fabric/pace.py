@@ -13,15 +13,20 @@ _MEMORY_SECONDS = 0.02
 # Each reading takes a core from a task that writes in a tight loop.
 _CHATTY_BYTES = 4 * limits.KIB
 _CHATTY_SECONDS = 0.02
+_FLOOD_BYTES = 32 * limits.KIB
+_FLOOD_SECONDS = 0.06
 _EAGER_SHARE = 1 / 3
 _AIMED_FILL = 0.4
 _FULL = 0.75
 
 
 class Pace:
-    def __init__(self, now: float, *, eager: bool = False) -> None:
-        """`eager` is for a source that may be killed with its tasks, and would take unread output along."""
-        self._eager = eager
+    def __init__(self, now: float, *, eager: bool = False, patient: bool = False) -> None:
+        """`eager` is for a source that may be killed with its tasks, and would take unread output along.
+
+        A `patient` one has writers that never wait for it, so it lets a flood gather into full batches.
+        """
+        self._eager, self._patient = eager, patient
         self.interval_seconds = 0.001
         """What the collector asks for."""
         self._owed_until = self._sent_at = now
@@ -49,6 +54,8 @@ class Pace:
             seconds *= _EAGER_SHARE
         elif self._recent_bytes >= _CHATTY_BYTES:
             seconds = max(seconds, _CHATTY_SECONDS)
-        if self._recent_fill * seconds > _AIMED_FILL * _MEMORY_SECONDS:
+        if self._patient and self._recent_bytes >= _FLOOD_BYTES:
+            seconds = _FLOOD_SECONDS
+        elif self._recent_fill * seconds > _AIMED_FILL * _MEMORY_SECONDS:
             seconds = _AIMED_FILL * _MEMORY_SECONDS / self._recent_fill
         self._owed_until = max(self._owed_until, now) + seconds

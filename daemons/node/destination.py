@@ -40,11 +40,9 @@ def _writes(pid: int, fd: int) -> bool:
     return _flags(pid, fd) & os.O_ACCMODE != os.O_RDONLY
 
 
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    while pid > 1 and (fields := stat_fields(pid)):
+def _ancestors(pid: int) -> Iterator[int]:
+    while (fields := stat_fields(pid)) and (pid := int(fields[1])) > 1:
         yield pid
-        pid = int(fields[1])
 
 
 def _holds(pid: int, fd: int, pipe: os.stat_result) -> bool:
@@ -64,10 +62,10 @@ def _is_shell(pid: int) -> bool:
     return False
 
 
-def _first_outputs(job: str) -> list[os.stat_result]:
+def _first_outputs(job: str, writer: int) -> list[os.stat_result]:
     """Where the job's first process writes. A shell that redirects for a while saves those descriptors."""
-    mark, first = b"\0SLURM_JOB_ID=%b\0" % os.fsencode(job), os.getpid()
-    for pid in _ancestors():
+    mark, first = b"\0SLURM_JOB_ID=%b\0" % os.fsencode(job), writer
+    for pid in _ancestors(writer):
         if mark in b"\0" + _read(f"/proc/{pid}/environ"):
             first = pid
     saved = [
@@ -82,7 +80,7 @@ def _first_outputs(job: str) -> list[os.stat_result]:
     return outputs
 
 
-def _is_log(status: os.stat_result, environ: Mapping[str, str]) -> bool:
+def _is_log(status: os.stat_result, environ: Mapping[str, str], writer: int) -> bool:
     if is_followed(status, environ) or is_job_output(status, environ):
         return True
     if discards := environ.get("STEPWIRE_JOB_DISCARDS"):  # the journal is such a job's only log
@@ -94,22 +92,27 @@ def _is_log(status: os.stat_result, environ: Mapping[str, str]) -> bool:
         return not stat.S_ISFIFO(status.st_mode)  # where there is no job's log, any file is the step's
     if stat.S_ISREG(status.st_mode) and (ECHO_VARIABLE in environ or knows_job_output(environ)):
         return False
-    return any(os.path.samestat(status, each) for each in _first_outputs(job))
+    return any(os.path.samestat(status, each) for each in _first_outputs(job, writer))
 
 
-def reaches_log(path: str, environ: Mapping[str, str], pipes_left: int = _LONGEST_PIPELINE) -> bool:
-    """`path` is a descriptor in /proc. A terminal counts as the log, and so does a way there through tee."""
+def reaches_log(
+    path: str, environ: Mapping[str, str], writer: int, pipes_left: int = _LONGEST_PIPELINE
+) -> bool:
+    """`path` is a descriptor in /proc, which the process `writer` has as well.
+
+    A terminal counts as the log, and so does a way there through tee.
+    """
     try:
         status = os.stat(path)
     except OSError:
         return False
     if stat.S_ISCHR(status.st_mode):
         return status.st_rdev != os.stat(os.devnull).st_rdev
-    if _is_log(status, environ):
+    if _is_log(status, environ, writer):
         return True
     if not (stat.S_ISFIFO(status.st_mode) and pipes_left):
         return False
-    for pid in _ancestors():
+    for pid in _ancestors(writer):
         if any(_holds(pid, fd, status) and not _writes(pid, fd) for fd in _descriptors(pid)):
             # Outside a job, the program that has started srun, such as sshd, stands for the terminal.
             outside = "SLURM_JOB_ID" not in environ and not _is_shell(pid)
@@ -118,7 +121,7 @@ def reaches_log(path: str, environ: Mapping[str, str], pipes_left: int = _LONGES
     if not readers:  # sshd and slurmstepd are root's, so their descriptors cannot be seen
         return status.st_uid != os.getuid()
     return any(
-        reaches_log(f"/proc/{pid}/fd/{fd}", environ, pipes_left - 1)
+        reaches_log(f"/proc/{pid}/fd/{fd}", environ, writer, pipes_left - 1)
         for pid in readers
         if _program(pid) in _COPIERS
         for fd in _descriptors(pid)

@@ -36,7 +36,7 @@ class CopySender:
         """What finds no room is dropped, and the next offset tells."""
         head = _HEAD.pack(OUTPUT, channel, rank, self._sizes[channel], time_ns, len(data))
         self._sizes[channel] += len(data)
-        self._offer(head + data, urgent=False)
+        self._offer(head, data, urgent=False)
 
     def end(self, channel: int) -> None:
         self._offer(_HEAD.pack(ENDED, channel, NO_RANK, self._sizes.pop(channel), 0, 0), urgent=True)
@@ -71,19 +71,19 @@ class CopySender:
         self.lost = True
         self.backlog.clear()
 
-    def _offer(self, record: bytes, *, urgent: bool) -> None:
+    def _offer(self, head: bytes, data: bytes = b"", *, urgent: bool) -> None:
         sent = 0
         if self.backlog:
             self.flush()
         if not (self.backlog or self.lost):
             try:
-                sent = self.link.send(record)
+                sent = self.link.sendmsg([head, data])
             except BlockingIOError:
                 pass
             except OSError:
                 self.give_up()
-        if sent < len(record) and not self.lost:
-            self.backlog.add(record[sent:], urgent=urgent or sent > 0)
+        if sent < len(head) + len(data) and not self.lost:
+            self.backlog.add((head + data)[sent:], urgent=urgent or sent > 0)
 
 
 class CopyReader:

@@ -1,6 +1,6 @@
 """Starts a job's collector and the follower of its script, and starts them again when they die.
 
-It also makes copies of itself, which serve as this node's publishers.
+It also makes copies of itself, which prepare the job's steps and serve as this node's publishers.
 """
 
 import os

@@ -50,7 +50,7 @@ class NodePublisher:
             contact_from(link, join.node), join.step, join.source, join.node, join.tasks, readers, join=join
         )
         self._publisher = source.publisher
-        self._publisher.pace = Pace(time.monotonic(), eager=True)
+        self._publisher.pace = Pace(time.monotonic(), patient=not link.carried)
         self._copies = TaskCopies(join.node, source.workers.watch, self._end)
         readers.insert(0, self._copies)
         self._expected = set(join.tasks)

@@ -4,6 +4,7 @@ There is one parent for each task, so this imports next to nothing.
 """
 
 import _socket
+import fcntl
 import os
 import select
 import stat
@@ -17,6 +18,7 @@ from stepwire.daemons.slurm.copy_link import NO_RANK, CopySender
 _LAUNCHER = -1
 """As in schemas/ids.py, which is too heavy to load here."""
 _READ_BYTES = 64 << 10
+_CARRIED_PIPE_BYTES = 256 << 10
 _LARGEST_PIPE_BYTES = 1 << 20
 _LINE_END_SECONDS = 0.1
 _WORKER_SECONDS = 1.0
@@ -44,6 +46,13 @@ def _open_stdout() -> tuple[int, int]:
     attributes[1] &= ~termios.OPOST
     termios.tcsetattr(theirs, termios.TCSANOW, attributes)
     return ours, theirs
+
+
+def _enlarge(pipe: int) -> None:
+    try:
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _CARRIED_PIPE_BYTES)
+    except OSError:
+        pass  # the user's share of pipe memory is used up
 
 
 def _is_file(fd: int) -> bool:
@@ -109,7 +118,7 @@ class TaskOutput:
         if self._listener and self._listener.fileno() in ready:
             self._accept(self._listener)
         if size := self._read(ready):
-            self._pace.after_reading(size)
+            self._pace.after_reading(size, _READ_BYTES)
         return [fd for fd in others if ready.get(fd, 0) & ~select.POLLOUT]
 
     def drain(self) -> None:
@@ -130,10 +139,12 @@ class TaskOutput:
             data = None
             if fd in ready and fd in self._pipes:
                 try:
-                    data = os.read(fd, _READ_BYTES)
+                    data = os.read(fd, _CARRIED_PIPE_BYTES)
                 except OSError:  # how a terminal says that its other end has closed
                     data = b""
                 size += len(data)
+                if self._carried and len(data) == _READ_BYTES:
+                    _enlarge(fd)
             lines = self._whole_lines(pipe, data, last) if pipe.link else data
             if lines and not self._pass_on(pipe, lines):
                 for other in [other for other, each in self._pipes.items() if each.channel == pipe.channel]:

@@ -1,8 +1,12 @@
-"""The srun of a job counts against that job's memory, so a copy of it loads what the preparation needs."""
+"""The srun of a job whose keeper runs. A copy of that, which has all modules loaded, prepares the step.
 
-import marshal
+So srun starts sooner, and stays a bare Python, as it counts against the job's memory.
+"""
+
 import os
 
+from stepwire.daemons.host.forks import ask_keeper
+from stepwire.daemons.host.stand_in import inherited_descriptors
 from stepwire.srun.backends.slurm.launch import Launch
 
 TYPE_CHECKING = False
@@ -10,40 +14,26 @@ if TYPE_CHECKING:
     from stepwire.srun.backends.base import Summarize
 
 
-def _prepare(argv: list[str], answer: int) -> None:
-    """Says nothing of a mistake, which the caller meets again."""
-    try:
-        from stepwire.daemons.startup import speed_up_imports
-
-        speed_up_imports()
-        from stepwire.srun.backends.slurm.preparation import prepare_if_plain
-
-        if prepared := prepare_if_plain(argv):
-            with open(answer, "wb") as pipe:
-                marshal.dump(prepared, pipe)
-    finally:
-        os._exit(0)
+_PREPARATION = "stepwire.srun.backends.slurm.preparation"
+_PREPARE_SECONDS = 15.0
 
 
 def run_if_plain(argv: list[str], summarize: "Summarize") -> None:
     """Returns, with nothing launched, unless this is a step for which srun has nothing to add or copy."""
-    if os.isatty(0):
+    # The command line may name any descriptor, as `<(...)` does.
+    fds = {fd: fd for fd in inherited_descriptors()}
+    if os.isatty(0) or (line := ask_keeper(_PREPARATION, (argv, os.getpid()), fds)) is None:
         return
-    ours, theirs = os.pipe()
     try:
-        if not (pid := os.fork()):
-            _prepare(argv, theirs)
+        line.socket.settimeout(_PREPARE_SECONDS)
+        prepared = line.receive()[0]
     except OSError:
         return
     finally:
-        os.close(theirs)
-    try:
-        with open(ours, "rb") as pipe:
-            launch = Launch(*marshal.load(pipe))
-    except (OSError, EOFError):
+        line.socket.close()
+    if prepared is None:
         return
-    finally:
-        os.waitpid(pid, 0)
+    launch = Launch(*prepared)
     code = launch.run()
     launch.close(summarize)
     os._exit(code)

@@ -30,6 +30,7 @@ Prepared = tuple[str, int, list[bytes], dict[bytes, bytes], list[list[int]], boo
 """The arguments of `Launch`, in a form that one process can hand to another."""
 
 _READ_BYTES = 64 << 10
+_BUSY_PIPE_BYTES = 512 << 10
 _TICK_SECONDS = 0.5
 _SILENCE_SECONDS = 2.5
 """How long the end waits for a silent collector, which is long enough for one to be started again."""
@@ -53,6 +54,16 @@ def spare_discarded_output() -> None:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         except OSError:
             continue
+
+
+def _capacity(pipe: int, read_bytes: int) -> int:
+    """Only a busy pipe is enlarged, as a user's pipe memory is limited."""
+    try:
+        if read_bytes * 4 >= _READ_BYTES:
+            return fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
+    except OSError:
+        pass
+    return fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
 
 
 class Launch:
@@ -150,9 +161,9 @@ class Launch:
                 self._hear()
             self.on_turn()
             for pipe in [pipe for pipe in open_pipes if pipe in ready]:
-                if data := os.read(pipe, _READ_BYTES):
+                if data := os.read(pipe, _BUSY_PIPE_BYTES):  # all of it, so that no line is cut
                     self._take(open_pipes[pipe], data)
-                    pace.after_reading(len(data))
+                    pace.after_reading(len(data), _capacity(pipe, len(data)))
                 else:
                     del open_pipes[pipe]
             if time.monotonic() >= tick_at:

@@ -158,7 +158,7 @@ class OutputPublisher:
 
     def _read_pipe(self, pipe: int) -> None:
         channel = self._pipes[pipe] - 1
-        if not (data := os.read(pipe, LINK_BYTES)):
+        if not (data := os.read(pipe, limits.FRAME_BYTES)):
             del self._pipes[pipe]
             self._over = not self._pipes
         for is_sruns, part in split_off_sruns_lines(data):

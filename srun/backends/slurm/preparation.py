@@ -5,13 +5,15 @@ import re
 import stat
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.forks import Line
 from stepwire.daemons.host.home import slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
-from stepwire.daemons.node.echo import ECHO_VARIABLE, is_followed
+from stepwire.daemons.node.echo import is_followed
 from stepwire.daemons.slurm.job_folder import JobFolder, JobSetup, LaunchRecord
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
 from stepwire.daemons.slurm.launch_folder import LaunchFolder
@@ -35,6 +37,7 @@ from stepwire.srun.console.wiring import plan_streams
 from stepwire.srun.options import Options, forwarding, parse_command_line
 from stepwire.srun.options.guard import guard_of
 from stepwire.srun.options.privacy import privacy_of
+from stepwire.srun.options.table import scanner_of
 from stepwire.srun.site import in_own_job
 
 _SLURMS_INPUT_BYTES = 512 * 1024
@@ -124,7 +127,7 @@ class Preparation:
         """`srun` is the process that will launch. When `owner` is gone, --on-disconnect applies."""
         options, environ, files = self.options, os.environ, self.plan.wiring.logger
         guard, settings = guard_of(options), read_settings(environ)
-        self.privacy = privacy_of(options, environ, attached=self._attached)
+        self.privacy = privacy_of(options, environ, attached=self._attached, srun=srun.pid)
         for route in filter(None, (files.stdout, files.stderr) if files else ()):
             if self.route.carried:
                 _check_writable(route)
@@ -205,26 +208,18 @@ class Preparation:
         return replace(files, stdout=appended, stderr=None, only_task=NO_TASK, remarks=False)
 
     def _piped(self) -> list[list[int]]:
-        """We always read stderr, for Slurm's words. stdout is the real srun's own wherever it can be."""
+        """We always read stderr, for Slurm's words. A file of the step's own stays the real srun's stdout."""
         stdout = os.fstat(1)
-        if os.path.sameopenfile(1, 2) and not (self.route.carried or self._is_null(stdout)):
+        is_null = os.path.samestat(stdout, os.stat(os.devnull))
+        if os.path.sameopenfile(1, 2) and not (self.route.carried or is_null):
             return [[1, 2]]  # only one pipe keeps their order
-        # The follower of a job's file has to be told which bytes are a step's.
-        may_be_followed = is_followed(stdout, os.environ) or (
-            ECHO_VARIABLE in os.environ and stat.S_ISFIFO(stdout.st_mode)
-        )
-        # A terminal's job control reaches only us.
-        needed = may_be_followed or os.isatty(1) or self.prints or not self.route.parented
-        return [[1], [2]] if needed or self.route.carried else [[2]]
-
-    @staticmethod
-    def _is_null(status: os.stat_result) -> bool:
-        return os.path.samestat(status, os.stat(os.devnull))
+        # The follower of a job's file has to be told which bytes are a step's, also behind `tee`.
+        is_own_file = is_null or (stat.S_ISREG(stdout.st_mode) and not is_followed(stdout, os.environ))
+        is_plain = self.route.parented and not (self.route.carried or self.prints)
+        return [[2]] if is_own_file and is_plain else [[1], [2]]
 
 
-def prepare_if_plain(argv: list[str]) -> Prepared | None:
-    """In a copy of srun; see in_job.py."""
-    processes.undo_locale_coercion()
+def _prepare_if_plain(argv: list[str], pid: int) -> Prepared | None:
     options = parse_command_line("srun", argv, os.environ, foreign=True)
     if options.help or options.version or options.detach or backend_name(options.backend) != "slurm":
         return None
@@ -233,5 +228,14 @@ def prepare_if_plain(argv: list[str]) -> Prepared | None:
     preparation = Preparation(options, os.getcwdb(), attached=True)
     if preparation.prints or preparation.route.carried or not preparation.route.parented:
         return None
-    srun = processes.identify(os.getppid())
+    srun = processes.identify(pid)
     return preparation.record(srun, srun)
+
+
+def serve(line: Line, arguments: tuple[list[str], int]) -> None:
+    """In a copy of the job's keeper; see in_job.py. It says nothing of a mistake, which srun meets too."""
+    with suppress(Exception):
+        line.send(_prepare_if_plain(*arguments))
+
+
+scanner_of("srun")  # built once in the keeper, for all of its copies
