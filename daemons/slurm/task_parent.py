@@ -75,7 +75,7 @@ def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoRetur
 
 
 def _task_environment() -> dict[bytes, bytes]:
-    """Slurm's, without our own variables, and and with the two that task.sh has put right."""
+    """Slurm's, without our own variables, and with the two that task.sh has put right."""
     changed = (b"SLURM_JOB_NAME", b"LC_ALL")
     given, shells = given_environment(), first_environment(os.getpid())
     kept = {name: given[name] for name in given if not (name in changed or name.startswith(_OUR_VARIABLES))}

@@ -12,6 +12,7 @@ from tests.support import REPO
 
 LAUNCHERS = {
     "Stepwire on Slurm": "stepwire srun --backend slurm -l -N4",
+    "With --carry": "stepwire srun --backend slurm --carry -l -N4",
     "Slurm": "/usr/bin/srun -l -N4",
     "Stepwire, local nodes": "stepwire srun -l -N4",
 }

@@ -77,14 +77,19 @@ def test_why_names_the_one_of_sixteen_containers_that_hangs(isolated):
     assert "15 tasks" in shown and "no answer" not in shown, shown
 
 
-def test_nodes_behind_a_firewall_are_journalled_live(isolated):
+def test_nodes_behind_a_firewall_keep_their_output_until_it_opens(isolated):
     script = """
         ip rule add pref 100 lookup local
         ip rule del pref 0
         ip rule add pref 10 ipproto tcp dport 40000-40009 blackhole
+        export STEPWIRE_PORTS=40000-40009
+        stepwire srun -N2 -l echo cut off | sort
+        stepwire verify >&2 || echo "not whole"
         task='echo early; until [ -e go ]; do sleep 0.1; done; echo late; exit $SLURM_PROCID'
-        STEPWIRE_PORTS=40000-40009 stepwire srun -N2 -l sh -c "$task" >own &
-        until [ "$(stepwire logs 2>/dev/null | grep -c early)" = 2 ]; do [ $SECONDS -lt 60 ]; sleep 0.2; done
+        stepwire srun -N2 -l sh -c "$task" >own &
+        until [ "$(grep -c early own)" = 2 ]; do [ $SECONDS -lt 60 ]; sleep 0.2; done
+        ip rule del pref 10
+        until [ "$(stepwire logs 2>/dev/null | grep -c early)" = 2 ]; do [ $SECONDS -lt 90 ]; sleep 0.2; done
         touch go
         wait $! || echo "exit $?"
         sort own
@@ -93,8 +98,8 @@ def test_nodes_behind_a_firewall_are_journalled_live(isolated):
     """
     done = isolated(2, script)
     own, journal = "0: early\n0: late\n1: early\n1: late\n", "n1 early\nn1 late\nn2 early\nn2 late\n"
-    assert done.stdout == "exit 1\n" + own + journal
-    assert done.stderr.count("cannot reach the collector") == 1
+    assert done.stdout == "0: cut off\n1: cut off\nnot whole\nexit 1\n" + own + journal
+    assert "cannot reach the collector" in done.stderr
 
 
 _RAY_JOB = """#!/bin/bash

@@ -151,6 +151,19 @@ def test_a_containers_journal_is_by_task_where_slurm_tells_them_apart(cluster, p
     cluster.run("verify")
 
 
+def test_a_containers_python_is_live_and_its_children_are_buffered(cluster, pyxis):
+    program = f"import os; print(os.getenv('PYTHONUNBUFFERED')); os.system({WAIT!r})"
+    srun = cluster.start("srun", *pyxis, "python3", "-c", program, stdout=subprocess.PIPE)
+    assert srun.stdout.readline() == b"None\n"
+    cluster.touch("go")
+    assert srun.wait(60) == 0
+
+
+def test_a_step_is_named_after_its_program(cluster):
+    task = "/usr/bin/squeue -hs -j $SLURM_JOB_ID -o %j; echo $SLURM_JOB_NAME"
+    assert cluster.out("srun", "sh", "-c", task) == "sh\nsh\n"
+
+
 def test_a_containers_output_that_slurm_discards_is_not_called_whole(cluster, pyxis):
     cluster.run("srun", *pyxis, "-o", "none", "echo", "gone")
     assert cluster.run("verify", check=False).returncode == 1

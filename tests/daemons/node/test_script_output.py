@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from stepwire.daemons.node.echo import (
+    DIRECT,
     ECHO_VARIABLE,
     PIPED,
     RECORD,
@@ -212,14 +213,15 @@ def test_a_successor_goes_on_exactly(job, seed):
 def test_records_are_bounded_and_removed_when_their_writer_is_gone(job, tmp_path):
     job.shell("step")
     job.pump()
-    assert not list(tmp_path.glob("echo/*/*.direct1"))
+    assert not list(tmp_path.glob(f"echo/*/*{DIRECT}"))
     step = job.step()
     for number in range(RING_RECORDS + 1000):
         job.print(b"%d\n" % number, step)
         if number % 1000 == 0:
             job.pump()
     assert job.finish() == b""
-    assert [path.stat().st_size for path in tmp_path.glob("echo/*/*.direct1")] == [RING_RECORDS * RECORD.size]
+    (records,) = tmp_path.glob(f"echo/*/*{DIRECT}")
+    assert records.stat().st_size == RING_RECORDS * RECORD.size
 
 
 def test_what_is_no_regular_file_cannot_be_followed():
