@@ -69,6 +69,12 @@ class Job(Struct, kw_only=True, omit_defaults=True):
         return self.state in ACTIVE_STATES
 
     @property
+    def known_exit(self) -> Exit | None:
+        """None until it has run and ended, and where it has failed and Slurm has not said how."""
+        untold = self.state == UNKNOWN or (self.state == "FAILED" and not self.exit.failed)
+        return None if untold or self.active or not self.started_ns else self.exit
+
+    @property
     def severity(self) -> tuple[bool, bool, tuple[int, int]]:
         """Orders the ended members of an array from the best to the worst."""
         return self.state != "COMPLETED", self.state != UNKNOWN, self.exit.severity

@@ -17,6 +17,7 @@ from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.job_folder import LISTENING, JobFolder, Listening, ScriptEnd
 from stepwire.daemons.slurm.ports import srun_port_range
 from stepwire.daemons.slurm.records import HubAddress
+from stepwire.daemons.slurm.says.messages import Event, messages_in
 from stepwire.daemons.slurm.script_alarms import leave_alarm
 from stepwire.daemons.slurm.slurm_steps import SlurmSteps
 from stepwire.daemons.slurm.spool import SEGMENT_BYTES, Spool
@@ -34,7 +35,6 @@ from stepwire.schemas.status import DaemonStatus
 from stepwire.schemas.stored import JOB_FORMAT, EarlyEnd, StoredJob
 
 ENDED_BY_SLURM = EarlyEnd("CANCELLED", "ended by Slurm")
-_REQUEUE_LINE = b" DUE TO JOB REQUEUE ***"
 _SCRIPT_ENDED = EarlyEnd("CANCELLED", "the job's script ended")
 _STEP_CUT = "the job's script ended while this step ran on {}: as under plain Slurm, later output is not kept"
 _SCRIPT_CUT = "the end of the script's output on {} could not be read: the job's output file has it"
@@ -161,7 +161,8 @@ class JobCollector:
             self._watch_script(0)
             if self._script_end and self._script_end.by_slurm:
                 # The signals are those of scancel. Only Slurm's line in the script's output differs.
-                requeued = _REQUEUE_LINE in Catalog(self._hub.step_table.disk).last_lines(step.key)
+                lines = Catalog(self._hub.step_table.disk).last_lines(step.key)
+                requeued = messages_in(lines, Event.REQUEUED)
                 step.stored.verdict = (
                     replace(ENDED_BY_SLURM, state="REQUEUED") if requeued else ENDED_BY_SLURM
                 )

@@ -1,34 +1,19 @@
-"""How a step and its tasks ended, from what the real srun says. No I/O.
+"""How a step and its tasks ended, from what the real srun says. No I/O."""
 
-Slurm names each task that fails. Of one that succeeds it says nothing.
-"""
-
-import re
-import signal
 from collections.abc import Iterable, Mapping
-from functools import cache
 
-from stepwire.schemas.errors import StepwireError
+from stepwire.daemons.slurm.says.messages import CANCELLATIONS, Event, Message, messages_in
 from stepwire.schemas.frames import Exit
-from stepwire.schemas.ranks import parse_ranks
 
-_FAILURE = re.compile(rb"srun: error: (\S+): tasks? ([0-9,-]+): (.*?)(?: \(core dumped\))?$", re.MULTILINE)
-_CODE = re.compile(rb"Exited with exit code ([0-9]{1,3})")
-CANCELLATION = re.compile(rb"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT [^\n]* \*\*\*")
-_ABORTED = re.compile(rb"^srun: (?:Job step aborted|forcing job termination|sending Ctrl-C)", re.MULTILINE)
-_GAVE_UP = re.compile(rb"^srun: error: (?:Timed out waiting|Node failure|Application launch)", re.MULTILINE)
-OUT_OF_MEMORY = b"Out Of Memory"
-
-
-@cache
-def _signals() -> dict[bytes, int]:
-    names = {(signal.strsignal(number) or "").encode(): number for number in range(1, signal.NSIG)}
-    return names | {OUT_OF_MEMORY: signal.SIGKILL}
+_CANCELLED = "CANCELLED", "ended by Slurm"
+_VERDICTS = {Event.TIME_LIMIT: ("TIMEOUT", "time limit"), Event.REQUEUED: ("REQUEUED", "ended by Slurm")}
 
 
 class Endings:
     def __init__(self) -> None:
         self.exits: dict[int, Exit] = {}
+        self.nodes: dict[int, str] = {}
+        """Of the tasks that have failed."""
         self.verdict: tuple[str, str] | None = None
         """The step's state and the reason, where the exits do not decide that."""
         self.aborted = False
@@ -42,29 +27,35 @@ class Endings:
 
     def read(self, text: bytes, task_offsets: Mapping[str, int] | None = None) -> dict[int, Exit]:
         """Returns the failures that these lines report. `task_offsets` are as in SrunReport."""
-        cancellation = CANCELLATION.search(text)
-        if cancellation and b"DUE TO TIME LIMIT" in cancellation[0]:
-            self.verdict = "TIMEOUT", "time limit"
-        if cancellation and b"DUE TO JOB REQUEUE" in cancellation[0]:
-            self.verdict = "REQUEUED", "ended by Slurm"
-        if (cancellation or _ABORTED.search(text)) and not self.aborted:
+        failures: dict[int, Exit] = {}
+        for message in messages_in(text):
+            self._learn(message)
+            if message.exit:
+                offset = (task_offsets or {}).get(message.nodes, 0)
+                failures |= {offset + task: message.exit for task in message.tasks}
+                self.exits |= failures
+                if not set(message.nodes) & set("[,"):
+                    self.nodes |= {offset + task: message.nodes for task in message.tasks}
+        return failures
+
+    def _learn(self, message: Message) -> None:
+        event = message.event
+        self._gave_up |= event in (Event.GAVE_UP, Event.NODE_FAILED, Event.LAUNCH_FAILED)
+        self._waited |= event is Event.WAIT_OVER
+        if (event in CANCELLATIONS or event is Event.ABORTED) and not self.aborted:
             self.aborted = True
             if not any(exit.failed for exit in self.exits.values()):  # or this is what -K does about one
-                self.verdict = self.verdict or ("CANCELLED", "ended by Slurm")
-        self._gave_up = self._gave_up or bool(_GAVE_UP.search(text))
-        self._waited = self._waited or b"srun: First task exited" in text
-        failures: dict[int, Exit] = {}
-        for node, tasks, how in _FAILURE.findall(text):
-            code = _CODE.fullmatch(how)
-            if code or how in _signals():
-                offset = (task_offsets or {}).get(node.decode(errors="replace"), 0)
-                try:
-                    exit = Exit(code=int(code[1])) if code else Exit(signal=_signals()[how])
-                    failures |= {offset + task: exit for task in parse_ranks(tasks.decode())}
-                except StepwireError:
-                    continue
-        self.exits |= failures
-        return failures
+                self.verdict = self.verdict or _CANCELLED
+        if event in _VERDICTS:
+            self.verdict = _VERDICTS[event]
+        elif self.verdict in (None, _CANCELLED):
+            if event in (Event.NODE_FAILED, Event.CANCELLED_FOR_NODE):
+                self.verdict = (
+                    "NODE_FAIL",
+                    f"node {message.nodes} failed" if message.nodes else "a node failed",
+                )
+            elif event is Event.CANCELLED_FOR_FAILURE and not self._waited:
+                self.verdict = None
 
     def rest(self, tasks: Iterable[int], srun: Exit) -> dict[int, Exit]:
         """Once the real srun has ended: the other tasks' exits, as far as they can be known."""

@@ -2,13 +2,16 @@
 
 import re
 import time
+from collections import Counter
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
-from stepwire.daemons.slurm.endings import CANCELLATION, OUT_OF_MEMORY, Endings
+from stepwire.daemons.slurm.endings import Endings
 from stepwire.daemons.slurm.job_folder import LaunchRecord
 from stepwire.daemons.slurm.launch_folder import DONE, SAY, LaunchFolder
+from stepwire.daemons.slurm.says.messages import CANCELLATIONS, Event, Message, messages_in
+from stepwire.daemons.slurm.says.sieve import SRUN
 from stepwire.schemas import limits
 from stepwire.schemas.errands import ALARM_KINDS
 from stepwire.schemas.frames import Exit, Notice, TaskExited
@@ -24,7 +27,7 @@ _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 _ALWAYS_SAID = (*ALARM_KINDS, "files", "logger")
 _NEVER_SAID = ("slurm", "cancel", "disconnect", "evidence", "cut", "mixed")
 _LABEL = re.compile(rb" *([0-9]{1,9}): ")
-_KEPT_LINES = 8
+_KEPT_LINES = 4
 
 
 class LaunchState:
@@ -42,7 +45,8 @@ class LaunchState:
         self.let_go_at = 0.0
         self.probed_at: float | None = None
         self._exit: Exit | None = None
-        self._read_bytes = self._noted_lines = 0
+        self._read_bytes = 0
+        self._noted_lines: Counter[Event | None] = Counter()
         self._gone = self._signalled = False
 
     @property
@@ -118,8 +122,9 @@ class LaunchState:
         text, step = self.folder.slurms_words(self._read_bytes), self.step
         self._read_bytes += len(text)
         for line in text.splitlines(keepends=True):
-            cancellation = CANCELLATION.search(line)
-            if cancellation and step and b" %b ON " % str(step.key).encode() not in line:
+            message = next(iter(messages_in(line)), None)
+            cancellation = message and message.event in CANCELLATIONS
+            if message and step and message.subject not in ("", str(step.key)):
                 continue  # an srun inside a task, or an earlier step in the same file
             failures = self.endings.read(line, self.task_offsets)
             if step is None or step.outcome:
@@ -130,14 +135,22 @@ class LaunchState:
             for task in failures.keys() & step.state.tasks.keys() if not self.record.parented else ():
                 if not step.state.tasks[task].exit:
                     table.collector.note(step.live, TaskExited(task, failures[task], now_ns), now_ns)
-            if (OUT_OF_MEMORY in line or not line.startswith(b"srun: ")) and self._noted_lines < _KEPT_LINES:
+            if self._is_worth_noting(line, message):
                 self._note(table, step, line, "cancel" if cancellation else "slurm", sorted(failures))
+
+    def _is_worth_noting(self, line: bytes, message: Message | None) -> bool:
+        """Each kind of line has its own room, so that no chatter crowds out a cause."""
+        is_cause = message and (message.is_of_memory or message.event is Event.NODE_FAILED)
+        if line.startswith(SRUN) and not is_cause:
+            return False
+        event = message.event if message else None
+        self._noted_lines[event] += 1
+        return self._noted_lines[event] <= _KEPT_LINES
 
     def _note(self, table: StepTable, step: HubStep, line: bytes, kind: str, tasks: list[int]) -> None:
         if label := _LABEL.match(line):
             line, tasks = line[label.end() :], [int(label[1])]
         text = printable(line.strip())[: limits.NOTICE_CHARACTERS // 16]
-        self._noted_lines += 1
         if all(each.text != text for each in step.state.notices):  # a collector before us may have noted it
             table.notice(step, kind, text, [task for task in tasks if task < step.state.info.task_count])
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import records
+from stepwire.daemons.slurm.says import listings
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob
 
@@ -54,7 +55,7 @@ def ask_submission_time(job: int) -> int | None:
     environment = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         listing = subprocess.run(
-            ["squeue", "-h", "-t", "all", "-j", str(job), "-o", "%A %V"],
+            ["squeue", "-h", "-t", "all", "-j", str(job), "-o", listings.SQUEUE_SUBMISSION],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=environment | {"SLURM_TIME_FORMAT": "%s", "STEPWIRE_BACKEND": "slurm"},
@@ -62,5 +63,4 @@ def ask_submission_time(job: int) -> int | None:
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    times = dict(line.partition(b" ")[::2] for line in listing.splitlines())
-    return int(text) if (text := times.get(b"%d" % job, b"")).isdigit() else None
+    return listings.submission_time(job, os.fsdecode(listing))

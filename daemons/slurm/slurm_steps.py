@@ -306,7 +306,8 @@ class SlurmSteps:
             return
         if step.held_open:
             self._tell_of_unheard(launch, step, 0)
-        if close_sources(self._step_table, step, launch.cut_text, launch.exits_at_the_end(step)):
+        exits = launch.exits_at_the_end(step)
+        if close_sources(self._step_table, step, launch.cut_text, exits, launch.endings.nodes):
             step.held_open = False
             if not step.spec.pinned:
                 self._step_table.pin(step, OWNER_PIN, None)

@@ -16,7 +16,7 @@ import click
 from stepwire.daemons.store.retention import REMOVAL_MARK
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.hostlist import compress
-from stepwire.schemas.jobs import UNKNOWN, Job, JobState
+from stepwire.schemas.jobs import Job, JobState
 from stepwire.schemas.parsing import quoted
 from stepwire.schemas.text import printable
 from stepwire.schemas.times import format_duration, format_moment
@@ -47,10 +47,6 @@ def _by_state(members: list[Job]) -> dict[str, list[Job]]:
     return alike
 
 
-def _has_exit(job: Job) -> bool:
-    return bool(job.started_ns) and not job.active and job.state != UNKNOWN
-
-
 def _time(time_ns: int) -> str | None:
     moment = datetime.fromtimestamp(time_ns // 10**9, timezone.utc)
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if time_ns else None
@@ -70,8 +66,8 @@ def _as_data(target: Target, members: list[Job]) -> dict[str, object]:
         "state": job.state,
         "reason": job.reason or None,
         "backend": target.backend.name,
-        "exit_code": job.exit.code if _has_exit(job) else None,
-        "signal": job.exit.signal if _has_exit(job) else None,
+        "exit_code": job.exit.code if job.known_exit else None,
+        "signal": job.exit.signal if job.known_exit else None,
         "submitted": _time(job.submitted_ns),
         "started": _time(job.started_ns),
         "ended": _time(job.ended_ns),
@@ -99,7 +95,7 @@ def _row(target: Target, members: list[Job]) -> list[str]:
         name,
         job.name,
         job.state,
-        f"{job.exit.code}:{job.exit.signal}" if _has_exit(job) else "-",
+        f"{job.exit.code}:{job.exit.signal}" if job.known_exit else "-",
         format_moment(job.submitted_ns, "-"),
         format_duration((ended_ns - job.started_ns) / 1e9) if job.started_ns and ended_ns else "-",
         compress(job.nodes) or "-",

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.net.client import new_token
+from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, StepwireError, Unreachable
 from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
@@ -31,9 +32,10 @@ from stepwire.srun.diagnosis.last_words import read_last_words, read_transcripts
 from stepwire.srun.diagnosis.left_behind import find_left_behind
 from stepwire.srun.diagnosis.likeness import form_of
 from stepwire.srun.diagnosis.log_verdicts import with_pointer, with_true_numbers, with_unseen_ranks
+from stepwire.srun.diagnosis.outside_causes import ended_with_its_job, with_slurms_cause
 from stepwire.srun.diagnosis.quotes import telling_lines
 from stepwire.srun.diagnosis.ranks import Rank, ranks_of, with_remarks
-from stepwire.srun.diagnosis.slurms_lines import with_slurms_word
+from stepwire.srun.diagnosis.slurms_lines import NODE_FAILURE, with_slurms_word
 from stepwire.srun.diagnosis.unlabelled import with_sruns_word
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.without_journal import first_error, look_without_journal
@@ -45,6 +47,8 @@ from stepwire.srun.reading.missing import missing_notes, own_files
 from stepwire.srun.reading.targets import Target
 
 _PROBES_AT_ONCE = 16
+_ASKED_PATIENCE_SECONDS = 6.0
+"""For a collector that gives no sign of life, as when its node has crashed."""
 _COMPLETED_STEPS = 16
 _STEPS = 512
 _WRITERS_WITH_A_RATE = 256
@@ -144,9 +148,11 @@ def examine(
     Tasks are compared across the steps, since a job may start one step for each node.
     """
     states = _worth_examining([catalog.state(key) for key in keys])
-    running = [state.info.key for state in states if not state.outcome]
-    answers = probe_steps(backend, running, stacks=stacks, asked=asked) if backend else {}
     jobs = {job: catalog.job(job) for job in {state.info.key.job for state in states}}
+    running = [
+        each.info.key for each in states if not ended_with_its_job(jobs[each.info.key.job], each).outcome
+    ]
+    answers = probe_steps(backend, running, stacks=stacks, asked=asked) if backend else {}
     steps, notes = [], []
     if len(states) < len(keys):
         notes.append(f"{len(keys) - len(states)} earlier steps are left out: name one as JOB.STEP")
@@ -184,6 +190,7 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     reader = catalog.reader(key)
     lines = read_last_words(reader)[1]
     state, end = reader.state_at()
+    state = ended_with_its_job(job, state)
     ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
     if files := files_of(catalog, key.job):
         ranks = _in_log_file(catalog, key, ranks, files.labels_of(key))
@@ -192,6 +199,8 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
         blame = with_sruns_word(ranks, blame)
     if files and state.outcome and job.state != "COMPLETED":
         blame = with_pointer(ranks, with_slurms_word(ranks, with_unseen_ranks(ranks, blame)))
+    if not files:
+        blame = with_slurms_cause(job, catalog, state, ranks, blame)
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
     blame = with_standing_hang(state, ranks, blame, time.time_ns())
@@ -312,7 +321,9 @@ def probe_steps(
 def _probe(backend: Backend, stacks: bool | None, asked: bool, key: StepKey) -> list[TaskProbe] | str:
     try:
         with backend.client(key) as client:
-            return client.call(Probe(key, new_token(), stacks is not False, asked), ProbeReport).tasks
+            probe = Probe(key, new_token(), stacks is not False, asked)
+            seconds = _ASKED_PATIENCE_SECONDS if asked else limits.REQUEST_SECONDS
+            return client.call(probe, ProbeReport, patience_seconds=seconds).tasks
     except NotFound:
         return []  # it has just ended
     except StepwireError as error:
@@ -360,4 +371,6 @@ def _group(steps: list[_Examined], members: list[Member], decisive: list[_Examin
             replace(each, lost=state.outcome.state) if state.outcome else each for each in state.sources
         ]
     groups = group_tasks(joint, lines, probes, blamed=blamed)
+    if any(step.blame.cause == NODE_FAILURE for step in decisive):
+        groups = [replace(group, failed_first=False) for group in groups]
     return [replace(group, victim=group.victim and involved.issuperset(group.tasks)) for group in groups]

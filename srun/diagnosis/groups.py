@@ -53,6 +53,8 @@ class _Condition(Struct, frozen=True):
     activity: str
     quiet: bool
     blamed: bool
+    placed: bool
+    """False for one that has failed on an unknown node."""
 
 
 def group_tasks(
@@ -77,7 +79,10 @@ def group_tasks(
     for task in sorted(states):
         activity = probed[task].activity if task in probed and states[task] == "running" else ""
         exit = state.tasks[task].exit
-        conditions[_Condition(states[task], exit, activity, task in quiet, task in blamed)].append(task)
+        placed = bool(state.node_of_task(task)) or states[task] != "failed"
+        conditions[_Condition(states[task], exit, activity, task in quiet, task in blamed, placed)].append(
+            task
+        )
 
     members: dict[tuple[_Condition, Hashable, Hashable], list[int]] = defaultdict(list)
     for condition, tasks in conditions.items():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stepwire.daemons.slurm.says.messages import CANCELLATIONS, messages_in
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Record
@@ -63,7 +64,7 @@ def lasting_evidence(reader: JournalReader, state: StepState, kind: str) -> Evid
 def _begins_the_end(frame: Frame) -> bool:
     if isinstance(frame, Notice):
         return frame.kind in ("watchdog", "cancel")
-    return isinstance(frame, Output) and b"CANCELLED AT" in bytes(frame.data)
+    return isinstance(frame, Output) and bool(messages_in(bytes(frame.data), *CANCELLATIONS))
 
 
 def _plain_hang(seconds: float) -> Blame:

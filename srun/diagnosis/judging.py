@@ -1,10 +1,10 @@
 """The verdict on one step, and the choice among a job's steps. No I/O."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stepwire.daemons.slurm.says.messages import CANCELLATIONS, OUT_OF_MEMORY, Event, messages_in
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN, Job
@@ -19,7 +19,7 @@ from stepwire.srun.diagnosis.failures import find_failure, last_errors, left_ear
 from stepwire.srun.diagnosis.messages import Meaning
 from stepwire.srun.diagnosis.progress import SECOND_NS, Timeline
 from stepwire.srun.diagnosis.ranks import Rank
-from stepwire.srun.diagnosis.slurms_lines import CANCELLATION, cancellations
+from stepwire.srun.diagnosis.slurms_lines import cancellations
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.diagnosis.wording import clip, node_list
 from stepwire.srun.logfiles.catalog import has_files_for_nodes
@@ -34,8 +34,7 @@ _ENDINGS = {
     "REQUEUED": "was requeued",
     "CANCELLED": "was cancelled",
 }
-_DUE_TO = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "JOB REQUEUE": "REQUEUED"}
-_PMIX_DEPARTURE = re.compile(r"mpi/pmix.*Error handler invoked.*\[slurm\.pmix\.[\d.]+:(\d{1,9})\]")
+_DUE_TO = {Event.TIME_LIMIT: "TIMEOUT", Event.PREEMPTED: "PREEMPTED", Event.REQUEUED: "REQUEUED"}
 _URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknown", "healthy")
 
 
@@ -50,7 +49,7 @@ def judge_step(job: Job, state: StepState, ranks: Sequence[Rank], now_ns: int) -
         ending_ns = None
     if ending_ns is not None and not progress.timed:
         ending_ns += SECOND_NS  # order is all there is to go by
-    starved = {task for notice in state.notices if "Out Of Memory" in notice.text for task in notice.tasks}
+    starved = {task for notice in state.notices if OUT_OF_MEMORY in notice.text for task in notice.tasks}
     blame = _lost_node(state, ranks, errors) or _left_mpi(state, ranks, errors)
     blame = blame or find_failure(ranks, errors, starved, ending_ns)
     if not blame and ending:
@@ -92,9 +91,9 @@ def _left_mpi(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]
     if state.outcome and (gone := [rank for rank in ranks if rank.left_mpi]):
         return left_early(gone, ranks, errors, "mpirun ended the others, since it did not call MPI_Finalize")
     for notice in sorted(state.notices, key=lambda notice: notice.time_ns):
-        if named := _PMIX_DEPARTURE.search(notice.text):
+        if named := messages_in(notice.text, Event.LEFT_MPI):
             failed = [rank for rank in ranks if rank.state == "failed"]
-            gone = [rank for rank in ranks if rank.task == int(named[1]) and rank.state == "completed"]
+            gone = [rank for rank in ranks if rank.task in named[0].tasks and rank.state == "completed"]
             if gone and failed and all(rank.ended_ns > gone[0].ended_ns for rank in failed):
                 return left_early(
                     gone, ranks, errors, "Slurm killed the step, since it did not call MPI_Finalize"
@@ -106,13 +105,18 @@ def _left_mpi(state: StepState, ranks: Sequence[Rank], errors: dict[Rank, Error]
 
 def _ending(job: Job, state: StepState, ranks: Sequence[Rank]) -> tuple[str, int | None]:
     """Whether the step was ended from outside, as a key of _ENDINGS, and when."""
-    said = [(notice.time_ns, notice.text) for notice in state.notices if notice.kind == "cancel"]
+    said = [
+        (notice.time_ns, next((each.event for each in messages_in(notice.text)), Event.CANCELLED))
+        for notice in state.notices
+        if notice.kind == "cancel"
+    ]
     if state.outcome and state.outcome.state == UNKNOWN:
         said += cancellations(ranks)
     else:
-        for each in (each for rank in ranks for each in rank.transcripts if "CANCELLED AT" in each.text):
-            said += [(each.time_at(at.start()), at[0]) for at in CANCELLATION.finditer(each.text)]
-    reasons = [ending for words, ending in _DUE_TO.items() if any(words in text for _, text in said)]
+        for each in (each for rank in ranks for each in rank.transcripts):
+            said += [(each.time_at(at.start), at.event) for at in messages_in(each.text, *CANCELLATIONS)]
+    said = [each for each in said if each[1] is not Event.CANCELLED_FOR_FAILURE]
+    reasons = [_DUE_TO[event] for _, event in said if event in _DUE_TO]
     reasons += [state.outcome.state] if state.outcome and state.outcome.state in _ENDINGS else []
     if job.state in _ENDINGS and state.outcome and state.outcome.ended_ns >= job.ended_ns - 60 * SECOND_NS:
         reasons += (
@@ -235,11 +239,25 @@ def choose(job: Job, judged: Sequence[tuple[StepState, Blame]]) -> int:
         for state, blame in steps
     )
 
+    def has_cancelled_steps_code(script: StepState) -> bool:
+        return any(
+            blame.kind == "ended"
+            and state.outcome
+            and not superseded(state)
+            and any(
+                task.exit
+                and task.exit.code == state.outcome.exit.shell_code > 0
+                and state.outcome.ended_ns <= task.exited_ns
+                for task in script.tasks.values()
+            )
+            for state, blame in steps
+        )
+
     def weight(each: tuple[StepState, Blame]) -> tuple[float, ...]:
         state, blame = each
         script = state.info.key.step == BATCH
         trouble = urgency(blame) < _URGENCY.index("ended")
-        if script and unexplained and not blame.record:
+        if script and not blame.record and (unexplained or has_cancelled_steps_code(state)):
             trouble = False  # it only passes that step's exit code on
         # A script that waits for its steps is silent, and a step that the script outlives is cancelled.
         return (

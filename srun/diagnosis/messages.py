@@ -8,6 +8,8 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
+from stepwire.daemons.slurm.says.messages import STEPD_PREFIX
+
 
 class Meaning(Enum):
     NOISE = auto()
@@ -37,7 +39,7 @@ NOISE, TERMINATED, TIMED_OUT, LOST_PEER, SIGNAL, ABORT, ERROR = Meaning
 # The first row that matches decides.
 MESSAGES: tuple[tuple[Meaning, str, str] | tuple[Meaning, str, str, bool], ...] = (
     (NOISE, "Stepwire, Slurm", r"^(stepwire: (?!error: execve)|s(run|batch|alloc): )"),
-    (NOISE, "Slurm", r"^(\[[-0T:.]+\] |slurmstepd\S*: )error: (?!execve)"),
+    (NOISE, "Slurm", rf"^{STEPD_PREFIX}(?!execve)"),
     (NOISE, "warnings", r"^\[?W0{3,4} |\w*Warning\b|\bWARN(ING)?\b|^warning\b", False),
     (NOISE, "remarks", r"^\[?I0{3,4} |(?<!_DEBUG=)\b(INFO|DEBUG)\b|^wandb: |^Exception ignored", False),
     (NOISE, "Python", r"^During handling of the above|^The above exception was"),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.slurm.endings import Endings
+from stepwire.daemons.slurm.says.messages import task_exits
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
@@ -134,7 +134,7 @@ def with_remarks(
     by_number = {rank.number: rank for rank in ranks}
     exits = [(int(row[1]), Exit.from_returncode(int(row[3]))) for row in _TABLE_ROW.finditer(text)]
     if not _LAUNCHER.search(text):
-        exits += [*Endings().read(text.encode(errors="replace")).items()]
+        exits += task_exits(text).items()
     end_ns = max((each.times_ns[-1] for each in remarks), default=0)
     for number, exit in exits:
         rank = by_number.setdefault(number, Rank(number=number, task=number, node="", state="failed"))

@@ -1,20 +1,18 @@
 """In a log without labels, all ranks' lines are mixed, and only srun says which of them failed. No I/O."""
 
-import re
 import signal
 from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.slurm.endings import OUT_OF_MEMORY, Endings
+from stepwire.daemons.slurm.says.messages import OUT_OF_MEMORY, Event, is_slurms_line, messages_in
 from stepwire.schemas.frames import Exit
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.ranks import Rank
 from stepwire.srun.diagnosis.transcript import Transcript
 from stepwire.srun.diagnosis.wording import counted
 
-_EXIT_LINE = re.compile(r"srun: error: (\S+): tasks? [0-9,-]+: .*\S")
 _MOST_LINES = 256
 _FAREWELL_LINES = 5
 _NEARBY_CHARACTERS = 32_000
@@ -38,13 +36,10 @@ class _Told(Struct, frozen=True):
 def _told(script: Rank) -> list[_Told]:
     found = []
     for transcript in script.transcripts:
-        for line in list(_EXIT_LINE.finditer(transcript.text))[:_MOST_LINES]:
-            text = line[0].encode(errors="replace")
-            exits = Endings().read(text)
-            ranks = [Rank(number=task, task=-1, node=line[1], state="failed") for task in exits]
-            exit = next(iter(exits.values()), None)
-            if exit and exit.signal not in (signal.SIGTERM, signal.SIGINT):
-                found.append(_Told(ranks, exit, OUT_OF_MEMORY in text, transcript, line.start()))
+        for line in messages_in(transcript.text, Event.TASKS_ENDED)[:_MOST_LINES]:
+            ranks = [Rank(number=task, task=-1, node=line.nodes, state="failed") for task in line.tasks]
+            if line.exit and line.exit.signal not in (signal.SIGTERM, signal.SIGINT):
+                found.append(_Told(ranks, line.exit, line.is_of_memory, transcript, line.start))
     return found
 
 
@@ -72,10 +67,10 @@ def with_sruns_word(ranks: Sequence[Rank], blame: Blame) -> Blame:
     evidence = [f"srun reports {counted(later, 'more failed task')}"] if later else []
     last = told[-1]
     after = [line for line in last.transcript.text[last.offset :].splitlines() if line.strip()]
-    if (count := sum(not line.startswith(("srun:", "slurmstepd")) for line in after)) > _FAREWELL_LINES:
+    if (count := sum(not is_slurms_line(line) for line in after)) > _FAREWELL_LINES:
         evidence.append(f"the log goes on for {count} lines: the script may have got over it")
     if first.exit.signal:
-        cause = "Out Of Memory" if first.starved else f"signal {first.exit.signal} ({first.exit})"
+        cause = OUT_OF_MEMORY if first.starved else f"signal {first.exit.signal} ({first.exit})"
         return Blame("killed", first.ranks, f"died of {cause}", cause, evidence)
     cause = f"exit code {first.exit.code}" + "".join(f", after: {error.text}" for error in before[-1:])
     return Blame(

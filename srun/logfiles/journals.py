@@ -306,7 +306,8 @@ class FileJournals:
                 self._append(log.labelled, [TaskExited(task, exit, self._time_ns)])
         if outcome and outcome.state != UNKNOWN:
             self._unlabelled.place(0, "")
-            self._append(self._unlabelled, [TaskExited(0, outcome.exit, self._time_ns)])
+            if outcome.exit.failed or outcome.state != "FAILED":  # or Slurm has not said how it failed
+                self._append(self._unlabelled, [TaskExited(0, outcome.exit, self._time_ns)])
         for journal in self._journals.values():
             own = outcome if journal is self._unlabelled else None
             self._time_ns += 1

@@ -1,18 +1,16 @@
 """The labels that launchers put before lines, read as tasks, nodes and streams. No I/O."""
 
 import re
-import signal
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 from operator import itemgetter
 
 from msgspec import Struct
 
+from stepwire.daemons.slurm.says.messages import Event, Message, messages_in
 from stepwire.schemas import limits
-from stepwire.schemas.errors import UsageError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import STDERR, STDOUT
-from stepwire.schemas.ranks import parse_ranks
 
 _COLOURS = rb"(?:\x1b\[[0-9;]*m)*"
 _COLON = rb":(?: |\xc2\xa0|(?=\n))"  # a log copied from a web page has no-break spaces
@@ -21,9 +19,7 @@ _LONGEST_ROW_OF_TASKS = 64
 _SRUN_PIECE_BYTES = 1024
 _KNOWN_LABELS = 4 * limits.TASKS
 _COUNTED_THING = rb"(?:step|epoch|iter|iteration|batch|layer|fold|run|test|trial|rank|task|python|sha|md)"
-_SRUN_EXIT = re.compile(rb"srun: error: ([\w.-]+): tasks? ([0-9][0-9,-]*): (.+)")
 _WORKERS_LINE = re.compile(rb"((?:(?:\[default[0-9]+\]: ?)?\[rank([0-9]{1,5})\]:)?(?:.*\n|.+))")
-_SIGNALS = {signal.strsignal(each): int(each) for each in signal.Signals} | {"Out Of Memory": 9}
 
 
 class Author(Struct, frozen=True):
@@ -75,14 +71,14 @@ def _sample(text: bytes) -> bytes:
     return text[: text.rfind(b"\n", 0, _SAMPLE_BYTES) + 1] + text[text.find(b"\n", -_SAMPLE_BYTES) + 1 :]
 
 
-def _srun_exits(text: bytes) -> list[tuple[bytes, ...]]:
-    """The node, the tasks and how they ended. A copy may have gained colours and other spaces."""
+def _srun_exits(text: bytes) -> list[Message]:
+    """A copy may have gained colours and other spaces."""
     lines = (
         b" ".join(re.sub(_COLOURS, b"", line).replace(b"\xc2\xa0", b" ").split())
         for line in (text.split(b"\n") if b"srun:" in text else ())
         if b"srun:" in line
     )
-    return [found.groups() for found in map(_SRUN_EXIT.fullmatch, lines) if found]
+    return [each for line in lines for each in messages_in(line, Event.TASKS_ENDED) if each.start == 0]
 
 
 def _has_srun_labels(sample: bytes) -> bool:
@@ -162,16 +158,8 @@ class LabelReader:
 
     def exits(self, text: bytes) -> Iterator[tuple[Author, Exit]]:
         """What srun says of its tasks in lines without a label."""
-        for node, tasks, how in _srun_exits(text) if self._form is _SRUN else ():
-            words = how.decode(errors="replace").removesuffix(" (core dumped)")
-            code = re.fullmatch(r"Exited with exit code ([0-9]{1,3})", words)
-            if code or words in _SIGNALS:
-                exit = Exit(code=int(code[1])) if code else Exit(signal=_SIGNALS[words])
-                try:
-                    numbers = parse_ranks(tasks.decode())
-                except UsageError:
-                    continue
-                yield from ((Author(task, node.decode()), exit) for task in numbers)
+        for each in _srun_exits(text) if self._form is _SRUN else ():
+            yield from ((Author(task, each.nodes), each.exit) for task in each.tasks if each.exit)
 
     def _author(self, form: _Form, label: bytes) -> Author | None:
         if label not in self._authors and len(self._authors) < _KNOWN_LABELS:

@@ -13,6 +13,7 @@ from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import nearby
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
+from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Segment
@@ -24,7 +25,7 @@ from stepwire.schemas.steps import Outcome
 from stepwire.schemas.stored import StoredJob
 from stepwire.srun.backends.slurm import standing
 from stepwire.srun.backends.slurm.kept_facts import Facts, facts_of, kept_facts
-from stepwire.srun.backends.slurm.queue import Listing, Queued, run_real, shared_queue
+from stepwire.srun.backends.slurm.queue import Listing, run_real, shared_queue
 from stepwire.srun.backends.slurm.spool import JoinedFiles, SpoolReader, contact_of, is_listening
 from stepwire.srun.logfiles.catalog import CatalogWithFiles
 from stepwire.srun.logfiles.inputs import LogInput

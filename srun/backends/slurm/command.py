@@ -41,6 +41,11 @@ _SERVED_IF_CARRIED = ("output", "error", "open_mode", "label")
 _START_VARIABLE = b"SLURM_STEPWIRE_START"
 _PROGRAM_LINE = re.compile(rb"(?m)^([ \t]*[0-9*][^\s]*[ \t]+)((?:.*\\\n)*.*)")
 _PYTHON = re.compile(rb"(?:.*/)?python[0-9.]*")
+_CHOOSES_CONTAINER = re.compile(
+    rb"PYXIS_CONTAINER_(?:IMAGE|NAME)|S(?:RUN|LURM)_CONTAINER(?:_ID)?|SRUN_RUNTIME"
+    rb"|\w*SLURM_SPANK_\w*_container_(?:image|name)"
+)
+"""SLURM_CONTAINER is that of the job. The last form is how a plug-in's options are inherited."""
 _PROGRAMS_BYTES = 60_000
 """Slurm's limit."""
 
@@ -70,8 +75,25 @@ def real_flag(options: Options, name: str) -> str | None:
     return uses[-1] if uses else None
 
 
-def in_container(options: Options) -> bool:
-    return any(word.startswith(b"--container") for word in options.passthrough)
+def has_unread_flag(options: Options, pattern: str) -> bool:
+    """One that is not in our table, or not in that form."""
+    words = [os.fsdecode(word) for word in options.passthrough]
+    found, _ = scanner_of(options.command).scan(words, tolerant=True)
+    return any(option is None and re.match(pattern, use.words[0]) for option, use in found)
+
+
+def in_container(options: Options, environ: Mapping[str, str]) -> bool:
+    if any(word.startswith(b"--container") for word in options.passthrough) or real_flag(options, "runtime"):
+        return True
+    variables = encoded(environ) | dict(options.set_env)
+    return any(text and _CHOOSES_CONTAINER.fullmatch(name) for name, text in variables.items())
+
+
+def takes_no_parent(options: Options, environ: Mapping[str, str]) -> bool:
+    """Slurm would take our shell for the program to copy or to start in an image, or wait for our helpers."""
+    if any(real_flag(options, name) is not None for name in ("bcast", "wait-for-children")):
+        return True
+    return "SLURM_BCAST" in environ or is_heterogeneous(options) or in_container(options, environ)
 
 
 def is_heterogeneous(options: Options) -> bool:
@@ -118,8 +140,7 @@ def choose_route(options: Options, logger: LoggerSpec | None, environ: Mapping[s
         if real_flag(options, "jobid") is not None:
             raise Unseen("on Spur, --jobid opens a terminal session")
         return Route(parented=True, carried=True, labelled=False, on_spur=True)
-    # Slurm would take our shell for the program to copy, or to start in the image.
-    special = is_heterogeneous(options) or in_container(options) or real_flag(options, "bcast") is not None
+    special = takes_no_parent(options, environ)
     parented = not special and not (options.multi_prog and programs_behind_parents(options) is None)
     carried = options.carry or options.label_format is not None
     for route in filter(None, (logger.stdout, logger.stderr) if logger else ()):

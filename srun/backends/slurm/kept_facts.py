@@ -14,11 +14,12 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.wire import FileFormat
-from stepwire.srun.backends.slurm.queue import Listing, Queued, memory_seconds
+from stepwire.srun.backends.slurm.queue import Listing, memory_seconds
 
 _WRITE_SECONDS = 2.0
 _CLOCK_SLACK_SECONDS = 2

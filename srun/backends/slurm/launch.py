@@ -13,7 +13,8 @@ from stepwire.daemons.host.read_pace import ReadPace
 from stepwire.daemons.host.stand_in import read_proc
 from stepwire.daemons.slurm import launch_folder as news
 from stepwire.daemons.slurm.launch_folder import LaunchFolder
-from stepwire.srun.backends.slurm.outlet import Outlet, split_off_sruns_lines
+from stepwire.daemons.slurm.says.sieve import split_off_sruns_lines, stepds_lines
+from stepwire.srun.backends.slurm.outlet import Outlet
 from stepwire.srun.backends.slurm.srun_parent import RealSrun
 
 TYPE_CHECKING = False
@@ -35,14 +36,6 @@ _TICK_SECONDS = 0.5
 _SILENCE_SECONDS = 2.5
 """How long the end waits for a silent collector, which is long enough for one to be started again."""
 _INTERRUPTED, _KILLED = 130, 137
-_STEPDS_WORDS = (b"slurmstepd", b" CANCELLED AT ")
-
-
-def stepds_lines(data: bytes) -> bytes:
-    """What slurmstepd has put among a task's stderr."""
-    if not any(word in data for word in _STEPDS_WORDS):
-        return b""
-    return b"".join(line + b"\n" for line in data.split(b"\n") if any(w in line for w in _STEPDS_WORDS))
 
 
 def spare_discarded_output() -> None:

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from stepwire.daemons.slurm.launch_folder import LaunchFolder
 from stepwire.daemons.slurm.ports import srun_prolog
+from stepwire.daemons.slurm.says import listings
 from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
@@ -37,8 +38,6 @@ _ALL_PARTS = """n=0
     while [ $n -lt "${SLURM_HET_SIZE:-0}" ]; do part $((SLURM_JOB_ID + n)); n=$((n + 1)); done
     [ $n != 0 ] || while [ $n -lt 128 ] && part "$SLURM_JOB_ID" +$n; do n=$((n + 1)); done"""
 _STEP = re.compile(rb"step ([0-9]+) ([0-9]+) ([0-9]+)\n")
-_NODE = re.compile(rb"(?m)^\s*Node [0-9]+ \((\S+)\), [0-9]+ task\(s\): ([0-9 ]+)")
-_SITES_PROLOG = re.compile(r"(?m)^SrunProlog\s*= (?!\(null\))(.*)")
 
 
 class Layout(Struct, frozen=True):
@@ -55,7 +54,7 @@ def _sites_prolog() -> str:
     with suppress(OSError, subprocess.SubprocessError):
         command = [require_real("scontrol"), "show", "config"]
         shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_ANSWER_SECONDS)
-        return next(iter(_SITES_PROLOG.findall(shown.stdout)), "")
+        return listings.setting("SrunProlog", shown.stdout) or ""
     raise StepwireError("Slurm does not say whether the site has a SrunProlog")
 
 
@@ -82,8 +81,8 @@ def parse_layout(text: bytes, launch: int, facts: JobFacts) -> Layout | None:
     layout, count = Layout([], {}, {}), 0
     for part in text.split(b"\npart ")[1:]:
         offset = count
-        for name, numbers in _NODE.findall(part):
-            node, tasks = name.decode(errors="replace"), [offset + int(task) for task in numbers.split()]
+        for node, numbers in listings.tasks_by_node(part):
+            tasks = [offset + task for task in numbers]
             places.append((node, tasks))
             layout.nodes_by_job.setdefault(int(part.split()[0]), set()).add(node)
             layout.task_offsets.setdefault(node, offset)

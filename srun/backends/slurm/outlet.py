@@ -9,24 +9,9 @@ import time
 
 from stepwire.daemons.node.echo import Echo
 
-_SRUN = b"srun: "
 _LINE_END_SECONDS = 2.0
 _WAITING_BYTES = 1 << 20
 _HUNG_UP = 129
-
-
-def split_off_sruns_lines(data: bytes) -> list[tuple[bool, bytes]]:
-    """The parts in their order, each with whether it is a line of srun's own. It writes each at once."""
-    parts, start = [], 0
-    while (found := data.find(_SRUN, start)) >= 0:
-        end = data.find(b"\n", found) + 1 or len(data)
-        is_own = found == 0 or data[found - 1] in b"\r\n" or data.startswith(b"error: ", found + len(_SRUN))
-        is_own = is_own and not data.endswith(b": ", 0, found)  # or a task has printed it, with a label
-        parts += (
-            [(False, data[start:found]), (True, data[found:end])] if is_own else [(False, data[start:end])]
-        )
-        start = end
-    return [part for part in (*parts, (False, data[start:])) if part[1]]
 
 
 class Outlet:

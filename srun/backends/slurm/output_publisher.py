@@ -17,6 +17,7 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.slurm.copy_link import EXITED, LINK_BYTES, CopyReader
 from stepwire.daemons.slurm.endings import Endings
 from stepwire.daemons.slurm.ports import appends_to_files
+from stepwire.daemons.slurm.says.sieve import split_off_sruns_lines, stepds_lines
 from stepwire.fabric.journal.disk import list_folder
 from stepwire.fabric.net.client import Client
 from stepwire.schemas import limits, wire
@@ -28,9 +29,7 @@ from stepwire.schemas.patterns import expand_path
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.attribution import Attribution
 from stepwire.srun.backends.slurm.helper_step import HelperStep
-from stepwire.srun.backends.slurm.launch import stepds_lines
 from stepwire.srun.backends.slurm.layout import Layout, read_layout
-from stepwire.srun.backends.slurm.outlet import split_off_sruns_lines
 from stepwire.srun.backends.slurm.preparation import Preparation
 from stepwire.srun.backends.slurm.slurms_files import SlurmsFile, Version
 

@@ -26,6 +26,7 @@ from stepwire.srun.backends.choice import backend_name
 from stepwire.srun.backends.slurm.command import (
     Unseen,
     choose_route,
+    has_unread_flag,
     make_folder,
     real_flag,
     real_srun,
@@ -47,16 +48,18 @@ _SLURMS_UMASK = 0o022
 def only_asks_slurm(options: Options) -> bool:
     lists = any(
         real_flag(options, name) in ("list", "help")
-        for name in ("mpi", "cpu-bind", "mem-bind", "hint", "gres")
+        for name in ("mpi", "cpu-bind", "mem-bind", "hint", "gres", "runtime")
     )
     return lists or not options.argv or real_flag(options, "test-only") is not None
 
 
 def why_left_to_slurm(options: Options) -> str | None:
-    if options.pty:
+    if options.pty or has_unread_flag(options, "--pty?="):
         return "--pty gives its task a terminal of Slurm's"
     if real_flag(options, "async") is not None:
         return "--async leaves it without an srun"
+    if not (real_flag(options, "jobid") or "0").isdecimal():
+        return "--jobid does not give its job's plain number"
     return "a later part of it has -o or -e" if redirects_a_later_part(options) else None
 
 

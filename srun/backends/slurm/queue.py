@@ -5,14 +5,11 @@ All of a user's processes on a host share one listing, and take turns to renew i
 """
 
 import fcntl
-import math
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -22,13 +19,12 @@ from xxhash import xxh3_64_hexdigest
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import make_runtime_folder, runtime_root, user_name
+from stepwire.daemons.slurm.says import listings
+from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import open_private, read_file, replace_file
-from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.frames import Exit
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
-from stepwire.schemas.times import parse_time_limit
 from stepwire.schemas.wire import FileFormat
 from stepwire.srun.site import may_be_configured, real_command, without_own_job
 
@@ -42,48 +38,7 @@ _SHORT_WAIT_SECONDS = 2.0
 _LOCK_SECONDS = 1.0
 _ANSWER_SECONDS = 60
 _TRUSTED_SECONDS = 600.0
-_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
-_ALSO_FAILED = {"OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
-_FIELDS = "JobID ArrayJobID ArrayTaskID State RestartCnt SubmitTime StartTime exit_code NodeList Reason Name"
-_DETAILS = "EndTime TimeLimit BatchFlag BatchHost Partition Account WorkDir STDOUT STDERR"
-_SPUR_COLUMNS = "%i|||%T||%V|%S||%N|%r|%j"
-"""Those of `_FIELDS` that Spur can print."""
-_REFUSAL = re.compile(rb"(?<=error: )(?:unexpected argument|invalid value) '.*")
-_SEPARATOR = "\x1f"
-"""Names and paths may have any printable character."""
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-
-
-class Queued(Struct, frozen=True, array_like=True, gc=False):
-    id: int
-    array: int
-    indexes: tuple[int, ...]
-    """The members of an array that have not started share one entry, under the array's id."""
-    state: str
-    """In our own words for it."""
-    attempt: int
-    submitted_seconds: int
-    """A requeue renews it."""
-    started_seconds: int
-    """0 unless it has been given nodes."""
-    exit: Exit
-    reason: str
-    name: str
-    ended_seconds: int = 0
-    time_limit_seconds: float | None = None
-    nodes: str = ""
-    is_batch: bool = False
-    batch_host: str = ""
-    partition: str = ""
-    account: str = ""
-    work_dir: bytes = b""
-    stdout: bytes = b""
-    stderr: bytes = b""
-    """These two may have patterns such as %j."""
-
-    @property
-    def active(self) -> bool:
-        return self.state not in _ENDED
 
 
 class Listing(Struct, frozen=True):
@@ -107,6 +62,10 @@ class _Turns(Struct, frozen=True):
 
     def available(self, now: float) -> float:
         return min(_SAVED_TURNS, self.left + abs(now - self.taken) / _TURN_SECONDS)
+
+
+class CommandFailed(StepwireError):
+    """It has answered, with an error."""
 
 
 class UsageRefused(StepwireError):
@@ -133,100 +92,23 @@ def run_real(name: str, *arguments: str) -> str:
         )
     except subprocess.TimeoutExpired:
         raise StepwireError(f"{name} has not answered for {_ANSWER_SECONDS} s: try again later") from None
-    if done.returncode and (refusal := _REFUSAL.search(done.stderr)):
-        raise UsageRefused(f"Spur's {name} cannot do this: {printable(refusal[0])}")
+    if done.returncode and (refusal := listings.spurs_refusal(done.stderr)):
+        raise UsageRefused(f"Spur's {name} cannot do this: {printable(refusal)}")
     if done.returncode:
-        raise StepwireError(printable(done.stderr.strip().rpartition(b"\n")[2]) or f"{name} failed")
+        raise CommandFailed(printable(done.stderr.strip().rpartition(b"\n")[2]) or f"{name} failed")
     return os.fsdecode(done.stdout)
 
 
-def state_in(word: str, reason: str) -> tuple[str, str]:
-    """Our word for one of Slurm's states, and a reason that keeps what that word does not say."""
-    reason = "" if reason == "None" else reason
-    if word in _ENDED or word in ("RUNNING", "COMPLETING"):
-        return word, reason
-    if word in _ALSO_FAILED:
-        return "FAILED", word.title().replace("_", "")
-    return "RUNNING" if word in ("SUSPENDED", "STOPPED") else "PENDING", reason
-
-
-def number_in(text: str) -> int:
-    return int(text) if text.isdecimal() else 0
-
-
-def _seconds_in(text: str) -> int:
-    """Spur ignores SLURM_TIME_FORMAT, and prints UTC."""
-    with suppress(ValueError):
-        return int(datetime.fromisoformat(f"{text}+00:00").timestamp()) if "T" in text else int(text)
-    return 0
-
-
-def limit_in(text: str) -> float | None:
-    try:
-        return parse_time_limit(text)
-    except StepwireError:
-        return None  # such as NOT_SET
-
-
-def indexes_in(text: str) -> tuple[int, ...]:
-    """From 0,4-20:2%3."""
-    spans = re.findall(r"([0-9]+)(?:-([0-9]+)(?::([1-9][0-9]*))?)?", text.partition("%")[0])
-    return tuple(
-        index
-        for first, last, stride in spans
-        for index in range(int(first), min(int(last or first), limits.ARRAY_INDEX) + 1, int(stride or 1))
-    )
-
-
-def _entry(row: list[str], details: list[str]) -> Queued:
-    job, array, indexes, word, restarts, submitted, started, status, nodes, reason, name = row
-    state, reason = state_in(word, reason)
-    queued = Queued(
-        id=int(job),
-        array=number_in(array),
-        indexes=indexes_in(indexes),
-        state=state,
-        attempt=number_in(restarts),
-        submitted_seconds=_seconds_in(submitted),
-        started_seconds=_seconds_in(started) if nodes else 0,
-        exit=Exit(code=number_in(status) >> 8 & 0xFF, signal=number_in(status) & 0x7F),
-        reason=os.fsencode(reason).decode(errors="replace"),
-        name=os.fsencode(name).decode(errors="replace"),
-        nodes=nodes,
-    )
-    if len(details) != len(_DETAILS.split()):
-        return queued
-    ended, limit, batch, host, partition, account, folder, stdout, stderr = (
-        "" if each in ("N/A", "n/a", "(null)") else each for each in details
-    )
-    is_batch = number_in(batch) > 0
-    return replace(
-        queued,
-        ended_seconds=0 if queued.active else number_in(ended),
-        time_limit_seconds=limit_in(limit),
-        is_batch=is_batch,
-        batch_host=host,
-        partition=partition,
-        account=account,
-        work_dir=os.fsencode(folder),
-        stdout=os.fsencode(stdout) if is_batch else b"",
-        stderr=os.fsencode(stderr) if is_batch else b"",
-    )
-
-
 def _ask_for_jobs() -> dict[int, Queued]:
-    fields = _FIELDS.split()
-    columns = "|,".join(f"{field}:" for field in fields)
-    columns += "".join(f"{_SEPARATOR},{field}:" for field in _DETAILS.split())
-    jobs = {}
+    mine = ["-u", str(os.getuid()), "-t", "all"]
     try:
-        listing = run_real("squeue", "-ah", "-u", str(os.getuid()), "-t", "all", "-O", columns)
+        answer = run_real("squeue", "-ah", *mine, "-O", listings.SQUEUE_COLUMNS)
     except UsageRefused:
-        listing = run_real("squeue", "-h", "-u", user_name(), "-t", "all", "-o", _SPUR_COLUMNS)
-    for line in listing.split("\n"):
-        head, *details = line.split(_SEPARATOR)
-        if len(row := head.split("|", len(fields) - 1)) == len(fields) and row[0].isdecimal():
-            jobs[int(row[0])] = _entry(row, details)
+        answer = run_real("squeue", "-h", "-u", user_name(), "-t", "all", "-o", listings.SPUR_COLUMNS)
+    jobs = listings.jobs_in_queue(answer)
+    if any(each.needs_sluid for each in jobs.values()):
+        with suppress(StepwireError):  # before 26.05
+            jobs = listings.with_sluids(jobs, run_real("squeue", "-ah", *mine, "-O", listings.SQUEUE_SLUIDS))
     return jobs
 
 
@@ -234,8 +116,7 @@ def _ask_for_jobs() -> dict[int, Queued]:
 def memory_seconds() -> float:
     """For how long the controller lists a job that has ended; 0 if it does not say."""
     with suppress(OSError, StepwireError):
-        if age := re.search(r"^MinJobAge *= *([0-9]+)", run_real("scontrol", "show", "config"), re.MULTILINE):
-            return int(age[1]) or math.inf
+        return listings.memory_seconds(run_real("scontrol", "show", "config"))
     return 0
 
 

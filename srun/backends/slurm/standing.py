@@ -1,7 +1,6 @@
 """How a job stands, from what its collectors have recorded and what Slurm has listed."""
 
 import os
-import re
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -9,6 +8,8 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host.home import user_name
 from stepwire.daemons.slurm.reuse import predates
+from stepwire.daemons.slurm.says.listings import Queued
+from stepwire.daemons.slurm.says.messages import CANCELLATIONS, Event, messages_in
 from stepwire.schemas import hostlist
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.frames import Exit
@@ -16,20 +17,17 @@ from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN, ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.patterns import expand_path
 from stepwire.schemas.specs import FileRoute
-from stepwire.srun.backends.slurm.queue import Listing, Queued
+from stepwire.srun.backends.slurm.queue import Listing
 
 _SIGNALLED = "ended by Slurm"
 _CLOCK_SLACK_SECONDS = 2.0
 _FIRST_PAUSE_SECONDS = 1.0
 _UNDECIDED_SECONDS = 600.0
-_CANCEL_LINE = re.compile(
-    rb"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?(?:,.*)? \*\*\*"
-)
 _CAUSES = {
-    b"TIME LIMIT": ("TIMEOUT", "TimeLimit"),
-    b"NODE FAILURE": ("NODE_FAIL", "NodeDown"),
-    b"PREEMPTION": ("FAILED", "Preempted"),
-    b"JOB REQUEUE": (UNKNOWN, "it was requeued, and nothing is known of the next attempt"),
+    Event.TIME_LIMIT: ("TIMEOUT", "TimeLimit"),
+    Event.CANCELLED_FOR_NODE: ("NODE_FAIL", "NodeDown"),
+    Event.PREEMPTED: ("FAILED", "Preempted"),
+    Event.REQUEUED: (UNKNOWN, "it was requeued, and nothing is known of the next attempt"),
 }
 FORGOTTEN = "Slurm has forgotten it, and nothing recorded its end"
 
@@ -55,7 +53,7 @@ def needs_last_word(job: Job) -> bool:
 
 def by_last_word(job: Job, output: bytes) -> Job:
     """From the line that Slurm writes to the output of a job that it ends."""
-    causes = _CANCEL_LINE.findall(output)
+    causes = [each.event for each in messages_in(output, *CANCELLATIONS)]
     if not causes:
         return replace(job, state=UNKNOWN)
     state, reason = _CAUSES.get(causes[-1], ("CANCELLED", job.reason))

@@ -4,9 +4,10 @@ import time
 
 import pytest
 
+from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.schemas.frames import Exit
 from stepwire.srun.backends.slurm import kept_facts
-from stepwire.srun.backends.slurm.queue import Listing, Queued
+from stepwire.srun.backends.slurm.queue import Listing
 
 
 def listing(age_seconds, waiting, submitted_seconds=1):

@@ -66,3 +66,14 @@ def test_a_step_that_is_ended_for_a_bad_exit_has_failed():
 def test_news_of_exits_starts_anew_in_each_part_of_a_heterogeneous_step():
     line = b"srun: error: n2: tasks 0-1: Exited with exit code 3\n"
     assert Endings().read(line, {"n2": 4}) == {4: Exit(code=3), 5: Exit(code=3)}
+
+
+def test_a_cancellation_for_a_failure_may_come_before_the_failure():
+    failure = b"srun: error: n2: task 1: Exited with exit code 3\n"
+    endings = after(b"srun: Job step aborted\n", CANCELLED % b" DUE TO TASK FAILURE", failure)
+    assert endings.verdict is None and endings.worth_a_summary and endings.nodes == {1: "n2"}
+
+
+def test_a_lost_node_is_no_cancellation():
+    endings = after(b"srun: error: Node failure on n2\n", b"srun: Job step aborted\n", CANCELLED % b"")
+    assert endings.verdict == ("NODE_FAIL", "node n2 failed")

@@ -5,11 +5,12 @@ import random
 
 import pytest
 
+from stepwire.daemons.slurm.says.sieve import split_off_sruns_lines
 from stepwire.schemas.ids import LAUNCHER, STDOUT, StepKey
 from stepwire.schemas.jobs import JobFacts
 from stepwire.srun.backends.slurm.attribution import Attribution
 from stepwire.srun.backends.slurm.layout import parse_layout
-from stepwire.srun.backends.slurm.outlet import Outlet, split_off_sruns_lines
+from stepwire.srun.backends.slurm.outlet import Outlet
 
 FACTS = JobFacts(id=0, name="", user="")
 
