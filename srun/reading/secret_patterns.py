@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from stepwire.daemons.host.secrets import is_a_setting, names_a_secret
 
 Span = tuple[int, int]
+_Patterns = list[re.Pattern[bytes]]
 
 # Each pattern starts with a literal, which `re` finds much faster than one of many alternatives.
 _SHAPES = [
@@ -61,6 +63,9 @@ _PLACES = [
         rb"sshpass +-p *[\"']?([^\s\"']+)",
         rb"mysql\w* [^\r\n]{0,256}?(?<= )-p[\"']?([^\s\"']+)",
         rb"wandb login (?:--\S+ )*([\w-]{20,})",
+        rb"login\(key=[\"']([^\s\"']{8,})",
+        rb"auth(?:=\(|\()[\"'][^\r\n\"']{0,256}[\"'], *[\"']([^\r\n\"']+)",
+        rb"redis-cli [^\r\n]{0,256}?(?<= )-a +[\"']?([^\s\"']+)",
     )
 ]
 """In text of small letters. Group 1 is the secret."""
@@ -72,7 +77,9 @@ KEY_LINE = re.compile(rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{40,}")
 
 _NAME_ENDINGS = [
     re.compile(
-        word + rb"[\w-]{0,16}(?P<link>\\?[\"']?\]?[ \t]*(?:=>|:=|=(?!=)|:(?!:))[ \t]*|[\"'], *|[ \t]+|>)"
+        word
+        + rb"[\w-]{0,16}(?P<link>\\?[\"']?\]?[ \t]*(?:=>|:=|=(?!=)|:(?!:))[ \t]*|[\"'], *"
+        + rb"| *(?:\.{3,}|\||\xe2\x94[\x82\x83]) +|[ \t]+|>)"  # as in tables of settings
     )
     for word in (
         rb"token(?!s|iz)",
@@ -96,19 +103,28 @@ _NUMBER = re.compile(rb"[-+]?(?:[0-9]{1,7}|[0-9]*\.[0-9]+)(?:e[-+]?[0-9]+)?[a-zA
 _CODE = re.compile(
     rb"\$\{?[A-Z_]+\}?$|\$\(|<.*>$|\{\w*\}?$|\*+$|(?:os|self|args|cfg|config)\.|[a-z_.]+[(\[](?:$|[\"'])"
 )
+_CREDENTIAL = re.compile(rb"(?=.*[A-Za-z])(?=.*[0-9])(?![0-9]{4}-[0-9]{2}-)[A-Za-z0-9][\w+/=!@#$%^&*-]*")
 _AMBIGUOUS_NAMES = set(b"token key credential credentials secrets auth authorization webhook pw pwd".split())
 _SCHEMES = {b"bearer", b"basic", b"token"}
 """Of an Authorization header, whose secret follows."""
 
 
 def _start_of(pattern: re.Pattern[bytes]) -> bytes:
-    """The literal that a pattern starts with."""
-    return re.split(rb"(?<!\\)[(\[]|\\w", pattern.pattern)[0].rstrip(b"+").lower()
+    """The literal that a pattern starts with, in small letters and without digits."""
+    literal = re.match(rb"(?:(?:[\w/:@ -]|\\[.(-])(?![?*{]))*", pattern.pattern)
+    return literal[0].lower().translate(None, b"\\" + _DIGITS) if literal else b""
 
 
-_ANY_START = re.compile(b"|".join([*map(_start_of, _SHAPES + _PLACES + _NAME_ENDINGS), b"-----"]))
-"""It spares a single line, which most frames are, the cost of starting each search."""
+_DIGITS = b"0123456789"
+_SEARCHES = [_SHAPES, _PLACES, _NAME_ENDINGS]
+_STARTS = [[(_start_of(pattern), pattern) for pattern in patterns] for patterns in _SEARCHES]
 _SHORT_BYTES = 1024
+
+
+@lru_cache(maxsize=1024)
+def _searches_for(wording: bytes) -> list[_Patterns]:
+    """Most frames are single lines that differ only in their digits. This spares them most searches."""
+    return [[pattern for start, pattern in starts if start in wording] for starts in _STARTS]
 
 
 def _private_keys(text: bytes) -> Iterator[Span]:
@@ -129,6 +145,12 @@ def _private_keys(text: bytes) -> Iterator[Span]:
 def _looks_random(value: bytes, letters: int) -> bool:
     mixed = re.search(rb"[0-9]", value) and re.search(rb"[A-Za-z]", value)
     return len(value) >= (6 if mixed else letters)
+
+
+def _is_credential(name: bytes, value: bytes) -> bool:
+    """For a word that only follows the name, as in a table, a sentence, .netrc or `setenv`."""
+    shortest = 16 if name.lower() in _AMBIGUOUS_NAMES else 8
+    return len(value) >= shortest and bool(_CREDENTIAL.fullmatch(value))
 
 
 def _value_at(text: bytes, start: int, opening: bytes) -> tuple[Span, bool] | None:
@@ -161,9 +183,9 @@ def _is_secret(name: bytes, link: bytes, value: bytes, quoted: bool, follows: by
     return True
 
 
-def _named_values(text: bytes, lowered: bytes) -> Iterator[Span]:
+def _named_values(text: bytes, lowered: bytes, name_ending: re.Pattern[bytes]) -> Iterator[Span]:
     first = last = 0
-    for match in (match for pattern in _NAME_ENDINGS for match in pattern.finditer(lowered)):
+    for match in name_ending.finditer(lowered):
         if first < match.end() < last - _NAME_BYTES:  # or a long value would be read again and again
             continue
         link, stop = match["link"], match.start("link")
@@ -175,22 +197,29 @@ def _named_values(text: bytes, lowered: bytes) -> Iterator[Span]:
         assigned = b"=" in link or b":" in link
         is_element = link == b">" and head.endswith(b"<")
         is_flag = name.startswith(b"--") and not text.startswith(b"-", match.end())
-        if not ((assigned or is_element or is_flag) and names_a_secret(name)):
+        is_stated = assigned or is_element or is_flag
+        if not ((is_stated or link.endswith((b" ", b"\t"))) and names_a_secret(name)):
             continue
         opening = head[-1:] if head.endswith((b"'", b'"')) and link == b"=" else b""
         if found := _value_at(text, match.end(), opening):
             (start, end), quoted = found
+            if not (is_stated or _is_credential(name, text[start:end])):
+                continue
             if _is_secret(name, link, text[start:end], quoted, text[end : end + 2]):
                 first, last = start, end
                 yield first, last
 
 
-def secret_spans(text: bytes) -> Iterator[Span]:
+def secret_spans(text: bytes) -> list[Span]:
     """In text without escape sequences. They come in no order, and may overlap."""
-    lowered = text.lower()
-    if len(text) < _SHORT_BYTES and not _ANY_START.search(lowered):
-        return
-    yield from (match.span() for pattern in _SHAPES for match in pattern.finditer(text))
-    yield from (match.span(1) for pattern in _PLACES for match in pattern.finditer(lowered))
-    yield from _private_keys(text)
-    yield from _named_values(text, lowered)
+    lowered, is_short = text.lower(), len(text) < _SHORT_BYTES
+    shapes, places, names = _searches_for(lowered.translate(None, _DIGITS)) if is_short else _SEARCHES
+    spans = [*_private_keys(text)] if b"-----" in text else []
+    for pattern in shapes:
+        spans += [match.span() for match in pattern.finditer(text)]
+    for pattern in places:
+        spans += [match.span(1) for match in pattern.finditer(lowered)]
+    for pattern in names:
+        if pattern.search(lowered):
+            spans += _named_values(text, lowered, pattern)
+    return spans

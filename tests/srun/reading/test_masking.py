@@ -43,6 +43,16 @@ SECRETS = [
     "token=«s3cr3t» step=3",
     f"+ wandb login «{RANDOM}»",
     "machine example.org login ada password «tulip»",
+    "machine example.org\n  login ada\n  password «tulip4242»\n",
+    "  wandb_api_key ................... «0f3a9c11d2e8»\n  lr ...... 0.1",
+    "| hf_token | «abc123xyz» |\n│ db_password │ «tulip4242» │",
+    "+ setenv MY_TOKEN «abc123xyz»",
+    "+ aws configure set aws_secret_access_key «wJalr/K7MDENG+bPx»",
+    "Using API key «0f3a9c11d2e84b6f» for ada",
+    f"logged in with token «{RANDOM}»",
+    '    wandb.login(key="«0f3a9c11d2e84b6f»")',
+    "get(url, auth=('ada', '«tulip»')); HTTPBasicAuth('ada', '«tulip»')",
+    "+ redis-cli -h cache -a «tulip» ping",
     f"{BEGIN}«\n{BODY}\n»{END}\nstep 1",
     f"«{BODY}\n»{END}\nstep 1",
     f'"{BEGIN}«\\n{RANDOM * 2}\\n»{END}"',
@@ -62,6 +72,9 @@ ORDINARY = [
     "http://n1:29500/a@b ssh://git@example.org:22/x tcp://10.0.0.1:1234 task-0123456789abcdefghijklmn",
     "pwd: /home/ada1815 auth=none sos_token=start",
     "commit 0f3a9c11d2e84b6f9a7c5d1e2b3f4a5c6d7e8f90 hf_hub_download_with_many_retries",
+    "password authentication failed; HF_TOKEN not set; API key expired 2026-12-31; token 2026-12-31T10",
+    "  eos_token ........ token12345\n  hf_token ........ None\n| api_key | required |",
+    "reading secret config2.yaml, credentials /home/ada1815/x, key layer1_weight_2_bias, token embedding2",
     "loss_per_token=2.3456789 time_to_first_token=12.5ms per_token: enabled_always",
 ]
 
@@ -70,7 +83,9 @@ ORDINARY = [
 def test_a_secret_is_masked_and_nothing_else(marked):
     parts = marked.replace("»", "«").split("«")
     starred = ("".join(c if c == "\n" or n % 2 == 0 else "*" for c in part) for n, part in enumerate(parts))
-    assert Masker().text("".join(parts)) == "".join(starred)
+    text, masked, more = "".join(parts), "".join(starred), "\nstep 1" * 200
+    assert Masker().text(text) == masked
+    assert Masker().text(text + more) == masked + more  # long text is searched in another way
 
 
 @pytest.mark.parametrize("line", ORDINARY)
