@@ -25,6 +25,23 @@
                 exit 127
             }'
         fi
+        # `exec srun` and `command -v srun` ask no handler, and a local job has no other srun to fall back on.
+        # So a script that has those, and sets PATH anew, does get a trap, which refills bash's table of commands.
+        # Under -v, bash would print it each time.
+        if [[ ! ${SLURM_STEPWIRE_COMMANDS-} && $_stepwire_flags != *v* ]]; then
+            _stepwire_text=${BASH_EXECUTION_STRING-}
+            [[ $_stepwire_text || ! -f $0 || ! -r $0 ]] || _stepwire_text=$(<"$0")
+            _stepwire_anew='(^|[^A-Z_])PATH=([^$[:space:]]*([[:space:];]|$)|[^[:space:]]*/usr/bin)'
+            _stepwire_seeks='(exec|type|command|hash) +(-[a-zA-Z]+ +)*["'\'']?(s(run|batch|queue|cancel|control|acct|info|a[tl])|\$)'
+            if [[ $_stepwire_text =~ $_stepwire_anew && $_stepwire_text =~ $_stepwire_seeks ]]; then
+                _stepwire_text=
+                for _stepwire_path in "$_stepwire_folder"/s*; do
+                    printf -v _stepwire_text '%s${BASH_CMDS[%q]:=%q}' "$_stepwire_text" "${_stepwire_path##*/}" "$_stepwire_path"
+                done
+                trap "{ [[ $_stepwire_text && \$- != *v* ]] || trap - DEBUG; } 2>/dev/null" DEBUG
+            fi
+            unset _stepwire_text _stepwire_anew _stepwire_seeks
+        fi
     fi
     if [[ ${STEPWIRE_BASH_ENV+set} ]]; then BASH_ENV=$STEPWIRE_BASH_ENV; else unset BASH_ENV; fi
     unset STEPWIRE_BASH_ENV SLURM_STEPWIRE_COMMANDS SLURM_STEPWIRE_HIDE _stepwire_folder _stepwire_path

@@ -88,6 +88,21 @@ def test_a_real_command_in_a_local_job_finds_no_cluster_unless_it_is_asked_for(s
         assert "Stepwire" in (text := conf.read()) and "=" not in text
 
 
+@pytest.mark.parametrize(
+    ("lines", "trapped"),
+    [
+        ("export PATH=/usr/bin:/bin\nexec srun echo ran", True),
+        ('PATH="$HOME/bin:/usr/bin"; "$(command -v srun)" echo ran', True),
+        ("PATH=/usr/bin:/bin\nsrun echo ran", False),
+        ("PATH=$HOME/bin:$PATH LD_LIBRARY_PATH=/opt/lib\nexec srun echo ran", False),
+    ],
+)
+def test_a_local_job_finds_srun_after_a_new_path_with_a_trap_only_if_it_must(fabric, lines, trapped):
+    (fabric.cwd / "job.sh").write_text(f"#!/bin/bash -eu\ntrap -p DEBUG >trap\n{lines}\n")
+    fabric.run("sbatch", "--wait", "-oout", "job.sh")
+    assert (fabric.read("out"), bool(fabric.read("trap"))) == (b"ran\n", trapped)
+
+
 def test_a_script_may_set_pythons_variables(fabric):
     (fabric.cwd / "zmq.py").write_text("raise SystemExit(9)")
     script = "export PYTHONHOME=/nowhere PYTHONPATH=$PWD; srun echo ran; stepwire down"
