@@ -4,9 +4,15 @@ import json
 import shlex
 import sys
 
+import pytest
+
 from tests.support import wait_until
 
+pytestmark = pytest.mark.timeout(400)
+
 GUARD = "--hang-after=2", "--on-hang=cancel"
+VERDICT_SECONDS = 240
+"""Each look starts several processes, so on a busy machine a verdict takes many times the limit."""
 
 
 def loop(body, seconds=0.4):
@@ -38,8 +44,11 @@ def submit(fabric, name, script, *options):
     return fabric.out("sbatch", *words).strip()
 
 
-def state(fabric, job):
-    return fabric.out("sacct", "-nXP", "-oState", "-j", job).split()[0]
+def final_state(fabric, job):
+    """Waits without polling, which would take a CPU from the watchdog."""
+    fabric.run("logs", "-f", job, check=False, timeout=VERDICT_SECONDS)
+    asked = "sacct", "-nXP", "-oState", "-j", job
+    return wait_until(lambda: {fabric.out(*asked).split()[0]} - {"RUNNING", "COMPLETING"}).pop()
 
 
 def test_progress_of_any_kind_spares_a_job_and_repeats_do_not(fabric):
@@ -48,7 +57,7 @@ def test_progress_of_any_kind_spares_a_job_and_repeats_do_not(fabric):
         wait_until((fabric.cwd / name / "out").exists, what=name)
     hung = {name: submit(fabric, name, script) for name, script in HUNG.items()}
     for name, job in hung.items():  # they began later, so they are the clock
-        wait_until(lambda job=job: state(fabric, job) == "CANCELLED", what=name)
+        assert final_state(fabric, job) == "CANCELLED", name
     told = {name: fabric.read(f"{name}/out") for name in healthy}
     assert [name for name, out in told.items() if b"is hung" in out] == []
     assert [name for name, out in told.items() if b"is quiet" in out] in ([], ["far away"])
@@ -57,12 +66,13 @@ def test_progress_of_any_kind_spares_a_job_and_repeats_do_not(fabric):
     for name, job in hung.items():
         assert json.loads(fabric.out("why", "--json", job))["verdict"]["kind"] == "hang", name
     for name, job in healthy.items():
-        wait_until(lambda job=job: state(fabric, job) == "COMPLETED", what=name)
+        assert final_state(fabric, job) == "COMPLETED", name
 
 
 def test_a_job_that_computes_in_silence_is_told_of_and_lives_until_it_hangs(fabric):
     program = "import os, time\nwhile not os.path.exists('events'): sum(range(10**5))\ntime.sleep(600)"
-    done = fabric.run("srun", *GUARD, "--notify=cat >>events", sys.executable, "-c", program, check=False)
+    words = *GUARD, "--notify=cat >>events", sys.executable, "-c", program
+    done = fabric.run("srun", *words, check=False, timeout=VERDICT_SECONDS)
     notices = [line for line in done.stderr.decode().splitlines() if "no progress" in line]
     assert "is quiet" in notices[0] and "rank 0" in notices[0] and "is hung" in notices[1]
     told = [json.loads(line) for line in fabric.read("events").splitlines()[:2]]
@@ -75,5 +85,5 @@ def test_the_steps_of_an_allocation_are_judged_together(fabric):
     script = (
         f"{watched} & {step('for i in $(seq 16); do echo step $i; sleep 0.5; done')}; echo done >&2; wait"
     )
-    said = fabric.run("salloc", "sh", "-c", script, check=False).stderr
+    said = fabric.run("salloc", "sh", "-c", script, check=False, timeout=VERDICT_SECONDS).stderr
     assert 0 <= said.find(b"done") < said.find(b"is hung") < said.find(b"cancelling step")
