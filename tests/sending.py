@@ -63,6 +63,8 @@ def check_removed_steps(fabric):
         assert wanted in (text := said(*reader)) and "removed by retention" in text, reader
     assert json.loads(said("logs", "--json").splitlines()[0])["kind"] == "missing"
     assert "NOT WHOLE" in said("verify")
+    for step, wanted in ((0, b"removed by retention"), (99, b"has no step 99")):
+        assert wanted in fabric.run("logs", f"{job}.{step}", check=False).stderr
     (fabric.cwd / "out").unlink()
     for reader in readers:
         assert "removed by retention" in said(*reader), reader

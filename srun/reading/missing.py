@@ -8,7 +8,6 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
-from stepwire.daemons.store.retention import REMOVAL_MARK
 from stepwire.schemas.errors import Malformed, NotFound
 from stepwire.schemas.frames import HELPER_NOTICE
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP, StepKey
@@ -16,7 +15,7 @@ from stepwire.schemas.jobs import Job
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.logfiles.catalog import files_of
-from stepwire.srun.reading.targets import Target, resolve
+from stepwire.srun.reading.targets import Target, has_removed_steps, resolve
 
 NO_JOURNAL = "no journal is kept: it ran without Stepwire, could not be stored, or retention has removed it"
 _REMOVED = "no journal is kept: removed by retention"
@@ -27,10 +26,6 @@ _CLOCK_SLACK_SECONDS = 360
 def helper_steps(state: StepState) -> list[int]:
     numbers = (each.kind.removeprefix(HELPER_NOTICE) for each in state.notices)
     return [int(each) for each in numbers if each.isdecimal()]
-
-
-def has_removed_steps(catalog: Catalog, job: int, attempt: int) -> bool:
-    return not files_of(catalog, job) and f"{REMOVAL_MARK}{attempt}" in catalog.files.names(str(job))
 
 
 def missing_steps(catalog: Catalog, job: Job, keys: Collection[StepKey], begun: int) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
+from stepwire.daemons.store.retention import REMOVAL_MARK
 from stepwire.schemas.errors import Malformed, NotFound, UsageError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
@@ -122,6 +123,10 @@ class Target(Struct, frozen=True):
         if keys := self.steps():
             return keys[-1]
         raise NotFound(f"job {self.job.id} has no steps" + (" yet" if self.job.active else ""))
+
+
+def has_removed_steps(catalog: Catalog, job: int, attempt: int) -> bool:
+    return not files_of(catalog, job) and f"{REMOVAL_MARK}{attempt}" in catalog.files.names(str(job))
 
 
 def parse_step(step: int | str) -> int:
@@ -261,6 +266,8 @@ def _resolve(
         known = (
             f"its steps are {', '.join(names[:3] + names[3:][-2:])}" if names else "it has none that are kept"
         )
+        if has_removed_steps(catalog, job.id, attempt) and 0 <= number < catalog.steps_begun(job.id)[1]:
+            raise NotFound(f"step {job.display_id}.{step} has no journal: removed by retention; name the job")
         raise NotFound(f"job {job.id} has no step {step}: {known}")
     return found
 
