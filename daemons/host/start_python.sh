@@ -7,6 +7,7 @@ _sw_become() {
     if [ -n "$BASH" ] && mapfile -d '' _sw_given </proc/self/environ &&
         eval 'exec {_sw_fd}< <(printf "%s\0" "${_sw_given[@]}")'; then
         export SLURM_STEPWIRE_GIVEN="$_sw_fd $!" LD_LIBRARY_PATH="$1"
+        unset LD_PRELOAD LD_AUDIT
     fi 2>/dev/null
     shift
     exec "$@"

@@ -10,8 +10,8 @@ from _struct import Struct
 
 from stepwire.daemons.slurm.backlog import Backlog
 
-OUTPUT, ENDED, EXITED, WORKER = range(4)
-"""The kinds of records. Their number is an offset, a size, 128 plus a return code, and a process id."""
+OUTPUT, ENDED, EXITED, WORKER, UNWRITTEN = range(5)
+"""The kinds of records. Their number is an offset, a size, 128 plus a return code, a pid, and an errno."""
 NO_RANK = -2
 LINK_BYTES = 200 << 10
 """About what Linux lets a socket hold by default."""
@@ -48,6 +48,9 @@ class CopySender:
 
     def worker(self, rank: int, pid: int) -> None:
         self._offer(_HEAD.pack(WORKER, 0, rank, pid, 0, 0), urgent=False)
+
+    def unwritten(self, channel: int, errno: int) -> None:
+        self._offer(_HEAD.pack(UNWRITTEN, channel, NO_RANK, errno, 0, 0), urgent=True)
 
     def flush(self) -> None:
         """For when the link can be written again."""

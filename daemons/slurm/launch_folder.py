@@ -54,6 +54,13 @@ class LaunchFolder:
     def returncode(self) -> int | None:
         return next(iter(self._left("exit")), None)
 
+    def note_journalled(self) -> None:
+        """For a later collector, which no longer finds a finished step in the spool."""
+        self._leave("journalled", 1)
+
+    def was_journalled(self) -> bool:
+        return bool(self._left("journalled"))
+
     def add_slurms_words(self, lines: bytes) -> None:
         try:
             with open(f"{self.path}/said", "ab", buffering=0) as file:

@@ -19,9 +19,7 @@ from stepwire.schemas.specs import Owner
 from stepwire.schemas.stored import EarlyEnd
 from stepwire.schemas.text import printable
 
-_KILLED = (
-    "the copy of the output on {} broke off, as when Slurm kills a step: the job's own output has the rest"
-)
+_KILLED = "the copy of the output on {} broke off, as when Slurm kills a step: look in the job's own output"
 _CARRIER_LOST = "the publisher on {} was killed or cut off: output of that moment may be missing"
 _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 _ALWAYS_SAID = (*ALARM_KINDS, "files", "logger")

@@ -28,6 +28,11 @@ def tracks_by_process_group() -> bool:
     return _setting(_TRACKING) == b"pgid"
 
 
+def tracks_by_cgroup() -> bool:
+    """That is the default."""
+    return _setting(_TRACKING) in (b"cgroup", b"")
+
+
 def may_kill_on_bad_exit() -> bool:
     """Also where the file cannot be read."""
     return bool(int(_setting(_KILL) or 0)) or not _setting(_CONTROLLER)

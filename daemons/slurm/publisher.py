@@ -12,6 +12,7 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
+from stepwire.daemons.slurm import ports
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text, parse_identity
 from stepwire.daemons.slurm.task_copies import TaskCopies, waits_for_slurm
 from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, HANG_UP, RUN, STAY
@@ -51,7 +52,7 @@ class NodePublisher:
         )
         self._publisher = source.publisher
         self._publisher.pace = Pace(time.monotonic(), patient=not link.carried)
-        self._copies = TaskCopies(join.node, source.workers.watch, self._end)
+        self._copies = TaskCopies(join.node, source.workers.watch, self._end, self._children_live_on)
         readers.insert(0, self._copies)
         self._expected = set(join.tasks)
         """Those that have not come yet."""
@@ -100,6 +101,9 @@ class NodePublisher:
         if self._link.carried:
             return self._silent_seconds > (_CARRY_SECONDS if answered else _CARRY_START_SECONDS)
         return self._stuck_seconds > (_END_SECONDS if answered else _UNREACHED_SECONDS)
+
+    def _children_live_on(self) -> bool:
+        return bool(self._unread and self._has_peers) or not ports.tracks_by_cgroup()
 
     def _hold_node(self, unread: "UnreadInput", last: int, exit: Exit) -> None:
         """By its last task's parent, at most until the input or all tasks have ended."""

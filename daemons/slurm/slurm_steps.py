@@ -133,6 +133,7 @@ class SlurmSteps:
 
     def _adopt(self, launch: LaunchState, step: HubStep) -> None:
         launch.step, record = step, launch.record
+        launch.folder.note_journalled()
         step.held_open = record.facts is not None  # until the real srun has ended, whose exit code counts
         step.live.runs_on = not record.carried
         if not record.parented:
@@ -268,7 +269,7 @@ class SlurmSteps:
 
     def _mourn(self, launch: LaunchState, job: int) -> None:
         """The real srun has ended, and no node has named its step."""
-        if launch.ran_tasks:
+        if launch.ran_tasks and not launch.folder.was_journalled():
             launch.warn(f"this step is in no journal, as nothing was heard from its nodes. {_UNHEARD}")
             if job:
                 note_unseen(self._home, job, "nothing was heard from its nodes")

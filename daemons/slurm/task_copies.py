@@ -9,7 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stepwire.daemons.host.processes import keep_freed_buffers
-from stepwire.daemons.slurm.copy_link import ENDED, EXITED, LINK_BYTES, NO_RANK, WORKER, CopyReader, Record
+from stepwire.daemons.slurm.copy_link import (
+    ENDED,
+    EXITED,
+    LINK_BYTES,
+    NO_RANK,
+    UNWRITTEN,
+    WORKER,
+    CopyReader,
+    Record,
+)
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas.frames import Exit, Notice, TaskExited
 from stepwire.schemas.ids import STDERR, STDOUT, task_stream
@@ -18,6 +27,8 @@ from stepwire.schemas.messages import ClaimFiles, FileClaims
 _LEAST_READ_BYTES = 16 << 10
 _OVERFLOW = "the collector was away or too slow, and the buffer on {} was full: the job's own output has it"
 _KILLED = "the parent of task {} was killed: its last output may be missing"
+_UNWRITTEN = "error: the output file of task {} cannot be written ({}): `stepwire logs` has the output"
+_OUTLIVED = "task {} has left a process that holds its output open: later lines are only in the job's own"
 
 
 def waits_for_slurm(parent: int) -> bool:
@@ -50,8 +61,13 @@ class TaskCopies:
         node: str,
         on_worker: Callable[[int, int, int], None],
         on_end: Callable[[int, Exit | None], None],
+        children_live_on: Callable[[], bool],
     ) -> None:
-        """`on_worker` gets the task, the rank and its process. `on_end` follows all that the task wrote."""
+        """`on_worker` gets the task, the rank and its process. `on_end` follows all that the task wrote.
+
+        `children_live_on` says whether Slurm spares what the tasks leave behind, once all here have ended.
+        """
+        self._children_live_on = children_live_on
         self.finished = False
         self._node, self._on_worker, self._on_end = node, on_worker, on_end
         self._waiter = select.epoll()
@@ -93,6 +109,8 @@ class TaskCopies:
         if self._finishing and not self.finished:
             self.finished = True
             for copy in self._by_task.values():
+                if copy.open_channels and self._children_live_on():
+                    publisher.add(Notice("cut", _OUTLIVED.format(copy.task), time.time_ns(), [copy.task]))
                 self._end_streams(copy, publisher)
 
     def _read(self, copy: _Copy, size_bytes: int, publisher: Publisher) -> None:
@@ -116,6 +134,9 @@ class TaskCopies:
         stream = task_stream(copy.task, channel)
         if kind == WORKER:
             self._on_worker(copy.task, rank, number)
+        elif kind == UNWRITTEN:
+            text = _UNWRITTEN.format(copy.task, os.strerror(number))
+            publisher.add(Notice("logger", text, time.time_ns(), [copy.task]))
         elif kind == EXITED:
             copy.exited, exit = True, Exit.from_returncode(number - 128)
             publisher.add(TaskExited(copy.task, exit, time_ns))

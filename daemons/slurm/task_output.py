@@ -21,6 +21,8 @@ _READ_BYTES = 64 << 10
 _CARRIED_PIPE_BYTES = 256 << 10
 _LARGEST_PIPE_BYTES = 1 << 20
 _LINE_END_SECONDS = 0.1
+_CHILDREN_SECONDS = 0.03
+"""For such as `tee`, which ends just after its task."""
 _WORKER_SECONDS = 1.0
 _RANKS = 65_536
 
@@ -48,11 +50,26 @@ def _open_stdout() -> tuple[int, int]:
     return ours, theirs
 
 
-def _enlarge(pipe: int) -> None:
+def _enlarge(pipe: int, size_bytes: int) -> None:
     try:
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _CARRIED_PIPE_BYTES)
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size_bytes)
     except OSError:
-        pass  # the user's share of pipe memory is used up
+        pass  # it is no pipe, or the user's share of pipe memory is used up
+
+
+def _capacity(pipe: int) -> int:
+    try:
+        return fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+    except OSError:
+        return _READ_BYTES
+
+
+def make_room(fd: int, size_bytes: int = 0) -> None:
+    """In Slurm's pipe, at the task's end. Slurm must hear of that even while srun's reader takes nothing."""
+    waiter = select.poll()
+    waiter.register(fd, select.POLLOUT)
+    if size_bytes > select.PIPE_BUF or not waiter.poll(0):
+        _enlarge(fd, _LARGEST_PIPE_BYTES)
 
 
 def _is_file(fd: int) -> bool:
@@ -85,6 +102,7 @@ class TaskOutput:
         self._listener: _socket.socket | None = None
         self._rank = NO_RANK
         self._pace = ReadPace()
+        self._told_of_error = False
 
     @property
     def is_open(self) -> bool:
@@ -123,29 +141,37 @@ class TaskOutput:
 
     def drain(self) -> None:
         """Passes on what the task has left in its pipes, though a child of its may write for ever."""
-        for _ in range(2 * _LARGEST_PIPE_BYTES // _READ_BYTES):
-            waiter, count = select.poll(), len(self._pipes)
+        left_bytes = 2 * _READ_BYTES + sum(map(_capacity, self._pipes))
+        deadline = time.monotonic() + _CHILDREN_SECONDS
+        while self._pipes and left_bytes > 0:
+            waiter = select.poll()
             for fd in self._pipes:
                 waiter.register(fd, select.POLLIN)
             if self._carried:
                 self._copy.drain(None, float("inf"))
-            if not self._read(dict(waiter.poll(0)), last=True) and len(self._pipes) == count:
+            ready = dict(waiter.poll(max(0, deadline - time.monotonic()) * 1000))
+            left_bytes -= self._read(ready, last=True)
+            if not ready:
                 return
 
     def _read(self, ready: dict[int, int], *, last: bool = False) -> int:
         """Workers come first: their launcher's report of a death follows their last words."""
         size = 0
         for fd, pipe in reversed([*self._pipes.items()]):
+            if fd not in self._pipes:
+                continue
             data = None
-            if fd in ready and fd in self._pipes:
+            if fd in ready:
                 try:
                     data = os.read(fd, _CARRIED_PIPE_BYTES)
                 except OSError:  # how a terminal says that its other end has closed
                     data = b""
                 size += len(data)
                 if self._carried and len(data) == _READ_BYTES:
-                    _enlarge(fd)
+                    _enlarge(fd, _CARRIED_PIPE_BYTES)
             lines = self._whole_lines(pipe, data, last) if pipe.link else data
+            if lines and last:
+                make_room(pipe.channel + 1, len(lines))
             if lines and not self._pass_on(pipe, lines):
                 for other in [other for other, each in self._pipes.items() if each.channel == pipe.channel]:
                     self._close(other)
@@ -173,8 +199,12 @@ class TaskOutput:
                 sent = 0
                 while sent < len(data):
                     sent += os.write(pipe.channel + 1, data[sent:])
-            except OSError as error:
-                read = not isinstance(error, BrokenPipeError)
+            except BrokenPipeError:
+                read = False
+            except OSError as error:  # closing the task's pipe would kill one that can live with a full disk
+                if not self._told_of_error:
+                    self._told_of_error = True
+                    copy.unwritten(pipe.channel, error.errno or 0)
         copy.output(pipe.channel, data, time_ns, pipe.rank if pipe.link else self._rank)
         return read
 

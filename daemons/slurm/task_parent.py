@@ -27,7 +27,7 @@ from stepwire.daemons.host.stand_in import (
 from stepwire.daemons.node.invitation import invite_pythons
 from stepwire.daemons.slurm.backlog import Backlog
 from stepwire.daemons.slurm.copy_link import CopySender
-from stepwire.daemons.slurm.task_output import TaskOutput, hang_up
+from stepwire.daemons.slurm.task_output import TaskOutput, hang_up, make_room
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -140,8 +140,12 @@ class _Parent:
             environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, CATCHABLE)
         leads = self._leads and os.getpgrp() == os.getpid()  # `kill -- -$$` relies on that
-        self._witness = Witness(own_session=leads)
-        self._pid = os.fork()
+        try:
+            self._witness = Witness(own_session=leads)
+            self._pid = os.fork()
+        except OSError:  # the user's limit of processes has room for the task alone
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            _become_task(argv, environment)
         if not self._pid:
             if leads:
                 os.setpgid(0, 0)
@@ -163,7 +167,10 @@ class _Parent:
 
     def _pass_on(self, number: int, frame: object) -> None:
         """Under cgroup tracking Slurm signals this process alone, and otherwise the task as well."""
-        if number != _signal.SIGCHLD and not self._witness.also_got(number) and self._returncode is None:
+        if number == _signal.SIGCHLD:
+            for fd in (1, 2):  # we may be amid a write
+                make_room(fd)
+        elif not self._witness.also_got(number) and self._returncode is None:
             try:
                 os.kill(self._pid, number)
             except OSError:
@@ -213,8 +220,10 @@ class _Parent:
                 return
         except OSError:
             return
-        while self._output.is_open or self._copy.backlog:
+        while self._output.is_open:
             self._output.turn([])
+        hang_up(1, 2)
+        self._copy.drain(_SILENCE_SECONDS, _END_SECONDS)
         os._exit(0)
 
 

@@ -19,8 +19,8 @@ from stepwire.srun.views.completion import complete_target
 
 WHOLE, RUNNING, INCOMPLETE = 0, 3, 1
 _SLURMS_PATH = (
-    "its journal is a copy of what came by Slurm's own path, where labels end an unfinished line with a "
-    "newline; what Slurm itself dropped cannot be seen"
+    "its journal is a copy of what came by Slurm's own path, less the lines that look like srun's; what "
+    "Slurm itself dropped, or added under -l, cannot be seen"
 )
 
 

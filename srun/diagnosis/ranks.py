@@ -115,6 +115,7 @@ def _with_mixed_lines(
     if len(failed) == 1 and not launches and not failed[0].transcripts:
         failed[0].transcripts, pool.transcripts = pool.transcripts, []
     elif any(error.certain for each in pool.transcripts for error in find_errors(each, _SUSPICIOUS_LINES)):
+        pool.ended_ns = min((rank.ended_ns for rank in failed), default=0)  # later lines are those of others
         for rank in failed:  # what it said cannot be told, which is not to say that it said nothing
             rank.state = rank.state if rank.transcripts or rank.signal else "ended"
     return [*ranks, pool]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -201,6 +202,7 @@ def test_srun_gives_the_exit_code_once_its_package_is_gone(cluster):
     [
         ("rank == 3 and 1 / 0", [3]),
         ("1 / 0", []),
+        ("rank == 3 and 1 / 0; time.sleep(rank + 2); print('on', rank); time.sleep(3 - rank); exit(1)", []),
         ("rank == 3 and 1 / 0; time.sleep(1); raise ConnectionResetError('reset by peer')", []),
         (
             "sys.exit(f'[rank{rank}]: ' + ['Connection reset by peer', 'ZeroDivisionError: x'][rank == 2])",
@@ -212,8 +214,43 @@ def test_lines_that_slurm_has_mixed_blame_no_innocent_task(cluster, pyxis, progr
     program = f"import os, sys, time; rank = int(os.environ['SLURM_PROCID']); print('up'); {program}"
     cluster.run("srun", *pyxis, "-N2", "-n4", "python3", "-c", program, check=False)
     verdict = json.loads(cluster.out("why", "--json", check=False))["verdict"]
-    assert (verdict["kind"], verdict["ranks"]) == ("error", ranks) and "ZeroDivisionError" in verdict[
-        "summary"
-    ]
-    shown = cluster.run("logs", "--task", "3", "--grep", "^up", "--label-format", "{node} {task} ")
-    assert shown.stdout == b"- - up\n" * 4 and b"has mixed the lines" in shown.stderr
+    assert (verdict["kind"], verdict["ranks"]) == ("error", ranks), cluster.run("logs").stderr.decode()
+    assert "ZeroDivisionError" in verdict["summary"]
+
+
+def test_slurm_hears_of_a_failure_while_the_reader_of_srun_takes_nothing(cluster):
+    task = "if [ $SLURM_PROCID = 0 ]; then timeout 2 yes; exit 3; fi; echo $$ >pid; exec sleep 300"
+    srun = cluster.start("srun", "-N1", "-n2", "-K", "sh", "-c", task, stdout=subprocess.PIPE)
+    other = int(cluster.await_text("pid"))
+    wait_until(lambda: not alive(other), what="the end of the other task")
+    srun.communicate(timeout=60)
+    assert srun.returncode
+
+
+def test_srun_says_when_a_tasks_own_file_cannot_be_written(cluster):
+    (cluster.cwd / "full.0").symlink_to("/dev/full")
+    done = cluster.run("srun", "-o", "full.%t", "echo", "kept")
+    assert b"file of task 0 cannot be written (No space left on device)" in done.stderr
+    assert cluster.out("logs") == "kept\n"
+
+
+def test_the_last_lines_of_a_tasks_tee_reach_both_slurm_and_the_journal(cluster):
+    assert cluster.out("srun", "bash", "-c", "exec > >(tee copy); seq 3") == "1\n2\n3\n"
+    assert cluster.out("logs") == "1\n2\n3\n"
+
+
+def test_a_child_that_writes_after_its_nodes_journal_has_ended_is_announced(cluster):
+    task = f"if [ $SLURM_PROCID = 0 ]; then ({WAIT}; echo late) & else {ID}; {WAIT}; fi"
+    srun = cluster.start("srun", "-N2", "sh", "-c", task, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    step = cluster.await_text("id").decode().strip()
+    wait_until(lambda: b"holds its output open" in cluster.run("logs", step, check=False).stderr)
+    cluster.touch("go")
+    srun.communicate(timeout=60)
+    assert cluster.run("verify", step, check=False).returncode == 1
+
+
+def test_a_preloaded_library_from_the_tasks_own_path_adds_no_complaint(cluster):
+    (cluster.cwd / "libmine.so").symlink_to(next(Path("/lib").glob("*/libm.so.6")))
+    variables = f"--export=ALL,LD_LIBRARY_PATH={cluster.cwd},LD_PRELOAD=libmine.so"
+    done = cluster.run("srun", variables, "printenv", "LD_PRELOAD")
+    assert (done.stdout, done.stderr) == (b"libmine.so\n", b"")

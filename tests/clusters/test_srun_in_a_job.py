@@ -127,6 +127,15 @@ def test_steps_run_whatever_has_become_of_the_keeper(cluster, number):
     assert cluster.run("verify", job).returncode == 0
 
 
+def test_a_collector_that_is_killed_just_after_a_step_misses_no_step(cluster):
+    job = submit(cluster, f"{until('pid')}; srun echo one; kill -9 $(<pid); srun echo two")
+    (collector,) = wait_until(lambda: daemons(cluster, "collector"))
+    cluster.write("new", str(collector.pid)).rename(cluster.cwd / "pid")
+    cluster.await_job_end(job)
+    assert cluster.read("out") + cluster.read("err") == b"one\ntwo\n"
+    cluster.run("verify", job)
+
+
 def test_no_process_of_ours_shares_the_binding_of_a_task(cluster):
     cores = os.sched_getaffinity(0)
     bind = cluster.write("bind", f"#!/bin/sh\ntaskset -pc {min(cores)} $SLURM_TASK_PID >/dev/null\n")
