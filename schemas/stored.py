@@ -7,6 +7,7 @@ from stepwire.schemas.contact import Contact
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
 from stepwire.schemas.messages import Order
+from stepwire.schemas.privacy import Privacy
 from stepwire.schemas.specs import JobSpec, LoggerSpec, Owner, StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.wire import FileFormat
@@ -93,6 +94,7 @@ class LoggerTask(Struct, frozen=True, kw_only=True):
 
 CONFIG_FORMAT: FileFormat[FabricConfig] = FileFormat("config", 1, FabricConfig)
 JOB_FORMAT: FileFormat[StoredJob] = FileFormat("job", 1, StoredJob)
+FINGERPRINTS_FORMAT: FileFormat[list[Privacy]] = FileFormat("fingerprints", 1, list[Privacy])
 SPEC_FORMAT: FileFormat[JobSpec] = FileFormat("spec", 1, JobSpec)
 STEP_FORMAT: FileFormat[StoredStep] = FileFormat("step", 1, StoredStep)
 LOGGER_FORMAT: FileFormat[LoggerTask] = FileFormat("logger", 1, LoggerTask)

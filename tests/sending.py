@@ -20,7 +20,8 @@ srun bash -c 'exec >&2; printf "ValueError: %0480d tuli" 0; sleep 0.3
     printf "\e[0m${LATE_TOKEN#tuli} ended\n"; exit 1'
 """
 REMOVING = """#!/bin/bash
-srun sh -c 'echo step 1 loss=0.25; echo "ValueError: bad batch" >&2; exit 1'
+ONCE_TOKEN=tulip2424 srun sh -c 'echo as $ONCE_TOKEN
+    echo step 1 loss=0.25; echo "ValueError: bad batch" >&2; exit 1'
 for i in 2 3 4 5; do srun echo step $i loss=0.5; done
 """
 
@@ -62,6 +63,7 @@ def check_removed_steps(fabric):
     for reader, wanted in zip(readers, [*["ValueError: bad batch"] * 4, "0.25"], strict=True):
         assert wanted in (text := said(*reader)) and "removed by retention" in text, reader
     assert json.loads(said("logs", "--json").splitlines()[0])["kind"] == "missing"
+    assert "as tulip2424" in said("logs") and "tulip2424" not in said("report", "-o", "-")
     assert "NOT WHOLE" in said("verify")
     for step, wanted in ((0, b"removed by retention"), (99, b"has no step 99")):
         assert wanted in fabric.run("logs", f"{job}.{step}", check=False).stderr

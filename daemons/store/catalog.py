@@ -14,12 +14,14 @@ from stepwire.schemas.errors import Malformed, NotFound, StepwireError
 from stepwire.schemas.frames import Output
 from stepwire.schemas.ids import StepKey, step_in_folder
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.privacy import Privacy
 from stepwire.schemas.steps import StepState
-from stepwire.schemas.stored import JOB_FORMAT, StoredJob
+from stepwire.schemas.stored import FINGERPRINTS_FORMAT, JOB_FORMAT, StoredJob
 
 Start = Callable[[JournalReader], Subscriber]
 _JOB_READ_BYTES = 64 * limits.KIB
 _LAST_LINES = 200
+FINGERPRINTS_FILE = "fingerprints"
 
 
 class Screen:
@@ -83,6 +85,13 @@ class Catalog:
         except NotFound:
             return 0, 0
         return stored.job.attempt, stored.next_step
+
+    def removed_fingerprints(self, job: int) -> list[Privacy]:
+        """Those of the steps that retention has removed."""
+        path = f"{job}/{FINGERPRINTS_FILE}"
+        if FINGERPRINTS_FILE not in self.files.names(str(job)):
+            return []
+        return FINGERPRINTS_FORMAT.loads(self.files.read(path, 0, limits.REQUEST_BYTES), path)
 
     def await_step(self, job: int, step: int) -> None:
         """Waits for a step that is known to run, where its files can show up late."""

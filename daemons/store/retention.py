@@ -3,13 +3,17 @@
 import os
 from contextlib import suppress
 
+from stepwire.daemons.store.catalog import FINGERPRINTS_FILE, Catalog
 from stepwire.daemons.store.trash import Trash
-from stepwire.fabric.journal.disk import list_folder
+from stepwire.fabric.journal.disk import LocalDisk, list_folder, replace_file
+from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey, step_in_folder
-from stepwire.schemas.stored import Settings
+from stepwire.schemas.privacy import Privacy
+from stepwire.schemas.stored import FINGERPRINTS_FORMAT, Settings
 
 REMOVAL_MARK = "removed."
 """With an attempt's number, an empty file in a job's folder: steps of that attempt were removed."""
+_KEPT_FINGERPRINT_SETS = 128
 
 
 def measure(folder: str) -> tuple[float, int]:
@@ -80,19 +84,33 @@ class Retention:
         room = self.settings.total_quota_bytes - active_bytes
         while self._steps and (self.size_bytes > room or len(self._steps) > self.settings.kept_steps):
             key = next(iter(self._steps))
-            marked = self._mark(key)
+            fingerprints = self._fingerprints_with(key)
+            marked = self._mark(key, fingerprints)
             self._trash.take(key.folder, self._forget(key))
             if not marked:  # a full disk has room for that only now
-                self._mark(key)
+                self._mark(key, fingerprints)
         while len(self._jobs) > self.settings.kept_steps:
             job = next(job for job in self._jobs if job != newest_job)
             del self._jobs[job]
             steps = (step_in_folder(job, name) for name in list_folder(f"{self._root}/{job}"))
             self._trash.take(str(job), sum(self._forget(step) for step in steps if step))
 
-    def _mark(self, key: StepKey) -> bool:
+    def _fingerprints_with(self, key: StepKey) -> list[Privacy]:
+        """A report must still mask the job's own file. Empty if the step adds nothing."""
+        catalog = Catalog(LocalDisk(self._root))
+        with suppress(StepwireError, OSError):
+            privacy = catalog.reader(key).state_at(0)[0].info.privacy
+            own = Privacy(salt=privacy.salt, secrets=privacy.secrets)
+            if own.secrets and own not in (kept := catalog.removed_fingerprints(key.job)):
+                return [*kept, own][-_KEPT_FINGERPRINT_SETS:]
+        return []
+
+    def _mark(self, key: StepKey, fingerprints: list[Privacy]) -> bool:
         try:
             os.close(os.open(f"{self._root}/{key.job}/{REMOVAL_MARK}{key.attempt}", os.O_CREAT, 0o600))
+            if fingerprints:
+                path = f"{self._root}/{key.job}/{FINGERPRINTS_FILE}"
+                replace_file(path, FINGERPRINTS_FORMAT.dumps(fingerprints))
         except OSError:
             return False
         return True

@@ -46,13 +46,19 @@ def privacies(catalog: Catalog, keys: Iterable[StepKey]) -> Iterator[Privacy]:
             yield catalog.reader(key).state_at(0)[0].info.privacy
 
 
+def _of_job(catalog: Catalog, job: int) -> Iterator[Privacy]:
+    yield from privacies(catalog, catalog.steps(job))
+    with suppress(StepwireError):
+        yield from catalog.removed_fingerprints(job)
+
+
 def _of_job_behind(file_name: str) -> Iterator[Privacy]:
     """A log file is often named after its job."""
     for root in (f"{slurm_root()}/jobs", Home.local().jobs):
         catalog = Catalog(LocalDisk(root))
         for number in re.findall(r"[0-9]{1,18}", os.path.basename(file_name)):
             with suppress(StepwireError):
-                yield from privacies(catalog, catalog.steps(int(number)))
+                yield from _of_job(catalog, int(number))
 
 
 def masker_of(target: Target, environments: Iterable[Mapping[bytes, bytes]] = ()) -> Masker:
@@ -62,7 +68,7 @@ def masker_of(target: Target, environments: Iterable[Mapping[bytes, bytes]] = ()
         if files := files_of(target.catalog, job.id):
             known += [each for source in files.inputs for each in _of_job_behind(source.name)]
         else:
-            known += privacies(target.catalog, target.catalog.steps(job.id))
+            known += _of_job(target.catalog, job.id)
     return Masker(known)
 
 
