@@ -21,8 +21,7 @@ from stepwire.srun.options import (
     parse_command_line,
     split_sbatch_arguments,
 )
-from stepwire.srun.options.guard import guard_variables
-from stepwire.srun.options.inheritance import noting_options, without_parents_options
+from stepwire.srun.options.inheritance import noting_options, option_variables, without_parents_options
 from stepwire.srun.options.invocation import current_directory
 from stepwire.srun.options.specs import forwarding, forwarding_variables
 
@@ -165,7 +164,7 @@ def submit_arguments(
         script = clean_script(_read_script(path) if text is None else text, os.fsdecode(path or b"on stdin"))
     environ = without_parents_options(environ, script)
     options = parse_command_line("sbatch", argv, environ, script=script, foreign=foreign)
-    variables = guard_variables(options) | forwarding_variables(forwarding(options, current_directory()))
+    variables = option_variables(options) | forwarding_variables(forwarding(options, current_directory()))
     environ = noting_options(environ, script, options, variables)
     if options.notice:
         notify(options.notice)

@@ -49,6 +49,7 @@ class _CommonOptions(TypedDict, total=False):
     quiet: bool | None
     forward_files: _Path | Sequence[_Path]
     forward_ray: bool | None
+    carry: bool | None
     job_name: _Path
     name: _Path
     chdir: _Path

@@ -13,6 +13,18 @@ OPTIONS_VARIABLE = "STEPWIRE_JOB_OPTIONS"
 """Digests: of the job's script, and of each variable that stands for one of the job's options."""
 
 
+def option_variables(options: Options) -> dict[bytes, bytes]:
+    """How sbatch's options reach the script's srun calls."""
+    given = {
+        b"STEPWIRE_WARN_SILENT": options.warn_silent and f"{options.warn_silent:f}",
+        b"STEPWIRE_HANG_AFTER": options.hang_after is not None and f"{options.hang_after:f}",
+        b"STEPWIRE_ON_HANG": options.on_hang != "report" and options.on_hang,
+        b"STEPWIRE_CARRY": options.carry and "1",
+        b"STEPWIRE_NOTIFY": os.fsdecode(options.notify),
+    }
+    return {name: os.fsencode(text) for name, text in given.items() if text}
+
+
 def _script_digest(script: bytes | None) -> str:
     return xxh32_hexdigest(for_real_sbatch(script)) if script else "wrap"
 

@@ -10,7 +10,8 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.specs import BatchSpec, FileRoute, Forwarding, JobSpec, Shape, StepSpec
 from stepwire.srun.options import values
-from stepwire.srun.options.guard import guard_of, guard_variables
+from stepwire.srun.options.guard import guard_of
+from stepwire.srun.options.inheritance import option_variables
 from stepwire.srun.options.multiprog import task_commands
 from stepwire.srun.options.parsed import Options
 from stepwire.srun.options.process import build_process, task_environment, work_dir
@@ -224,7 +225,7 @@ def _for_inner_steps(options: Options, forwarded: Forwarding) -> dict[bytes, byt
         variables[b"SLURM_EXPORT_ENV"] = options.export
     if options.open_mode:
         variables[b"SLURM_OPEN_MODE"] = options.open_mode[0].encode()
-    return variables | forwarding_variables(forwarded) | guard_variables(options)
+    return variables | forwarding_variables(forwarded) | option_variables(options)
 
 
 def forwarding_variables(forwarded: Forwarding) -> dict[bytes, bytes]:

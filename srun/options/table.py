@@ -139,7 +139,7 @@ TABLE = (
     _option("label-format=TEXT", "a label of your own, with {task}, {node} and {time}",
             values.parse_label_format, of=SRUN, own=True),
     _option("carry", "on Slurm, bring the output by the fabric: whole long lines, live bars, more speed",
-            of=SRUN, own=True, variables="STEPWIRE_CARRY"),
+            of=RUNNERS, own=True, variables="STEPWIRE_CARRY"),
     _option("unbuffered|u", "make stdout a terminal, so that programs flush each line", of=SRUN, output=True,
             variables="SLURM_UNBUFFEREDIO"),
     _option("pty", "give task 0 a terminal", of=SRUN, output=True),

@@ -122,6 +122,11 @@ def test_a_script_that_submits_itself_stays_watched(cluster, header, flags):
     cluster.await_text("events", b"end\nend\nend\n")
 
 
+def test_carry_in_the_header_reaches_the_scripts_steps(cluster):
+    script = "#!/bin/bash\n#STEPWIRE --carry\nsrun -l printf '%02000d\\n' 0"
+    assert output_of(cluster, script)[1] == f"0: {0:02000}\n"
+
+
 def test_plain_sbatch_takes_our_header(cluster):
     assert plain_output_of(cluster, "#!/bin/bash\n#STEPWIRE --hang-after 10m\necho ran") == "ran\n"
 

@@ -76,4 +76,4 @@ def test_cases(at_site, cases, pattern):
 
 
 def test_twin_runs(at_site):
-    at_site("python -m tests.twins --seeds 0-4,6-11 --shrink 0 --jobs 4")
+    at_site("python -m tests.twins --seeds 0-11 --shrink 0 --jobs 4")

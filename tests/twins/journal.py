@@ -3,12 +3,12 @@
 import base64
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from tests.twins.kit import payload
 
-Stream = tuple[str, int, str]  # step, task, stdout or stderr
+Stream = tuple[str, int | None, str]  # step, task unless Slurm has mixed them, stdout or stderr
 
 
 def written(meet: Path) -> dict[int, dict[Stream, bytes]]:
@@ -28,6 +28,10 @@ def viewed(json_lines: bytes) -> dict[Stream, bytes]:
             data = base64.b64decode(event["base64"]) if "base64" in event else event["text"].encode()
             streams[event["step"], event["task"], event["stream"]] += data + b"\n" * (not event["partial"])
     return {stream: bytes(data) for stream, data in streams.items()}
+
+
+def _of_step(streams: dict[Stream, bytes], step: str) -> bytes:
+    return b"".join(data for stream, data in streams.items() if stream[0] == step)
 
 
 def _admits(verdict: str, step: str) -> bool:
@@ -54,6 +58,9 @@ def complaints(
         if step == "batch":  # which has other lines between these
             lines = iter(got.splitlines())
             whole = all(any(each.endswith(line) for each in lines) for line in data.splitlines())
+        elif any(each[:2] == (step, None) for each in seen):
+            got = _of_step(seen, step)
+            whole = Counter(_of_step(wrote, step)) <= Counter(got)
         else:
             whole = got == data
         if not whole and not (verify_status == 1 and _admits(verdict, step)):

@@ -144,3 +144,9 @@ def test_shrinking_keeps_only_what_the_fault_needs():
     assert shrink(script, fails) == Script((a, c), settings=("set -e",))
     assert shrink(script, lambda script: b in script.fragments) == Script((b,))
     assert shrink(script, lambda script: False) == script
+
+
+def test_a_journal_that_is_not_by_task_has_the_bytes_of_all():
+    wrote = {("2", 0, "stdout"): b"a\n", ("2", 1, "stdout"): b"b\n"}
+    assert not journal.complaints(wrote, {("2", None, "stdout"): b"b\na\n"}, 0, "step 7.2: whole", False)
+    assert journal.complaints(wrote, {("2", None, "stdout"): b"a\na\n"}, 0, "step 7.2: whole", False)

@@ -33,8 +33,8 @@ from stepwire.schemas.text import printable
 from stepwire.srun.backends.slurm.command import real_flag, restore_rays_forwarding
 from stepwire.srun.backends.slurm.kept_facts import Facts, kept_facts
 from stepwire.srun.options import Options, for_real_sbatch, forwarding, wrap_script
-from stepwire.srun.options.guard import guard_of, guard_variables
-from stepwire.srun.options.inheritance import OPTIONS_VARIABLE
+from stepwire.srun.options.guard import guard_of
+from stepwire.srun.options.inheritance import OPTIONS_VARIABLE, option_variables
 from stepwire.srun.options.process import work_dir
 from stepwire.srun.options.script import directives, header_of
 from stepwire.srun.options.specs import forwarding_variables
@@ -125,7 +125,7 @@ class _Submission:
             name: text for name, text in self.environment.items() if name.startswith(b"STEPWIRE_")
         }
         self._variables |= dict(options.set_env) | forwarding_variables(self._forwarding)
-        self._variables |= guard_variables(options)
+        self._variables |= option_variables(options)
         if self._variables.keys() & {b"STEPWIRE_BACKEND", b"STEPWIRE_KEY"}:  # which choose for srun as well
             self._variables[b"STEPWIRE_BACKEND"] = b"slurm"
         self._exported = [word.upper() for word in (options.export or b"ALL").split(b",")]

@@ -199,7 +199,8 @@ def test_multi_prog():
 def test_on_top_of_a_real_slurm():
     line = "srun -lN2-4:2 --mpi pmix --site=1 -o f --backend slurm -w /missing --container-image i -u app -l"
     options = parse(line, foreign=True)
-    assert b" ".join(options.passthrough) == b"-N2-4:2 --mpi pmix --site=1 -w /missing --container-image i -u"
+    slurms = b"-l -N2-4:2 --mpi pmix --site=1 -o f -w /missing --container-image i -u"
+    assert b" ".join(options.passthrough) == slurms
     assert (options.argv, options.output, options.label, options.notice) == ((b"app", b"-l"), b"f", True, "")
     assert api.backend_flag("srun", shlex.split(line)[1:]) == "slurm"
     assert api.backend_flag("srun", ["--what", "app", "--backend=slurm"]) is None
