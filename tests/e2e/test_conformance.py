@@ -8,13 +8,13 @@ import pytest
 from tests.support import REPO, need
 
 CASES = REPO / "tests/cases"
-NEED_A_REAL_SLURM = ("harmless.toml", "compared.toml", "visible.toml")  # tests/clusters runs them
+NEED_A_REAL_SLURM = ("harmless", "compared", "visible", "safe", "site", "releases")  # see tests/clusters
 GROUPS = sorted(
     {
         (path.name, group)
         for path in CASES.glob("*.toml")
         for group in re.findall(r'^name = "(\w+)-', path.read_text(), re.M)
-        if path.name not in NEED_A_REAL_SLURM and group != "slurmonly"
+        if path.stem not in NEED_A_REAL_SLURM and group != "slurmonly"
     }
 )
 
