@@ -12,7 +12,6 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line
 from stepwire.daemons.node.kill_timer import KillTimer
 from stepwire.daemons.node.source import FileReader, Source
-from stepwire.daemons.slurm import ports
 from stepwire.daemons.slurm.link import LINK_VARIABLE, NodeLink, from_text, parse_identity
 from stepwire.daemons.slurm.task_copies import TaskCopies, waits_for_slurm
 from stepwire.daemons.slurm.task_parent import EXIT, EXIT_LAST, HANG_UP, RUN, STAY
@@ -103,6 +102,8 @@ class NodePublisher:
         return self._stuck_seconds > (_END_SECONDS if answered else _UNREACHED_SECONDS)
 
     def _children_live_on(self) -> bool:
+        from stepwire.daemons.slurm import ports  # seldom needed, and the tasks wait for our start
+
         return bool(self._unread and self._has_peers) or not ports.tracks_by_cgroup()
 
     def _hold_node(self, unread: "UnreadInput", last: int, exit: Exit) -> None:
