@@ -62,6 +62,14 @@ def _live_prints(script: Script, plain: Outcome, ours: Outcome) -> None:
             ours.costs[name] = replace(ours.costs[name], writes=plain.costs[name].writes)
 
 
+def _cached_sitecustomize(script: Script, plain: Outcome, ours: Outcome) -> None:
+    for name in [name for name in ours.files if "/__pycache__/sitecustomize." in name]:
+        if not script.launch.is_batch:
+            _take(plain.files, ours.files, name)
+            for path in (name, name.rpartition("/")[0]):
+                _take(plain.facts, ours.facts, f"mode of {path}")
+
+
 def _command(script: Script, plain: Outcome, ours: Outcome) -> None:
     if script.launch is not Launch.SALLOC and not (script.launch is Launch.SBATCH and "bash" in script.shell):
         for name in ours.facts:
@@ -88,6 +96,11 @@ ALLOWED = (
         _search_paths,
     ),
     Allowed("Python writes to the job's output once for each line", "Its prints are live", _live_prints),
+    Allowed(
+        "Outside a batch job, `stepwire srun` loads and caches a `sitecustomize` on its `PYTHONPATH`",
+        "It is a Python program. The `srun` of `stepwire env` ignores that variable",
+        _cached_sitecustomize,
+    ),
     Allowed(
         "`Command=` names a wrapper, for a script that is not for bash and for a job that `srun` allocates",
         "Only bash can start Stepwire before a script, and a task needs its parent",

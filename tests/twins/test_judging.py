@@ -150,3 +150,11 @@ def test_a_journal_that_is_not_by_task_has_the_bytes_of_all():
     wrote = {("2", 0, "stdout"): b"a\n", ("2", 1, "stdout"): b"b\n"}
     assert not journal.complaints(wrote, {("2", None, "stdout"): b"b\na\n"}, 0, "step 7.2: whole", False)
     assert journal.complaints(wrote, {("2", None, "stdout"): b"a\na\n"}, 0, "step 7.2: whole", False)
+
+
+def test_only_outside_a_batch_job_may_a_sitecustomize_be_cached():
+    cached = "a/__pycache__/sitecustomize.cpython-311.pyc"
+    ours = changed("files", cached, b"code")
+    ours.facts |= {f"mode of {cached}": "-rw-r--r--", "mode of a/__pycache__": "drwxr-xr-x"}
+    assert not faults(replace(SCRIPT, launch=Launch.SALLOC), PLAIN, ours)
+    assert faults(replace(SCRIPT, launch=Launch.SBATCH), PLAIN, ours)
