@@ -8,11 +8,18 @@ from stepwire.schemas import limits, wire
 from stepwire.schemas.frames import Batch, Frame, Output, Poll, SourceDone, StreamEnded
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.messages import Ack
-from stepwire.schemas.wire import Buffer
+from stepwire.schemas.wire import Buffer, Codec
 
 _BUSY_POLL_SECONDS = 0.5
 _FRAMES_PER_BATCH = 256
 _BATCHES_PER_POLL = 30
+_BATCH: Codec[Batch] = Codec(Batch)
+
+
+def _shift(frames: list[Frame], offset_ns: int) -> None:
+    for frame in frames:
+        if hasattr(frame, "time_ns"):
+            frame.time_ns += offset_ns
 
 
 class Publisher:
@@ -26,6 +33,7 @@ class Publisher:
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
         self.on_frame: Callable[[Frame], None] | None = None
+        self._offset_ns = 0
         self._sizes: dict[int, int] = {}
         self._frames: list[Frame] = []
         self._frame_bytes = 0
@@ -97,6 +105,8 @@ class Publisher:
     def add(self, frame: Frame) -> None:
         if self.on_frame:
             self.on_frame(frame)
+        if self._offset_ns:
+            _shift([frame], self._offset_ns)
         self._frames.append(frame)
         if len(self._frames) >= _FRAMES_PER_BATCH:
             self._close_batch()
@@ -128,6 +138,17 @@ class Publisher:
         # One resend per round, so a slow collector is not buried in copies.
         if ack.resend_round == self._round:
             self.resend()
+
+    def set_clock_offset(self, offset_ns: int) -> None:
+        """From our clock to the collector's. Before the first answer, it applies to all that is kept."""
+        change, self._offset_ns = offset_ns - self._offset_ns, offset_ns
+        if change and not self.answered:
+            _shift(self._frames, change)
+            batches = [_BATCH.decode(message) for message in self._kept]
+            for batch in batches:
+                _shift(batch.frames, change)
+            self._kept = deque(map(wire.encode, batches))
+            self.unacknowledged_bytes = sum(map(len, self._kept))
 
     def resend(self) -> None:
         self._round += 1

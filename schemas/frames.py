@@ -41,7 +41,7 @@ class _Frame(Struct, array_like=True, gc=False):
 
 
 class Output(_Frame, tag=0):
-    """Raw bytes of a stream, from byte `offset` on, read at `time_ns` by the node's clock."""
+    """Raw bytes of a stream, from byte `offset` on, read on the node at `time_ns`."""
 
     stream: int
     offset: int

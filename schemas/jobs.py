@@ -49,6 +49,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     submitted_ns: int = 0
     started_ns: int = 0
     ended_ns: int = 0
+    slurms_start_seconds: int = 0
+    """By the clock of Slurm's controller. The three before are by those of various hosts."""
     time_limit_seconds: float | None = None
     shape: Shape = Shape()
     shares: tuple[Share, ...] = ()

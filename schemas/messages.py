@@ -61,6 +61,17 @@ class FabricStatus(Message):
     endpoints: list[str]
 
 
+class GetTime(Message):
+    """Open to nodes too."""
+
+    asked_ns: int
+
+
+class HubTime(Message):
+    asked_ns: int
+    time_ns: int
+
+
 class ListJobs(Message):
     """Jobs that are active or ended in the last minutes."""
 
@@ -217,8 +228,24 @@ class SrunReport(Message):
     last: bool = False
 
 
+class HeldOutput(Message):
+    """Bytes of a container on Spur, from a helper on its node or from srun. The journal takes each once."""
+
+    launch: int
+    joins: list[JoinStep] = []
+    """Of the node's tasks. The output is filed under the first."""
+    channel: Annotated[int, Meta(ge=0, le=1)] = 0
+    offset: Natural = 0
+    data: bytes = b""
+    by_helper: bool = False
+    inexact: bool = False
+    """Spur may have replaced bytes that are no UTF-8, so the offset may not be the helper's."""
+    last: bool = False
+    """The real srun has ended."""
+
+
 class StepNews(Message):
-    """The answer to a SrunReport."""
+    """The answer to a SrunReport or a HeldOutput."""
 
     archiving: bool = True
     """The journal is still on its way to the state folder."""
@@ -389,13 +416,13 @@ class AgentReply(Message):
 
 
 ToHub = (
-    GetStatus | ListJobs | ListFolder | ReadFile | Probe
+    GetStatus | GetTime | ListJobs | ListFolder | ReadFile | Probe
     | Submit | AwaitJob | ReleaseJob | Cancel | Requeue | StartStep | StartRun | JoinStep | Shutdown
-    | Hold | SrunReport | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | InputChunk
+    | Hold | SrunReport | HeldOutput | Steer | Forward | AwaitLogger | AwaitFiles | LoggerReport | InputChunk
     | Attach | InputReceipt | ProbeAnswer | ClaimFiles | AgentReport
 )  # fmt: skip
 FromHub = (
-    Done | Waiting | Refusal | FabricStatus | JobList | FolderList | FileData | ProbeReport
+    Done | Waiting | Refusal | FabricStatus | HubTime | JobList | FolderList | FileData | ProbeReport
     | Submitted | JobReport | StepStarted | StepNews | LoggerStarted
     | Ack | Abandon | Order | InputChunk | InputReceipt | Probe | FileClaims | Launch | AgentReply
 )  # fmt: skip

@@ -30,7 +30,7 @@ class StreamState(Struct, array_like=True, gc=False):
     last_record: int = -1
     """Position of the newest record with output of this stream: the head of its back links."""
     last_output_ns: int = 0
-    """By the collector's clock."""
+    """When the collector got it."""
     ended: bool = False
     path: bytes = b""
     label: str = ""
@@ -40,11 +40,11 @@ class TaskState(Struct, array_like=True, gc=False):
     source: int
     exit: Exit | None = None
     exited_ns: int = 0
-    """By the collector's clock."""
+    """When the collector heard of it."""
 
 
 class WorkerState(Struct, array_like=True, gc=False):
-    """The newest process of this rank. Times are by the node's clock."""
+    """The newest process of this rank."""
 
     task: int
     started_ns: int

@@ -15,6 +15,7 @@ SAVED_CONF = "STEPWIRE_SLURM_CONF"
 
 _OWN_JOB = "STEPWIRE_JOB_ID"
 _SYSTEM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_CREDENTIAL_SOCKETS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")
 
 
 def real_command(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
@@ -71,9 +72,21 @@ def slurm_is_configured() -> bool:
     srun = real_command("srun")
     if srun is None:
         return False
-    # A distribution's package that nobody has set up would search the DNS for a cluster.
-    packaged = os.path.dirname(srun) in ("/usr/bin", "/bin")
-    return in_real_job() or has_slurm_settings() or not packaged or is_spur()
+    return in_real_job() or has_slurm_settings() or is_spur() or not _is_idle_package(srun)
+
+
+def _is_idle_package(srun: str) -> bool:
+    """A distribution's own program, on a host that could prove itself to no cluster.
+
+    Any other may find a configuration that we do not: through DNS, a wrapper or a folder of its build.
+    """
+    if os.path.dirname(os.path.realpath(srun)) != "/usr/bin" or any(map(os.path.exists, _CREDENTIAL_SOCKETS)):
+        return False
+    try:
+        with open(srun, "rb") as program:
+            return program.read(4) == b"\x7fELF"
+    except OSError:
+        return False
 
 
 def may_be_configured() -> bool:

@@ -3,6 +3,7 @@
 Shims run the text of this file without importing it, so it works while the package is being replaced.
 """
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -35,10 +36,16 @@ def _callers_environment() -> "dict[bytes, bytes]":
     return {name: text for name, _, text in entries if name}
 
 
+def _is_program(word: str, environment: "dict[bytes, bytes]") -> bool:
+    folders = [b""] if "/" in word else environment.get(b"PATH", b"").split(b":")
+    paths = (os.path.join(folder, os.fsencode(word)) for folder in folders)
+    return any(os.path.isfile(path) and os.access(path, os.X_OK) for path in paths)
+
+
 def without_own_flags(argv: "list[str]", environment: "dict[bytes, bytes]") -> "list[str]":
     """Without the table of options, srun's command starts at the first word that names a program."""
-    from shutil import which
-
+    if not any(word.partition("=")[0] in OWN_SWITCHES + OWN_WITH_VALUE for word in argv):
+        return argv
     kept, words = [], iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")
@@ -46,25 +53,48 @@ def without_own_flags(argv: "list[str]", environment: "dict[bytes, bytes]") -> "
             name, _, text = os.fsencode(value if equals else next(words, "")).partition(b"=")
             environment.update({name: text} if flag == "--set-env" else {})
         elif flag not in OWN_SWITCHES:
-            kept += [word, *words] if word == "--" or which(word) else [word]
+            kept += [word, *words] if word == "--" or _is_program(word, environment) else [word]
     return kept
 
 
 def _become_slurms(name: str, argv: "list[str]", warning: str) -> None:
-    import signal
-
     for folder in os.get_exec_path():
         path = os.path.join(folder or ".", name)
         mark = os.path.join(os.path.dirname(os.path.realpath(path)), ".stepwire-commands")
         if os.path.isfile(path) and os.access(path, os.X_OK) and not os.path.exists(mark):
             if name != "srun" or "SLURM_JOB_ID" not in os.environ:  # a job's output stays as it would be
                 os.write(2, warning.encode(errors="replace"))
-            for number in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(number, signal.SIG_DFL)
-            environment = _callers_environment()
-            os.execve(
-                path, [name, *(without_own_flags(argv, environment) if name == "srun" else argv)], environment
-            )
+            _catch_ignored_signals()
+            _become(path, name, argv)
+
+
+def _catch_ignored_signals() -> None:
+    """Python ignores these two, and an exec would pass that on. One that is caught gets its default."""
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, lambda *_: None)
+
+
+def _become(path: str, name: str, argv: "list[str]") -> None:
+    environment = _callers_environment()
+    os.execve(path, [name, *(without_own_flags(argv, environment) if name == "srun" else argv)], environment)
+
+
+_WORDS = sys.argv[1:]
+
+
+def is_srun() -> bool:
+    """For a job's copy of the commands, which guards srun against a file server that hangs."""
+    _catch_ignored_signals()
+    return _WORDS[:1] == ["srun"] or _WORDS[:2] == ["stepwire", "srun"]
+
+
+def leave_to_slurm(srun: str) -> None:
+    if srun:
+        _become(srun, "srun", _WORDS[_WORDS.index("srun") + 1 :])
+
+
+def end_guard() -> None:
+    """Replaced where there is a guard: see daemons/host/hang_guard.py."""
 
 
 def start(name: str, paths: "list[str]") -> None:
@@ -74,7 +104,9 @@ def start(name: str, paths: "list[str]") -> None:
 
     def note(event: str, _: object) -> None:
         nonlocal launched
-        launched = launched or event in _LAUNCHES
+        if event in _LAUNCHES:
+            launched = True
+            end_guard()
 
     sys.addaudithook(note)  # what may have been launched must not run twice
     try:

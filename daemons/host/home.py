@@ -39,11 +39,6 @@ class Home:
         """Of this host's own fabric."""
         return cls(os.environ.get("STEPWIRE_HOME") or f"{_default_root()}/host-{host_name()}")
 
-    @classmethod
-    def slurm(cls) -> "Home":
-        """Of steps that a real Slurm runs. All hosts share it."""
-        return cls(slurm_root())
-
     def prepare(self) -> None:
         """Makes the private folders, or says why it cannot."""
         try:
@@ -59,7 +54,7 @@ class Home:
 
 
 def slurm_root() -> str:
-    """Unlike a Home, this does not touch the folder, which may be frozen."""
+    """Of the steps that a real Slurm runs; all hosts share it. Unlike a Home, this does not touch it."""
     return os.path.abspath(f"{os.environ.get('STEPWIRE_HOME') or _default_root()}/slurm")
 
 

@@ -7,7 +7,7 @@ from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.settings import listen_addresses, local_contact
 from stepwire.daemons.hub.claims import FileBroker
-from stepwire.daemons.hub.dispatch import Dispatcher
+from stepwire.daemons.hub.dispatch import NODES, VIEWERS, Dispatcher
 from stepwire.daemons.hub.file_server import FileServer
 from stepwire.daemons.hub.loggers import LoggerPool
 from stepwire.daemons.hub.relay import InputRelay, ProbeRelay
@@ -22,6 +22,7 @@ from stepwire.schemas.contact import Contact, Identity, KeyPair
 from stepwire.schemas.errors import Malformed, VersionError
 from stepwire.schemas.frames import Heartbeat
 from stepwire.schemas.ids import step_of_topic
+from stepwire.schemas.messages import GetTime, HubTime
 from stepwire.schemas.stored import Settings
 
 TICK_SECONDS = 0.5
@@ -53,6 +54,7 @@ class Hub:
         self.watchdog = Watchdog(self.step_table, self._probes)
         InputRelay(self.step_table, self.server, self.dispatcher)
         FileBroker(self.step_table, self.dispatcher, self.loggers.writes_file)
+        self.dispatcher.on(GetTime, lambda _, ask: HubTime(ask.asked_ns, time.time_ns()), NODES | VIEWERS)
         self._ticked = time.monotonic()
 
     def listen(

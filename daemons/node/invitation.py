@@ -7,6 +7,8 @@ PYTHONPATH, which does no harm in a container that lacks the folder.
 import os
 
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate launch")
+_CONTAINER_RUNTIMES = (b"apptainer", b"singularity", b"enroot", b"podman", b"shifter", b"ch-run")
+"""In their containers, no path through another process's /proc leads anywhere."""
 _SCRIPT_BYTES = 1 << 17
 _SCRIPTS = 16
 _SCRIPT_SUFFIXES = (b".sh", b".bash", b".sbatch", b".slurm")
@@ -74,18 +76,23 @@ def _entry_stands_for(text: bytes, launches: bool) -> bytes | None:
     return b"empty" if plain else b"nothing" if careful else b"either"
 
 
+def _is_site(entry: bytes) -> bool:
+    return entry == _SITE or (entry.startswith(b"/proc/") and entry.endswith(b"/worker_site"))
+
+
 def withdraw_invitation(environment: "dict[bytes, bytes]") -> None:
     """For what a job starts in turn: a step, or another job."""
     for name in (_OUTPUT, _SOCKET):
         environment.pop(name, None)
     entries, stands_for = environment.get(_PATH, b"").split(b":"), environment.get(_STANDS_FOR)
-    if entries == [_SITE]:
+    site = next(filter(_is_site, entries), None)
+    if entries == [site]:
         del environment[_PATH]
-    elif _SITE in entries and stands_for == b"either":
+    elif site and stands_for == b"either":
         return  # only the sitecustomize can serve both
-    elif _SITE in entries:
-        kept = (entry for entry in entries if entry != _SITE or stands_for == b"empty")
-        environment[_PATH] = b":".join(b"" if entry == _SITE else entry for entry in kept)
+    elif site:
+        kept = (entry for entry in entries if entry != site or stands_for == b"empty")
+        environment[_PATH] = b":".join(b"" if entry == site else entry for entry in kept)
     environment.pop(_STANDS_FOR, None)
 
 
@@ -96,19 +103,28 @@ def invite_pythons(
     *,
     cwd: bytes = b"",
     publisher: int = 0,
+    copied_site: bytes = b"",
 ) -> bool:
-    """`outputs` are the task's stdout and stderr. Returns whether `publisher` is to expect workers."""
+    """`outputs` are the task's stdout and stderr. Returns whether `publisher` is to expect workers.
+
+    `copied_site` is what site_copy.py has made.
+    """
     withdraw_invitation(environment)
     text = b" ".join([*argv, *(_shell_script(os.path.join(cwd, word)) for word in argv[:4])])
+    contained = any(runtime in text for runtime in _CONTAINER_RUNTIMES)
+    site = _SITE if contained else copied_site or _SITE
+    if _PATH in environment:  # one that was left in stands for another process's copy
+        entries = environment[_PATH].split(b":")
+        environment[_PATH] = b":".join(site if _is_site(entry) else entry for entry in entries)
     launches = bool(publisher) and environment.get(b"STEPWIRE_WORKERS") != b"0"
     launches = launches and any(launcher in text for launcher in _LAUNCHERS)
     live = b"PYTHONUNBUFFERED" not in environment and not all(map(os.isatty, outputs))
-    if not (live or launches) or b":" in _SITE:
+    if not (live or launches) or b":" in site:
         return False
     if not (stands_for := _entry_stands_for(_with_scripts_it_names(text, environment, cwd), launches)):
         return False
-    if _SITE not in (path := environment.get(_PATH, b"")).split(b":"):
-        environment[_PATH] = _SITE + b":" + path if path else _SITE
+    if site not in (path := environment.get(_PATH, b"")).split(b":"):
+        environment[_PATH] = site + b":" + path if path else site
         environment[_STANDS_FOR] = b"nothing" if path else stands_for
     if live:
         files = map(os.fstat, outputs)

@@ -6,13 +6,19 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.lending import only_ancestors_may_read, open_memory
 from stepwire.daemons.node.native.core_file import CoreFile
 from stepwire.daemons.node.native.machines import MACHINE
+from stepwire.daemons.node.native.relayed_reads import run_relayed
 from stepwire.daemons.node.native.snapshot import NotSampled, Snapshot, read_mappings, take_snapshot
 
 _FRAMES = 100
@@ -35,8 +41,8 @@ _CYTHON_PREFIX = re.compile(r"^__pyx_p[wf]_6mpi4py_3MPI_\d+[A-Za-z]+_\d*")
 _NOT_SAMPLED = "a process that computes was not paused for its stack: `stepwire why` does that"
 _FORBIDDEN = re.compile(r"(?i)permission|not permitted")
 _WAY_OUT = (
-    "stacks are not permitted: ask an administrator for `sysctl kernel.yama.ptrace_scope=0`,"
-    " or call prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY) in the program"
+    "stacks are not permitted: start the job and its steps with Stepwire, or ask an administrator"
+    " for `sysctl kernel.yama.ptrace_scope=0`"
 )
 
 
@@ -86,7 +92,8 @@ def python_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[
         raise NoStack("py-spy is not installed: add Stepwire's `stacks` extra")
     uses_mpi = b"/mpi4py/" in processes.read_proc(pid, "maps")
     for _ in range(2):  # a running stack can change under it
-        output, complaint = _run([spy, "dump", "--json", "--nonblocking", "--pid", str(pid)], deadline)
+        command = [spy, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+        output, complaint = _run(command, deadline, reads=pid)
         try:
             threads = json.decode(output, type=list[_SpyThread])
         except DecodeError:
@@ -131,7 +138,7 @@ def native_stack(
     if MACHINE is None:
         raise NoStack("stacks of C and Fortran need an x86-64 or an ARM64 processor")
     try:
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        with open(open_memory(pid), "rb", buffering=0) as memory:
             mappings = read_mappings(pid)
             snapshot = take_snapshot(MACHINE, pid, memory.fileno(), mappings, may_pause=may_pause)
             if snapshot is None:
@@ -194,23 +201,37 @@ def _explained(tool: str, complaint: str) -> str:
     return _WAY_OUT if _FORBIDDEN.search(complaint) else f"{tool} failed: {first_line[:200]}"
 
 
-def _run(command: list[str], deadline: float, *descriptors: int) -> tuple[str, str]:
+def _run(command: list[str], deadline: float, *descriptors: int, reads: int = 0) -> tuple[str, str]:
+    """`reads` is the process whose memory the tool reads."""
     name = os.path.basename(command[0])
     if time.monotonic() >= deadline:
         raise NoStack("there was not enough time for all stacks")
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=deadline + _LATE_SECONDS - time.monotonic(),
-            env={**os.environ, "DEBUGINFOD_URLS": ""},
-            pass_fds=descriptors,
-            text=True,
-            errors="replace",
-        )
-    except OSError as error:
-        raise NoStack(f"{name} failed: {error.strerror}") from None
-    except subprocess.TimeoutExpired:
-        raise NoStack(f"{name} took too long") from None
-    return done.stdout, done.stderr
+    deadline += _LATE_SECONDS
+    with ExitStack() as stack:
+        try:
+            files = [stack.enter_context(open(os.memfd_create(name), "rb")) for _ in range(2)]
+            start: Callable[[], subprocess.Popen[Any]] = partial(
+                subprocess.Popen,
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=files[0],
+                stderr=files[1],
+                env={**os.environ, "DEBUGINFOD_URLS": ""},
+                pass_fds=descriptors,
+            )
+            if reads and MACHINE and only_ancestors_may_read():
+                stack.callback(os.close, memory := open_memory(reads))
+                tool = run_relayed(MACHINE, start, memory, deadline)
+            else:
+                tool = start()
+        except OSError as error:
+            raise NoStack(_explained(name, str(error.strerror))) from None
+        try:
+            tool.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            tool.kill()
+            tool.wait()
+            raise NoStack(f"{name} took too long") from None
+        for file in files:
+            file.seek(0)
+        return files[0].read().decode(errors="replace"), files[1].read().decode(errors="replace")

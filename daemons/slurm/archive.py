@@ -7,26 +7,42 @@ import threading
 import time
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.mounts import is_on_file_server
 from stepwire.daemons.slurm import nearby, records
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.mirror import Mirror
 from stepwire.daemons.slurm.quota import SharedQuota
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.reuse import ask_submission_time, claim_folder
 from stepwire.fabric.journal.disk import remove_file
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.ids import StepKey
+from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.stored import Settings, StoredJob
 
 _HANG_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
-_SHORTEST_CHECK_SECONDS = 1.0
 _LONGEST_CHECK_SECONDS = 30.0
-_GATHER_SECONDS = 0.2
-_GATHER_BYTES = 256 * 1024
+_MOST_CROWD_SECONDS = 120.0
 _TOO_SLOW = "the state folder did not take the journal in time"
 _DELETED = "the state folder was deleted"
+
+
+class _Pace(NamedTuple):
+    gather_seconds: float
+    gather_bytes: int
+    """A step's records are copied once they have waited so long, or are so many."""
+    check_seconds: float
+    retry_seconds: float
+    seconds_per_step: float
+    """What each further running step adds to the first two pauses."""
+
+
+_ON_OWN_DISK = _Pace(0.2, 256 * 1024, 1.0, _RETRY_SECONDS, 0)
+_ON_FILE_SERVER = _Pace(5.0, 2048 * 1024, _LONGEST_CHECK_SECONDS, 5.0, 4.0)
+"""Under two calls a second. Viewers get the newest records from the collector."""
 
 
 class _Step:
@@ -51,9 +67,9 @@ class _Step:
 class Archiver:
     """No method blocks or touches the state folder, but for the bounded wait of `close`."""
 
-    def __init__(self, spool: str, home_root: str, settings: Settings) -> None:
+    def __init__(self, spool: str, state: StateFolder, settings: Settings) -> None:
         self._spool = spool
-        self._home_root = home_root
+        self._state = state
         self._settings = settings
         self.fd, self._progress_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         """Readable after progress."""
@@ -63,13 +79,14 @@ class Archiver:
         self._described: tuple[StoredJob, HubAddress] | None = None
         self._recorded: tuple[StoredJob, HubAddress] | None = None
         self._claimed = False
+        self._pace = _ON_OWN_DISK
         self.step_room_bytes = 2**62
         """What the state folder's disk has for one step."""
         self._began = self._checked = time.monotonic()
         self._error = ""
         self._busy_since: float | None = None
         self._closing_until: float | None = None
-        self._work, self._urgent = threading.Event(), threading.Event()
+        self._work, self._urgent, self._closing = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
         self._thread.start()
 
@@ -79,7 +96,7 @@ class Archiver:
 
     def describe(self, job: StoredJob, address: HubAddress) -> None:
         self._described = copy.deepcopy(job), address
-        nearby.announce(self._home_root, nearby.Nearby(job, address))
+        nearby.announce(self._state, nearby.Nearby(job, address))
         self._wake_at_once()
 
     def offer(self, step: StepKey, end: int, sealed_at: int | None = None) -> None:
@@ -88,7 +105,7 @@ class Archiver:
         if known.offered == (end, sealed_at):
             return
         known.offered = end, sealed_at
-        if sealed_at is not None or not known.copied or end - known.copied >= _GATHER_BYTES:
+        if sealed_at is not None or not known.copied or end - known.copied >= self._pace.gather_bytes:
             self._wake_at_once()
         elif not self._work.is_set():
             self._work.set()
@@ -116,10 +133,11 @@ class Archiver:
         """Writes what is pending, and removes the addresses."""
         if self._closing_until is None:
             self._closing_until = time.monotonic() + seconds
+            self._closing.set()
             self._wake_at_once()
             self._thread.join(seconds)
             if self._described:
-                nearby.withdraw(self._home_root, nearby.Nearby(*self._described))
+                nearby.withdraw(self._state, nearby.Nearby(*self._described))
             if not self._thread.is_alive():
                 os.close(self.fd)
                 os.close(self._progress_fd)
@@ -133,7 +151,7 @@ class Archiver:
 
     @cached_property
     def _home(self) -> Home:
-        return Home(self._home_root)
+        return self._state.home(create=True)
 
     @cached_property
     def _quota(self) -> SharedQuota:
@@ -142,15 +160,23 @@ class Archiver:
     @property
     def _check_seconds(self) -> float:
         """Thousands of long jobs may share the file system."""
-        return min(_LONGEST_CHECK_SECONDS, _SHORTEST_CHECK_SECONDS + (time.monotonic() - self._began) / 20)
+        seconds = self._pace.check_seconds + (time.monotonic() - self._began) / 20
+        return min(_LONGEST_CHECK_SECONDS, seconds) + self._crowd_seconds
+
+    @property
+    def _crowd_seconds(self) -> float:
+        """The script's own journal seldom grows beside those of its steps."""
+        running = sum(not step.complete and step.key.step != BATCH for step in list(self._steps.values()))
+        return min(_MOST_CROWD_SECONDS, max(0, running - 1) * self._pace.seconds_per_step)
 
     def _run(self) -> None:
         behind = False
         while True:
             if self._error:
                 time.sleep(_RETRY_SECONDS)
+                self._closing.wait(self._pace.retry_seconds - _RETRY_SECONDS)
             elif not behind and self._work.wait(self._check_seconds):
-                self._urgent.wait(_GATHER_SECONDS)  # a trickle of lines must not be a storm of NFS calls
+                self._urgent.wait(self._pace.gather_seconds + self._crowd_seconds)
             self._work.clear()
             self._urgent.clear()
             closing_until = self._closing_until
@@ -199,6 +225,8 @@ class Archiver:
     def _start_over(self, outage: str) -> None:
         """Nothing that was known of the state folder is trusted any more."""
         self._recorded = None
+        if outage == _DELETED:
+            self._state.home(create=True)  # or another cluster could take the new folder for its own
         for step in list(self._steps.values()):
             step.outage = _DELETED if _DELETED in (outage, step.outage) else outage
             step.mirror, step.address, step.done = None, None, (0, None)
@@ -217,6 +245,7 @@ class Archiver:
             return False
         stored, address = described
         if not self._claimed:
+            self._pace = _ON_FILE_SERVER if is_on_file_server(self._home.root) else _ON_OWN_DISK
             claim_folder(self._home, stored, self._ask_slurm)
             self._claimed = True
         if not self._quota.room_bytes:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import host_name
+from stepwire.daemons.host.lending import lend_to, only_ancestors_may_read
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.host.stand_in import (
     CATCHABLE,
@@ -28,6 +29,7 @@ from stepwire.daemons.host.stand_in import (
 )
 from stepwire.daemons.node.echo import echo_folder, echo_variables, reopen_for_reading
 from stepwire.daemons.node.invitation import invite_pythons
+from stepwire.daemons.node.site_copy import copy_site
 from stepwire.daemons.node.spawn import script_command
 from stepwire.daemons.slurm import job_commands, spur_batch
 from stepwire.daemons.slurm.job_folder import (
@@ -41,7 +43,7 @@ from stepwire.daemons.slurm.job_folder import (
     ScriptSetup,
 )
 from stepwire.daemons.slurm.job_keeper import ensure_keeper
-from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text
+from stepwire.daemons.slurm.link import RAY_SILENCED, SCRIPTS, from_text, is_distant
 from stepwire.daemons.slurm.ports import tracks_by_process_group
 from stepwire.fabric.journal.disk import read_file, remove_file, replace_file
 from stepwire.schemas import wire
@@ -149,7 +151,8 @@ def _identity() -> str:
 
 def _keep_commands(script: _Script, folder: JobFolder, task: BatchTask) -> None:
     environment = script.environment
-    commands = job_commands.put_on_path(environment, os.environ["SLURM_JOB_ID"], task.home)
+    copy = job_commands.copy_to_node(folder.path, environment.get(b"PATH", b"")) if is_distant() else ""
+    commands = job_commands.put_on_path(environment, os.environ["SLURM_JOB_ID"], task.home, copy)
     if commands is None:
         _warn("Stepwire's srun cannot be put on PATH on this node: write `stepwire srun`")
         return
@@ -184,6 +187,7 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
         name=name,
         token=task.token,
         submitted_ns=task.submitted_ns,
+        cluster=os.environ.get("SLURM_CLUSTER_NAME", "").lower(),
     )
     folder.remove()  # an earlier attempt's
     folder.enter(setup)
@@ -200,7 +204,8 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
     _keep_commands(script, folder, task)
     _pipe_discarded(script, folder)
     script.environment |= echo_variables(echo_folder(folder.path), (1, 2))
-    invite_pythons(script.argv, script.environment, tuple(script.outputs.get(fd, fd) for fd in (1, 2)))
+    outputs = tuple(script.outputs.get(fd, fd) for fd in (1, 2))
+    invite_pythons(script.argv, script.environment, outputs, copied_site=copy_site() if is_distant() else b"")
     starts = {fd: size for fd, (_, size) in files.items()}
     following = ScriptSetup(
         parent=me,
@@ -255,6 +260,8 @@ def _run(script: _Script, task: BatchTask) -> Exit:
         folder.remove()
         script.environment, script.outputs = plain, {}
         script.become()
+    if only_ancestors_may_read():
+        lend_to(folder.follower)
     with suppress(OSError):
         replace_file(folder.script_pid_path, b"%d" % script.pid)
     while (exit := script.wait(_CHECK_SECONDS)) is None:

@@ -62,9 +62,9 @@ class JobCollector:
         )
         self._hub = hub = Hub(spool, settings, folder.path)
         self._listening = self._listen()
-        self._archiver = Archiver(folder.spool, os.fsdecode(setup.home), setup.settings)
+        self._archiver = Archiver(folder.spool, setup.state, setup.settings)
         self._spool = Spool(folder.path, hub.step_table, self._archiver)
-        self._steps = SlurmSteps(hub, folder, self._archiver, self._describe, os.fsdecode(setup.home))
+        self._steps = SlurmSteps(hub, folder, self._archiver, self._describe, setup.state)
         self._job: StoredJob | None = None
         self._script_end: ScriptEnd | None = None
         self._script_over_seconds = self._idle_seconds = self._trouble_seconds = self._behind_seconds = 0.0
@@ -238,7 +238,7 @@ class JobCollector:
     def _keep_log(self) -> None:
         def append(text: bytes) -> None:
             with suppress(OSError):
-                log = Home(os.fsdecode(self._setup.home)).log
+                log = self._setup.state.home().log
                 write_all(open_private(log, os.O_WRONLY | os.O_APPEND), [text])
 
         if text := read_file(self._folder.log):

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import make_runtime_folder, runtime_root
 from stepwire.daemons.host.settings import local_contact
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.launch_folder import LAUNCHES, LaunchFolder
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_folder, replace_file
 from stepwire.schemas.contact import Contact, KeyPair
@@ -55,6 +56,11 @@ class JobSetup(Struct, frozen=True, kw_only=True):
     token: int = 0
     submitted_ns: int = 0
     script: ScriptSetup | None = None
+    cluster: str = ""
+
+    @property
+    def state(self) -> StateFolder:
+        return StateFolder(os.fsdecode(self.home), self.cluster)
 
 
 class Listening(Struct, frozen=True, kw_only=True):
@@ -140,6 +146,10 @@ class JobFolder:
 
     def setup(self) -> JobSetup:
         return SETUP.loads(read_file(self.setup_path) or b"", self.setup_path)
+
+    def follower(self) -> int:
+        """The process that follows the script, as the keeper has noted it."""
+        return int(read_file(f"{self.path}/script.lock") or 0)
 
     def has_script(self) -> bool:
         return os.path.exists(self.script_lifeline)

@@ -23,7 +23,7 @@ _KILLED = "the copy of the output on {} broke off, as when Slurm kills a step: l
 _CARRIER_LOST = "the publisher on {} was killed or cut off: output of that moment may be missing"
 _UNATTENDED = "its srun was killed, so how its tasks ended is not known"
 _ALWAYS_SAID = (*ALARM_KINDS, "files", "logger")
-_NEVER_SAID = ("slurm", "cancel", "disconnect", "evidence", "cut", "mixed")
+_NEVER_SAID = ("slurm", "cancel", "disconnect", "evidence", "cut", "mixed", "hidden")
 _LABEL = re.compile(rb" *([0-9]{1,9}): ")
 _KEPT_LINES = 4
 
@@ -42,6 +42,9 @@ class LaunchState:
         """What may be missing of a source that is still open then."""
         self.let_go_at = 0.0
         self.probed_at: float | None = None
+        self.helpers: dict[int, float] = {}
+        """On Spur, when each source's helper was last heard."""
+        self.is_ending = False
         self._exit: Exit | None = None
         self._read_bytes = 0
         self._noted_lines: Counter[Event | None] = Counter()

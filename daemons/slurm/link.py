@@ -3,9 +3,11 @@
 import base64
 import os
 import sys
+from functools import cache
 
 from msgspec import Struct
 
+from stepwire.daemons.host.mounts import is_on_file_server
 from stepwire.daemons.host.stand_in import first_environment
 from stepwire.daemons.startup import added_paths
 from stepwire.fabric.journal.disk import read_file
@@ -24,22 +26,31 @@ SCRIPTS = os.path.dirname(os.path.abspath(__file__))
 """The folder of the shell scripts beside this file."""
 # An upgrade may take the package away between the two Pythons of task.sh. The task then has no parent.
 _TASK_PARENT = """\
-import os, sys
+import os, sys, _signal
 sys.path[:1] = {paths!a}
 sys.path.append({package!a})
 module = sys.argv.pop(1)
+def give_up():
+    if module != 'task_parent': os._exit(1)
+    given = open(int(os.environ['SLURM_STEPWIRE_GIVEN'].split()[0]), 'rb').read().split(b'\\0')
+    own = dict(each.split(b'=', 1) for each in given if b'=' in each and b'SLURM_STEPWIRE_' not in each[:15])
+    name = os.fsencode(sys.argv[4])
+    folders = [] if b'/' in name else own.get(b'PATH', b'').split(b':')
+    found = (path for folder in folders if os.access(path := os.path.join(folder, name), os.X_OK))
+    try: os.execve(next(found, name), sys.argv[4:], own)
+    except OSError as error: os._exit(error.errno)
+for number in _signal.SIGPIPE, _signal.SIGXFSZ: _signal.signal(number, lambda *_: None)
+{guard}
 try:
     import stepwire
     del sys.path[-1]
     main = __import__('stepwire.daemons.slurm.' + module, fromlist=['main']).main
+    {loaded}
 except Exception:
-    if module != 'task_parent': raise
-    import signal
-    for number in signal.SIGPIPE, signal.SIGXFSZ: signal.signal(number, signal.SIG_DFL)
-    given = open(int(os.environ['SLURM_STEPWIRE_GIVEN'].split()[0]), 'rb').read().split(b'\\0')
-    own = dict(each.split(b'=', 1) for each in given if b'=' in each and b'SLURM_STEPWIRE_' not in each[:15])
-    os.execvpe(sys.argv[4], sys.argv[4:], own)
+    give_up()
+for number in _signal.SIGPIPE, _signal.SIGXFSZ: _signal.signal(number, _signal.SIG_IGN)
 main()"""
+_LOADED = "import stepwire.daemons.slurm.task_parent, stepwire.daemons.node.site_copy; end_guard()"
 
 
 class NodeLink(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +104,28 @@ def node_python() -> str:
     return os.environ.get("STEPWIRE_NODE_PYTHON") or sys.executable
 
 
+@cache
+def is_distant() -> bool:
+    """Whether we are installed on a file server, for which no job is to wait."""
+    return node_python() == sys.executable and any(map(is_on_file_server, (SCRIPTS, sys.prefix)))
+
+
+@cache
+def first_python() -> str:
+    """What starts beside a task. That of a virtual environment mostly leads away from the file server."""
+    return (
+        os.path.realpath(getattr(sys, "_base_executable", sys.executable)) if is_distant() else node_python()
+    )
+
+
+def guarded_start(give_up: str) -> str:
+    """Code for `first_python` with -S, which defines `end_guard`. `give_up` names a function."""
+    text = (read_file(f"{SCRIPTS}/../host/hang_guard.py") or b"").decode()
+    if not text:  # as while the package is being replaced
+        raise ImportError(f"a file is missing from {SCRIPTS}")
+    return f"{text}\nend_guard = guard_start({sys.executable!a}, {sys.prefix!a}, {SCRIPTS!a}, {give_up})"
+
+
 def python_libraries() -> bytes:
     """An LD_LIBRARY_PATH under which this Python starts."""
     return first_environment(os.getpid()).get(b"LD_LIBRARY_PATH", b"")
@@ -117,4 +150,7 @@ def bootstrap(module: str, *, otherwise: str = "sys.exit(3)") -> str:
 def task_parent_code() -> str:
     """For `python -E -S -c CODE MODULE`. The folder of our package is searched for nothing else."""
     package = os.path.dirname(sys.modules["stepwire"].__path__[0])
-    return _TASK_PARENT.format(paths=added_paths(), package=package)
+    guard = guarded_start("give_up") if is_distant() else ""
+    return _TASK_PARENT.format(
+        paths=added_paths(), package=package, guard=guard, loaded=_LOADED if guard else ""
+    )

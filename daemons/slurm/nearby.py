@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from stepwire.daemons.host.home import is_private, make_runtime_folder, runtime_folder, runtime_root
 from stepwire.daemons.host.processes import is_alive
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas.errors import StepwireError
@@ -22,36 +23,36 @@ class Nearby(Struct, frozen=True):
 _FORMAT: FileFormat[Nearby] = FileFormat("collector", 1, Nearby)
 
 
-def _folder(home_root: str) -> str:
-    return f"{runtime_folder(home_root)}.collectors"
+def _folder(state: StateFolder) -> str:
+    return f"{runtime_folder(state.root + state.cluster)}.collectors"
 
 
-def _path(home_root: str, collector: Nearby) -> str:
-    return f"{_folder(home_root)}/{collector.stored.job.id}-{collector.address.process.pid}"
+def _path(state: StateFolder, collector: Nearby) -> str:
+    return f"{_folder(state)}/{collector.stored.job.id}-{collector.address.process.pid}"
 
 
-def announce(home_root: str, collector: Nearby) -> None:
+def announce(state: StateFolder, collector: Nearby) -> None:
     with suppress(OSError, StepwireError):
         make_runtime_folder(runtime_root())
-        replace_file(_path(home_root, collector), _FORMAT.dumps(collector))
+        replace_file(_path(state, collector), _FORMAT.dumps(collector))
 
 
-def withdraw(home_root: str, collector: Nearby) -> None:
+def withdraw(state: StateFolder, collector: Nearby) -> None:
     with suppress(OSError):
-        remove_file(_path(home_root, collector))
-        os.rmdir(_folder(home_root))
+        remove_file(_path(state, collector))
+        os.rmdir(_folder(state))
 
 
-def collectors(home_root: str, job: int | None = None) -> list[Nearby]:
+def collectors(state: StateFolder, job: int | None = None) -> list[Nearby]:
     """Of one job or of all."""
-    folder, found = _folder(home_root), []
+    folder, found = _folder(state), []
     with suppress(OSError):
         for name in list_folder(folder) if is_private(runtime_root()) else ():
             if (job is None or name.startswith(f"{job}-")) and not name.endswith(".new"):
                 with suppress(StepwireError):
                     collector = _FORMAT.loads(read_file(f"{folder}/{name}") or b"", name)
                     if is_alive(collector.address.process) is False:
-                        withdraw(home_root, collector)
+                        withdraw(state, collector)
                     else:
                         found.append(collector)
     return found

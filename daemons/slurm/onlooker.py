@@ -26,10 +26,10 @@ _SEARCH_SECONDS = 2.0
 _END_SECONDS = 4.0
 
 
-def find_tasks(key: StepKey, node: str) -> dict[int, int]:
-    """The oldest process of each of the step's tasks on this node."""
+def find_tasks(key: StepKey, node: str | None) -> dict[int, int]:
+    """The oldest process of each of the step's tasks on this node. Spur gives them no node's name."""
     wanted = {b"SLURM_JOB_ID": b"%d" % key.job, b"SLURM_STEP_ID": b"%d" % key.step}
-    wanted[b"SLURMD_NODENAME"] = os.fsencode(node)
+    wanted |= {b"SLURMD_NODENAME": os.fsencode(node)} if node else {}
     found = []
     for pid in processes.all_pids():
         variables = processes.first_environment(pid)
@@ -67,7 +67,7 @@ class Onlooker:
         self._source.readers[0] = self._hear_srun
         self._source.on_input = self._type
         self._typed: TypedInput | None = None
-        if os.environ["SLURM_NODEID"] == "0":
+        if os.environ["SLURM_PROCID"] == "0":
             number = os.environ["SLURM_STEP_ID"]
             text = f"step {key.job}.{number} is Stepwire's: it looks at the files and processes of step {key}"
             self._source.publisher.add(Notice(HELPER_NOTICE + number, text, time.time_ns()))
@@ -112,15 +112,18 @@ class Onlooker:
         for receipt in self._typed.feed(input_chunk) if self._typed else ():
             source.uplink.send(receipt)
 
+    def _find(self) -> dict[int, int]:
+        return find_tasks(self._key, self._node)
+
     def _look(self, now: float) -> None:
         source = self._source
         if now >= self._search_at or not (
             source.pids and all(map(processes.start_time, source.pids.values()))
         ):
             self._search_at = now + _SEARCH_SECONDS
-            source.pids = find_tasks(self._key, self._node)
+            source.pids = self._find()
         if not source.pids:
-            self._over = self._seen
+            self._over |= self._seen
             return
         self._view.follow(pid := source.pids[min(source.pids)])
         if self._link.forwarding and not self._seen:

@@ -14,6 +14,7 @@ _KILL = re.compile(rb"(?im)^[^#\n]*\bKillOnBadExit[ \t]*=[ \t]*\"?([0-9]{1,5})")
 _WAIT = re.compile(rb"(?im)^[^#\n]*\bWaitTime[ \t]*=[ \t]*\"?([0-9]{1,5})")
 _PROLOG = re.compile(rb"(?im)^[^#\n]*\bSrunProlog[ \t]*=[ \t]*\"?([^\s\"#]+)")
 _APPEND = re.compile(rb"(?im)^[^#\n]*\bJobFileAppend[ \t]*=[ \t]*\"?([0-9])")
+_CLUSTER = re.compile(rb"(?im)^[ \t]*ClusterName[ \t]*=[ \t]*\"?([^\s\"#]+)")
 _INCLUDE = re.compile(rb"(?im)^[ \t]*include[ \t]+([^\s#]+)")
 _DEEPEST_INCLUDE = 4
 
@@ -22,6 +23,10 @@ def srun_port_range() -> tuple[int, int] | None:
     """Some sites open only these to their nodes."""
     first, _, last = _setting(_RANGE).partition(b"-")
     return (int(first), int(last)) if first else None
+
+
+def cluster_name() -> str:
+    return os.fsdecode(_setting(_CLUSTER))
 
 
 def tracks_by_process_group() -> bool:

@@ -84,6 +84,7 @@ def merged(kept: StoredJob, new: StoredJob) -> StoredJob:
         kind=lesser.job.kind if greater.job.kind == "salloc" else greater.job.kind,
         submitted_ns=kept.job.submitted_ns or new.job.submitted_ns,
         array=greater.job.array or lesser.job.array,
+        slurms_start_seconds=max(kept.job.slurms_start_seconds, new.job.slurms_start_seconds),
         time_limit_seconds=greater.job.time_limit_seconds or lesser.job.time_limit_seconds,
     )
     same_attempt = lesser.job.attempt == job.attempt
@@ -109,7 +110,7 @@ def record_submission(home: Home, stored: StoredJob) -> None:
             if kept.token == stored.token if kept.token else kept.job.submitted_ns >= job.submitted_ns:
                 return
             set_job_aside(home, kept)
-        # A record that is older than Slurm's time of submission reads as that of an earlier job.
+        # A listing from before this moment does not say that Slurm has forgotten the job.
         stored = replace(stored, job=replace(job, submitted_ns=time.time_ns()))
         draft = f"{home.jobs}/.{job.id}.{stored.token:x}"
         try:

@@ -10,14 +10,21 @@ from stepwire.daemons.slurm.says import listings
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.stored import StoredJob
 
-_CLOCK_SLACK_SECONDS = 2
+SKEW_SECONDS = 1200
+"""Hosts whose clocks differ by more cannot be in one cluster: munge allows 300 s unless it is told more."""
 _ANSWER_SECONDS = 10
 
 
 def predates(job: Job, submitted_seconds: int) -> bool:
-    """Whether all that is recorded of a job happened before Slurm took a submission."""
-    latest_ns = max(job.submitted_ns, job.started_ns, job.ended_ns)
-    return latest_ns / 1e9 < submitted_seconds - _CLOCK_SLACK_SECONDS
+    """Whether all that is recorded of a job happened before Slurm took a submission, by its own clock."""
+    if job.slurms_start_seconds:
+        return job.slurms_start_seconds < submitted_seconds
+    return max(job.submitted_ns, job.started_ns, job.ended_ns) / 1e9 < submitted_seconds - SKEW_SECONDS
+
+
+def postdates(job: Job, ended_seconds: int) -> bool:
+    """Whether it began after an end that Slurm has listed."""
+    return 0 < ended_seconds < (job.slurms_start_seconds or job.submitted_ns / 1e9 - SKEW_SECONDS)
 
 
 def claim_folder(home: Home, stored: StoredJob, ask: Callable[[int], int | None] | None = None) -> None:
@@ -43,6 +50,8 @@ def _is_same_job(home: Home, kept: StoredJob, new: StoredJob, ask: Callable[[int
         return False
     if (address := records.read_address(home, new.job.id)) and is_alive(address.process):
         return True
+    if kept.job.slurms_start_seconds and new.job.slurms_start_seconds:
+        return kept.job.slurms_start_seconds == new.job.slurms_start_seconds
     if not kept.job.active and kept.job.ended_ns < new.job.submitted_ns:
         return False
     submitted = ask(new.job.id)

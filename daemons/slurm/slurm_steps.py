@@ -1,5 +1,6 @@
 """The steps of a real Slurm in a collector. Nodes open them and bring the output; srun says how they end."""
 
+import math
 import os
 import signal
 import time
@@ -16,14 +17,23 @@ from stepwire.daemons.hub.step import OWNER_PIN, HubStep
 from stepwire.daemons.slurm import launch_folder as news
 from stepwire.daemons.slurm.archive import Archiver
 from stepwire.daemons.slurm.closing import close_sources
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.job_folder import JobFolder
 from stepwire.daemons.slurm.launch_state import LaunchState
 from stepwire.daemons.slurm.unseen import note_unseen
 from stepwire.schemas.errors import NotFound, StepwireError
-from stepwire.schemas.frames import Exit, Frame, Notice, SourceJoined
-from stepwire.schemas.ids import BATCH
+from stepwire.schemas.frames import Exit, Frame, Notice, Output, SourceJoined
+from stepwire.schemas.ids import BATCH, LAUNCHER, task_stream
 from stepwire.schemas.jobs import JobFacts
-from stepwire.schemas.messages import Abandon, JoinStep, SrunReport, StepNews, StepStarted, Waiting
+from stepwire.schemas.messages import (
+    Abandon,
+    HeldOutput,
+    JoinStep,
+    SrunReport,
+    StepNews,
+    StepStarted,
+    Waiting,
+)
 from stepwire.schemas.patterns import expand_path
 from stepwire.schemas.specs import StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
@@ -51,7 +61,7 @@ class SlurmSteps:
         folder: JobFolder,
         archiver: Archiver,
         describe: Callable[[JoinStep], JobFacts],
-        home: str,
+        state: StateFolder,
     ) -> None:
         """`describe` is told of each new step before it opens, and may refuse it."""
         self._hub = hub
@@ -59,7 +69,7 @@ class SlurmSteps:
         self._folder = folder
         self._archiver = archiver
         self._describe = describe
-        self._home = home
+        self._state = state
         self._launches: dict[int, LaunchState] = {}
         with suppress(FileExistsError):
             os.mkfifo(f"{folder.path}/{news.WAKE}", 0o600)
@@ -68,6 +78,7 @@ class SlurmSteps:
         hub.step_table.on_event.append(self._recorded)
         hub.dispatcher.on(JoinStep, self._join, NODES)
         hub.dispatcher.on(SrunReport, self._report)
+        hub.dispatcher.on(HeldOutput, self._take_held, NODES)
 
     def recover(self) -> None:
         for step in list(self._step_table.steps.values()):
@@ -216,6 +227,31 @@ class SlurmSteps:
             probed=launch.probed_at is not None,
         )
 
+    def _take_held(self, call: Call, held: HeldOutput) -> StepNews | Waiting:
+        launch, now = self._find(held.launch), time.monotonic()
+        if launch is None or launch.over_since is not None:
+            return StepNews(ended=True)
+        launch.is_ending |= held.last
+        mixed = len(held.joins) > 1
+        recorded = all(self._place(join, mixed) for join in held.joins)
+        if (step := launch.step) and held.joins and recorded and not step.outcome:
+            source = held.joins[0].source
+            launch.helpers |= {source: now} if held.by_helper else {}
+            stream, is_helped = (
+                task_stream(source, held.channel),
+                now - launch.helpers.get(source, -math.inf) < _ORDER_SECONDS,
+            )
+            known = step.state.streams.get(stream)
+            start = max(held.offset, known.size if known else 0)
+            if (data := memoryview(held.data)[start - held.offset :]) and not (held.inexact and is_helped):
+                if step.live.stalled:
+                    return Waiting()
+                frame = Output(stream, start, time.time_ns(), data, LAUNCHER if mixed else None)
+                recorded = self._step_table.collector.speak_for(step.live, source, [frame], frame.time_ns)
+        if not recorded:
+            raise StepwireError("the collector's folder is full")
+        return StepNews(ended=launch.is_ending)
+
     def _place(self, join: JoinStep, mixed: bool) -> bool:
         """For a node that has no publisher."""
         step = self._open(join, mixed)
@@ -272,7 +308,7 @@ class SlurmSteps:
         if launch.ran_tasks and not launch.folder.was_journalled():
             launch.warn(f"this step is in no journal, as nothing was heard from its nodes. {_UNHEARD}")
             if job:
-                note_unseen(self._home, job, "nothing was heard from its nodes")
+                note_unseen(self._state, job, "nothing was heard from its nodes")
         launch.tell(news.DONE)
 
     def _watch(self, launch: LaunchState) -> None:

@@ -1,5 +1,6 @@
 """A collector's node-local journals. They stay until the state folder has them, and srun if it prints."""
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -17,6 +18,9 @@ from stepwire.schemas.ids import StepKey
 SEGMENT_BYTES = 2 * limits.MIB
 _UNREAD_BYTES = 8 * limits.MIB
 """How far srun may be behind before the tasks wait for it."""
+_LINGER_SECONDS = 10.0
+_LINGER_BYTES = 2 * SEGMENT_BYTES
+"""What the state folder has stays a little longer, so that a follower need not go there for it."""
 _ON_DISK_BYTES = 512 * limits.MIB
 _IN_MEMORY_BYTES = 64 * limits.MIB
 
@@ -31,6 +35,8 @@ class Spool:
         self._capacity_bytes = max(2 * _UNREAD_BYTES, room)
         self._released: dict[StepKey, int] = {}
         """The sizes of steps that only the archiver still needs."""
+        self._lingering: dict[StepKey, tuple[float, int]] = {}
+        """Steps that nobody needs: until when they stay, and their sizes."""
         step_table.durable = False
         step_table.collector.unread_limit_bytes = _UNREAD_BYTES
         step_table.collector.quota_bytes = self._capacity_bytes
@@ -67,10 +73,15 @@ class Spool:
         for step in self._step_table.steps.values():
             if not step.outcome:
                 with suppress(OSError):
-                    step.live.writer.trim(0, min([self._archiver.copied(step.key), *step.live.pins.values()]))
+                    copied = self._archiver.copied(step.key) - _LINGER_BYTES
+                    step.live.writer.trim(0, min([copied, *step.live.pins.values()]))
         for key in [key for key in self._released if self._archiver.complete(key)]:
-            self._remove(key)
+            self._lingering[key] = time.monotonic() + _LINGER_SECONDS, self._released.pop(key)
         sizes = [step.live.writer.size_bytes for step in self._step_table.steps.values()]
+        room = min(_UNREAD_BYTES * 2, self._capacity_bytes - sum(sizes) - sum(self._released.values()))
+        for key, (until, size) in reversed(list(self._lingering.items())):
+            if (room := room - size) < 0 or time.monotonic() > until:
+                self._remove(key)
         while self._released and sum(sizes) + sum(self._released.values()) > self._capacity_bytes:
             self._remove(next(iter(self._released)))
         self._step_table.collector.quota_bytes = fair_share(sizes, self._capacity_bytes)
@@ -83,6 +94,7 @@ class Spool:
         self._released[step.key] = step.live.writer.size_bytes
 
     def _remove(self, key: StepKey) -> None:
-        del self._released[key]
+        self._released.pop(key, None)
+        self._lingering.pop(key, None)
         self._archiver.forget(key)
         remove_folder(f"{self._step_table.disk.root}/{key.folder}")

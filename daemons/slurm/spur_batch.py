@@ -10,7 +10,7 @@ import threading
 import time
 from contextlib import suppress
 
-from stepwire.daemons.host.home import Home
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import read_job
 from stepwire.schemas.errors import StepwireError
 
@@ -47,10 +47,11 @@ def await_scripts_programs() -> None:
 def restart_variables(home: bytes, token: int) -> dict[bytes, bytes]:
     """Spur does not tell a requeued job so. Its record does, unless the state folder hangs."""
     variables: dict[bytes, bytes] = {}
+    state = StateFolder(os.fsdecode(home), os.environ.get("SLURM_CLUSTER_NAME", ""))
 
     def read() -> None:
         with suppress(OSError, StepwireError):
-            kept = read_job(Home(os.fsdecode(home)), int(os.environ["SPUR_JOB_ID"]))
+            kept = read_job(state.home(), int(os.environ["SPUR_JOB_ID"]))
             if kept and kept.token == token and kept.job.started_ns:
                 variables[b"SLURM_RESTART_COUNT"] = b"%d" % (kept.job.attempt + 1)
 

@@ -20,8 +20,8 @@ def add_surroundings(job: Job, environ: Mapping[str, str], script_pid: int | Non
         with suppress(KeyError, ValueError):
             job.array = job.array and _array(job.array, environ)
         with suppress(KeyError, ValueError):  # since Slurm 23.02
-            seconds = int(environ["SLURM_JOB_END_TIME"]) - int(environ["SLURM_JOB_START_TIME"])
-            job.time_limit_seconds = float(seconds)
+            job.slurms_start_seconds = int(environ["SLURM_JOB_START_TIME"])
+            job.time_limit_seconds = float(int(environ["SLURM_JOB_END_TIME"]) - job.slurms_start_seconds)
     if script_pid:
         with suppress(OSError):
             job.work_dir, job.stdout, job.stderr = (

@@ -13,6 +13,7 @@ import os
 import sys
 import time
 
+from stepwire.daemons.host.lending import lend_to, only_ancestors_may_read
 from stepwire.daemons.host.stand_in import (
     CATCHABLE,
     Witness,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 # What the publisher says, a byte each. STAY comes now and then while it keeps the task's end from Slurm.
 RUN, STAY, HANG_UP, EXIT, EXIT_LAST = b"r", b"s", b"h", b"e", b"l"
 # What srun says of the step, a letter each.
-CARRIED, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY = "cfhlr"
+CARRIED, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY, DISTANT = "cfhlrd"
 _START_SECONDS = 3.0
 _NEEDED_START_SECONDS = 20.0
 """For a publisher that carries the output, or has to see the forwarded files as they are before the task."""
@@ -134,7 +135,12 @@ class _Parent:
     def _start(self, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
         """Returns a descriptor that signals make readable."""
         theirs = self._output.theirs
-        if invite_pythons(argv, environment, theirs, publisher=os.getpid()):
+        site = b""
+        if DISTANT in self._manner:
+            from stepwire.daemons.node.site_copy import copy_site  # loaded under the guard: see link.py
+
+            site = copy_site()
+        if invite_pythons(argv, environment, theirs, publisher=os.getpid(), copied_site=site):
             self._output.admit_workers()
         if SILENCES_RAY in self._manner and self._publisher:
             environment.setdefault(b"RAY_LOG_TO_DRIVER", b"0")  # or each line would come twice
@@ -158,6 +164,8 @@ class _Parent:
         for fd in set(theirs):
             os.close(fd)
         hang_up(0)
+        if only_ancestors_may_read():
+            lend_to(lambda: self._publisher)
         woken, wake = os.pipe2(os.O_NONBLOCK)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in CATCHABLE - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # our own writes raise those two
@@ -237,6 +245,7 @@ def main() -> None:
     try:
         parent = _Parent(address, tasks.count(",") + 1, manner)
     except OSError:
-        invite_pythons(argv, environment, (1, 2))
+        if DISTANT not in manner:
+            invite_pythons(argv, environment, (1, 2))
         _become_task(argv, environment)
     parent.run(argv, environment)

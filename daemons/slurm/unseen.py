@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from stepwire.daemons.host.aside import do_aside
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import replace_file
 from stepwire.schemas.errors import StepwireError
@@ -14,12 +15,12 @@ _REASON: FileFormat[str] = FileFormat("unseen", 1, str)
 _READ_BYTES = 65536
 
 
-def note_unseen(root: str, job: int, reason: str) -> None:
-    do_aside(partial(_write, root, job, reason), 0)
+def note_unseen(state: StateFolder, job: int, reason: str) -> None:
+    do_aside(partial(_write, state, job, reason), 0)
 
 
-def _write(root: str, job: int, reason: str) -> None:
-    folder = f"{root}/jobs/{job}"
+def _write(state: StateFolder, job: int, reason: str) -> None:
+    folder = f"{state.home().jobs}/{job}"
     if os.path.isdir(folder):  # in a job without a record, a later step's number shows the gap
         attempt = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         replace_file(f"{folder}/unseen.{attempt}", _REASON.dumps(reason))

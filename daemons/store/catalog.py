@@ -1,11 +1,15 @@
 """Stored jobs and steps, and the way to watch them. Needs no daemon for what has ended."""
 
 import copy
+import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from stepwire.fabric.journal.disk import Files
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.tail import find_tail
+from stepwire.fabric.net.client import Client
 from stepwire.fabric.net.watch import Watch
 from stepwire.fabric.subscriber import Subscriber
 from stepwire.schemas import limits
@@ -21,6 +25,8 @@ from stepwire.schemas.stored import FINGERPRINTS_FORMAT, JOB_FORMAT, StoredJob
 Start = Callable[[JournalReader], Subscriber]
 _JOB_READ_BYTES = 64 * limits.KIB
 _LAST_LINES = 200
+_CLOCK_SECONDS = 60.0
+_CLOCK_PATIENCE_SECONDS = 1.5
 FINGERPRINTS_FILE = "fingerprints"
 
 
@@ -48,6 +54,7 @@ class Catalog:
         self.files = files
         self._contact = contact
         self._revive = revive
+        self._offsets: dict[Contact, tuple[float, int]] = {}
 
     def job_ids(self) -> list[int]:
         return sorted(int(name) for name in self.files.names("") if name.isascii() and name.isdigit())
@@ -122,8 +129,24 @@ class Catalog:
     def contact(self, key: StepKey) -> Contact | None:
         return self._contact
 
+    def now_ns(self, key: StepKey) -> int:
+        """By the clock of a running step's journal. If its collector does not answer, by this host's."""
+        contact = self.contact(key)
+        if contact is None or not contact.remote:
+            return time.time_ns()
+        measured, offset_ns = self._offsets.get(contact, (-math.inf, 0))
+        if time.monotonic() - measured > _CLOCK_SECONDS:
+            with suppress(StepwireError), Client(contact) as client:
+                offset_ns = client.clock_offset_ns(_CLOCK_PATIENCE_SECONDS)
+            self._offsets[contact] = time.monotonic(), offset_ns
+        return time.time_ns() + offset_ns
+
     def may_resume(self, key: StepKey) -> bool:
         return self._revive()
+
+    def pause_seconds(self, job: int, waited_seconds: float) -> float:
+        """For one who has found no new step of the job for so long."""
+        return 0
 
     def may_grow(self, job: int) -> bool:
         """Whether the job can still get steps."""

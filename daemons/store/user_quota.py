@@ -5,7 +5,7 @@ import re
 import struct
 from contextlib import suppress
 
-from stepwire.fabric.journal.disk import read_file
+from stepwire.daemons.host.mounts import SERVED_KINDS, mount_of
 
 UNLIMITED = 2**62
 
@@ -18,22 +18,11 @@ _UDP = 17
 _QUOTA_FOLLOWS, _NO_QUOTA = 1, 2
 _QUOTACTL_FD = 443
 _GET_QUOTA = 0x800007 << 8
-_WITH_HIDDEN_QUOTAS = (b"nfs", b"lustre", b"gpfs", b"beegfs", b"panfs", b"cifs", b"smb", b"wekafs")
 
 
 def _left(used: int, *limits: int) -> int:
     """A soft limit becomes a hard one in time. 0 is no limit."""
     return max(0, min(filter(None, limits), default=UNLIMITED) - used)
-
-
-def _mount_of(folder: str) -> list[bytes]:
-    """Its type, its source and its options."""
-    device = os.stat(folder).st_dev
-    number = b"%d:%d" % (os.major(device), os.minor(device))
-    for line in (read_file("/proc/self/mountinfo") or b"").splitlines():
-        if line.split()[2] == number:
-            return line.partition(b" - ")[2].split(b" ")[:3]
-    return [b"", b"", b""]
 
 
 def _ask_kernel(folder: str) -> int:
@@ -84,11 +73,11 @@ def ask_nfs_server(server: str, export: bytes, portmapper: int = _PORTMAPPER_POR
 
 def quota_left(folder: str) -> int | None:
     """In bytes. None where a file server may have a quota, and does not tell."""
-    kind, source, options = _mount_of(folder)
+    kind, source, options = mount_of(folder)
     if kind.startswith(b"nfs") and (server := re.search(rb"(?:^|,)addr=([0-9a-fA-F.:]+)", options)):
         address, export = server[1].decode(), source.partition(b":/")[2]
         left = ask_nfs_server(address, b"/" + export)
         if left == UNLIMITED and kind == b"nfs4":  # Linux takes a relative path from its NFSv4 root
             return next(each for each in (ask_nfs_server(address, export), left) if each is not None)
         return left
-    return None if kind.startswith(_WITH_HIDDEN_QUOTAS) else _ask_kernel(folder)
+    return None if kind.startswith(SERVED_KINDS) else _ask_kernel(folder)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import zmq
 
+from stepwire.fabric.clock import ClockOffset
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.sockets import POLLIN, new_token
 from stepwire.schemas import limits, wire
@@ -17,6 +18,8 @@ from stepwire.schemas.messages import (
     FileData,
     FolderList,
     FromHub,
+    GetTime,
+    HubTime,
     ListFolder,
     ReadFile,
     Refusal,
@@ -32,6 +35,7 @@ __all__ = ["Client", "RemoteFiles", "new_token"]
 T = TypeVar("T")
 REPLY = EnvelopeCodec(Reply, FromHub)
 REPEAT_SECONDS = 1.0
+_CLOCK_QUESTIONS = 3
 
 
 class Client:
@@ -114,6 +118,15 @@ class Client:
             if now - max(heard, connected) > limits.LINK_SILENCE_SECONDS:
                 self.reconnect()
                 connected = now
+
+    def clock_offset_ns(self, patience_seconds: float) -> int:
+        """What the hub's clock is ahead of ours."""
+        offset = ClockOffset()
+        for _ in range(_CLOCK_QUESTIONS):
+            answer = self.call(GetTime(time.time_ns()), HubTime, patience_seconds=patience_seconds)
+            if not offset.learn(answer, time.time_ns()):
+                break
+        return offset.ns
 
     def _connect(self) -> None:
         contact = self.contact

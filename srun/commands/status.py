@@ -21,8 +21,9 @@ from stepwire.srun.commands.click_support import backend_option
 def _gather(backend: str) -> tuple[str, FabricStatus | None]:
     if backend == "slurm":
         from stepwire.srun.backends.slurm.backend import SlurmBackend
+        from stepwire.srun.backends.slurm.cluster import state_folder
 
-        return Home.slurm().root, SlurmBackend().status()
+        return state_folder().home().root, SlurmBackend().status()
     home = Home.local()
     if not (os.path.exists(home.wanted) or local.remote_contact(home)):
         return home.root, None

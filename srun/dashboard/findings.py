@@ -51,11 +51,11 @@ class LiveFindings:
         """Those worth a remark."""
         if journal.key in self._final:
             return self._final[journal.key]
-        groups = group_tasks(journal.state, {})
+        groups = group_tasks(journal.state, {}, now_ns=self._steps.now_ns())
         if any(group.state in ("failed", "lost") or _is_still(group) for group in groups):
             if self._words.get(journal.key, (-1,))[0] != journal.end:
                 self._words[journal.key] = journal.end, read_last_words(journal.reader, 1)[1]
-            groups = group_tasks(journal.state, self._words[journal.key][1])
+            groups = group_tasks(journal.state, self._words[journal.key][1], now_ns=self._steps.now_ns())
         groups = [
             group
             for group in groups

@@ -1,6 +1,7 @@
 """The steps of the job on show, and the parts of their output that a pane can hold."""
 
 import heapq
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -69,9 +70,14 @@ class Steps:
         self.attempt = attempt or 0
         self.step = step
         self._fixed_attempt = attempt
+        self._offset_ns = 0
         self._listed: tuple[list[StepKey], bool] | None = None
         self._whole: list[PaneStreams] = []
         self._shape: list[tuple[StepKey, int, int, int]] = []
+
+    def now_ns(self) -> int:
+        """By the clock of the journals."""
+        return time.time_ns() + self._offset_ns
 
     def refresh(self) -> bool:
         """True if any journal has grown."""
@@ -93,6 +99,8 @@ class Steps:
         if self.step is None and self._listed != (listed := (keys, self.job.active)):
             self._listed, self.missing = listed, missing_note(self.catalog, self.job, self.attempt)
         self.journals = journals
+        if running := [key for key, journal in journals.items() if not journal.state.outcome]:
+            self._offset_ns = self.catalog.now_ns(running[0]) - time.time_ns()
         shape = [
             (key, len(each.state.tasks), len(each.state.streams), sum(not s.node for s in each.state.sources))
             for key, each in journals.items()

@@ -87,7 +87,7 @@ class Tiler:
             if not (state.outcome or share.journal.abandoned or share.journal.key.step == BATCH):
                 running.append(share.journal.key)
         live = bool(healths & {"running", "silent", "starting"})
-        now_ns = time.time_ns()
+        now_ns = self._steps.now_ns()
         health = min(healths, key=_URGENCY.index, default="starting")
         # Where one rank prints for all, the others are not silent.
         if health == "running" and (heard_ns or not any(each.journal.state.streams for each in shares)):

@@ -1,6 +1,5 @@
 """Examining steps: their journals, and the processes of those that still run."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +50,7 @@ _ASKED_PATIENCE_SECONDS = 6.0
 """For a collector that gives no sign of life, as when its node has crashed."""
 _COMPLETED_STEPS = 16
 _STEPS = 512
+_NOTED_KINDS = ("mixed", "unheard", "hidden")
 _WRITERS_WITH_A_RATE = 256
 """Of more, too little of each could be read in the time that a verdict may take."""
 
@@ -83,6 +83,8 @@ class _Examined(Struct):
     probes: list[TaskProbe]
     blame: Blame
     ranks: list[Rank]
+    now_ns: int
+    """By the clock of its journal."""
 
 
 Probes = Mapping[StepKey, Sequence[TaskProbe]]
@@ -160,9 +162,10 @@ def examine(
         answer = answers.get(key, "")
         probes = list((saved or {}).get(key, ()) if isinstance(answer, str) else answer)
         steps.append(step := _examine_step(jobs[key.job], catalog, key, probes))
-        notes += [printable(each.text) for each in step.state.notices if each.kind in ("mixed", "unheard")]
+        notes += [printable(each.text) for each in step.state.notices if each.kind in _NOTED_KINDS]
         if key in answers and not step.state.outcome:
             notes += [answer] if isinstance(answer, str) else _probe_notes(step.state, answer)
+    notes[:0] = [printable(each.stack_error) for step in steps for each in step.probes if each.stack_error]
     if stacks and not any(probe.stacks or probe.stack_error for step in steps for probe in step.probes):
         notes.append("no stacks: no task is running a Python process or a program of its own")
     verdict, decisive = _verdict(jobs, steps)
@@ -194,7 +197,8 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     ranks = ranks_of(state, read_transcripts(reader, state, end), probes)
     if files := files_of(catalog, key.job):
         ranks = _in_log_file(catalog, key, ranks, files.labels_of(key))
-    blame = judge_step(job, state, ranks, time.time_ns())
+    now_ns = state.outcome.ended_ns if state.outcome else catalog.now_ns(key)
+    blame = judge_step(job, state, ranks, now_ns)
     if files and catalog.steps(key.job) == [replace(key, step=BATCH)]:
         blame = with_sruns_word(ranks, blame)
     if files and state.outcome and job.state != "COMPLETED":
@@ -203,7 +207,7 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
         blame = with_slurms_cause(job, catalog, state, ranks, blame)
     if blame.kind == "diverged":
         blame = traced_back(reader, end, ranks) or blame
-    blame = with_standing_hang(state, ranks, blame, time.time_ns())
+    blame = with_standing_hang(state, ranks, blame, now_ns)
     blame, probes = with_evidence(job, reader, state, blame) or (blame, probes)
     lines |= telling_lines(ranks, blame)
     if state.info.mixed:  # only a task that has the blame alone is known to have written them
@@ -214,7 +218,7 @@ def _examine_step(job: Job, catalog: Catalog, key: StepKey, probes: list[TaskPro
     seen = {(task.task, each.rank): each for task in probes for each in task.workers or [task]}
     for rank in ranks:  # of a step that has ended, from the evidence
         rank.probe = rank.probe or seen.get((rank.task, rank.number)) or seen.get((rank.task, None))
-    return _Examined(state, lines, probes, blame, ranks)
+    return _Examined(state, lines, probes, blame, ranks, now_ns)
 
 
 def _in_log_file(catalog: Catalog, key: StepKey, ranks: list[Rank], labels: LabelReader) -> list[Rank]:
@@ -285,7 +289,8 @@ def _of_all(running: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]]:
 def _left_behind(steps: Sequence[_Examined]) -> tuple[Verdict, list[_Examined]] | None:
     """Compares the ranks of all running steps as those of one."""
     running = [step for step in steps if step.state.info.key.step != BATCH and not step.state.outcome]
-    blame = find_left_behind([rank for step in running for rank in step.ranks], time.time_ns())
+    now_ns = max((step.now_ns for step in running), default=0)
+    blame = find_left_behind([rank for step in running for rank in step.ranks], now_ns)
     if blame is None:
         return None
     stuck = [step for step in running if not set(blame.guilty).isdisjoint(step.ranks)]
@@ -333,6 +338,8 @@ def _probe(backend: Backend, stacks: bool | None, asked: bool, key: StepKey) -> 
 
 
 def _probe_notes(state: StepState, probes: list[TaskProbe]) -> list[str]:
+    if any(each.kind == "hidden" for each in state.notices):
+        return []
     answered = {probe.task for probe in probes}
     mute = {
         source.node
@@ -340,8 +347,8 @@ def _probe_notes(state: StepState, probes: list[TaskProbe]) -> list[str]:
         if task not in answered and not known.exit and not state.outcome
         if (source := state.sources[known.source]).open and source.joined_ns
     }
-    notes = [f"no answer from {compress(sorted(mute, key=natural_key))}: it may be down"] if mute else []
-    return [*map(printable, notes + [probe.stack_error for probe in probes if probe.stack_error])]
+    names = printable(compress(sorted(mute, key=natural_key))) if mute else ""
+    return [f"no answer from {names}: it may be down"] if mute else []
 
 
 def _group(steps: list[_Examined], members: list[Member], decisive: list[_Examined]) -> list[Group]:
@@ -370,7 +377,7 @@ def _group(steps: list[_Examined], members: list[Member], decisive: list[_Examin
         joint.sources += [
             replace(each, lost=state.outcome.state) if state.outcome else each for each in state.sources
         ]
-    groups = group_tasks(joint, lines, probes, blamed=blamed)
+    groups = group_tasks(joint, lines, probes, max(step.now_ns for step in steps), blamed)
     if any(step.blame.cause == NODE_FAILURE for step in decisive):
         groups = [replace(group, failed_first=False) for group in groups]
     return [replace(group, victim=group.victim and involved.issuperset(group.tasks)) for group in groups]

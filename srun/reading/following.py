@@ -21,6 +21,8 @@ from stepwire.srun.reading.targets import Target
 _IDLE_SECONDS = 0.1
 # Looking through a large array must leave most of the time for its output.
 _SEARCH_PAUSE_FACTOR = 5
+_LONGEST_WORK_SECONDS = 2.0
+"""A longer search has waited for something, such as a file server."""
 _UNSTARTED_PAUSE_SECONDS = 1.0
 
 
@@ -59,6 +61,7 @@ class Following:
         self._stops: dict[StepKey, int] = {}
         """Where running steps ended when we began. A slow reader would otherwise never catch up."""
         self._search_at = 0.0
+        self._found_at = time.monotonic()
         self._opening = True
         catalog = target.catalog
         self._watch = Watch(catalog, self._discover, follow=follow, patience_seconds=catalog.patience_seconds)
@@ -175,7 +178,10 @@ class Following:
             self._on_step(self, subscriber)
         self._growing = [] if self.target.step is not None and self._seen else growing
         if not self._opening:
-            self._search_at = began + _SEARCH_PAUSE_FACTOR * (time.monotonic() - began)
+            self._found_at = began if found else self._found_at
+            pauses = (self.target.catalog.pause_seconds(job, began - self._found_at) for job in growing)
+            work = min(_LONGEST_WORK_SECONDS, time.monotonic() - began)
+            self._search_at = began + max(_SEARCH_PAUSE_FACTOR * work, min(pauses, default=0))
         return found, bool(self._growing)
 
     def _may_grow(self, job: int) -> bool:

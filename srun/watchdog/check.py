@@ -134,9 +134,12 @@ def judge_job(backend: Backend, step: StepKey, check: Check, *, acts: bool) -> l
         )
         remarks.append(Remark("evidence", seconds=seconds, step=key.step, evidence=pack_evidence(evidence)))
     text = f"the job has made no progress for {age_text(seconds)}"
+    probes = [each for found in job.probes.values() for each in found]
+    errors = [] if any(each.stacks for each in probes) else [each.stack_error for each in probes]
+    blind = next((f" ({error})" for error in errors if error), "")
     if job.working:
-        return [*remarks, Remark("quiet", f"{text}, but {_doubt(*job.working[0])}")]
-    return [*remarks, Remark("hung", text)]
+        return [*remarks, Remark("quiet", f"{text}, but {_doubt(*job.working[0])}{blind}")]
+    return [*remarks, Remark("hung", text + blind)]
 
 
 def is_hung(backend: Backend, step: StepKey, check: Check) -> bool:

@@ -17,6 +17,7 @@ import time
 from msgspec import Struct
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.lending import current_call
 from stepwire.daemons.node.native.machines import Machine
 from stepwire.schemas import limits
 
@@ -73,14 +74,14 @@ def take_snapshot(
 
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        if not (call := _call(pid)):
+        if not (call := current_call(pid).split()):
             break
         if call != [b"running"]:
             registers = [0] * machine.register_count
             registers[machine.stack_pointer] = int(call[-2], 16)
             registers[machine.program_counter] = int(call[-1], 16)
             stack = rest_of_stack(registers)
-            if _call(pid) == call:
+            if current_call(pid).split() == call:
                 return Snapshot(tuple(registers), stack, complete=False)
             continue
         try:
@@ -92,11 +93,6 @@ def take_snapshot(
         if caught:
             return Snapshot(tuple(caught[0]), rest_of_stack(*caught))
     return None
-
-
-def _call(pid: int) -> list[bytes]:
-    with open(f"/proc/{pid}/syscall", "rb") as file:
-        return file.read().split()
 
 
 def _sample(machine: Machine, pid: int) -> tuple[list[int], bytes] | None:

@@ -257,3 +257,9 @@ def tasks_by_node(layout: bytes) -> list[tuple[str, list[int]]]:
 def spurs_refusal(errors: bytes) -> bytes | None:
     found = re.search(rb"(?<=error: )(?:unexpected argument|invalid value) '.*", errors)
     return found[0] if found else None
+
+
+def spurs_new_job(said: bytes) -> int:
+    """The id of the job that Spur's srun has made for itself, once that runs; or else 0."""
+    found = re.search(rb"(?m)^srun: job ([0-9]{1,18}) running on ", said)
+    return int(found[1]) if found else 0

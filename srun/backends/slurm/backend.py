@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stepwire.daemons.host.home import Home
 from stepwire.schemas.errors import StepwireError, Unreachable
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job, JobFacts
@@ -35,8 +34,9 @@ class SlurmBackend:
 
     def catalog(self) -> "SlurmCatalog":
         from stepwire.srun.backends.slurm.catalog import SlurmCatalog
+        from stepwire.srun.backends.slurm.cluster import state_folder
 
-        return SlurmCatalog(Home.slurm())
+        return SlurmCatalog(state_folder())
 
     def client(self, step: StepKey) -> "Client":
         from stepwire.fabric.net.client import Client

@@ -9,10 +9,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons.host.home import Home
+from stepwire.daemons.host.mounts import is_on_file_server
 from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import nearby
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
+from stepwire.daemons.slurm.reuse import SKEW_SECONDS, postdates
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
@@ -26,6 +28,7 @@ from stepwire.schemas.stored import StoredJob
 from stepwire.srun.backends.slurm import standing
 from stepwire.srun.backends.slurm.kept_facts import Facts, facts_of, kept_facts
 from stepwire.srun.backends.slurm.queue import Listing, run_real, shared_queue
+from stepwire.srun.backends.slurm.served import ServedJob
 from stepwire.srun.backends.slurm.spool import JoinedFiles, SpoolReader, contact_of, is_listening
 from stepwire.srun.logfiles.catalog import CatalogWithFiles
 from stepwire.srun.logfiles.inputs import LogInput
@@ -36,7 +39,10 @@ _LATE_FILE_SECONDS = 60.0
 _LATE_END_SECONDS = 3.0
 _RELIST_SECONDS = 2.0
 _CONNECTIONS = 32
-_CLOCK_SLACK_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 4.0
+_ASK_SECONDS = 0.1
+_LOOK_SECONDS, _SERVER_LOOK_SECONDS = 0.2, 10.0
+"""How often a job's collector is asked for news, and how often the state folder is meanwhile."""
 _ACCOUNTING_QUESTIONS = 8
 _NO_TRACE = "it was cancelled before it started, or Slurm has forgotten it"
 
@@ -45,8 +51,12 @@ class SlurmCatalog(CatalogWithFiles):
     patience_seconds = math.inf
     """A collector may stand still for as long as its job does."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, state: StateFolder) -> None:
+        self._state = state
+        self._home = home = state.home()
+        self._on_file_server = is_on_file_server(home.root)
+        self._served: dict[int, ServedJob] = {}
+        self._ahead: dict[int, tuple[float, float]] = {}
         self._disk = LocalDisk(home.jobs)
         self._queue = shared_queue()
         self._spools: OrderedDict[HubAddress, SpoolReader] = OrderedDict()
@@ -73,12 +83,26 @@ class SlurmCatalog(CatalogWithFiles):
         return sorted({*known, *self.job_ids()})
 
     def job_ids(self) -> list[int]:
-        running = (each.stored.job.id for each in nearby.collectors(self._home.root))
+        running = (each.stored.job.id for each in nearby.collectors(self._state))
         return sorted({*super().job_ids(), *running})
 
     def stored_job(self, job: int) -> StoredJob:
+        served = self._serving(job)
+        return served.stored if served else self._kept_job(job)
+
+    def _serving(self, job: int) -> ServedJob | None:
+        """Once a step of the job has been read from its collector, and for as long as that answers."""
+        served = self._served.get(job)
+        seconds = min(_RELIST_SECONDS, _ASK_SECONDS * len(self._served))
+        if served and not served.answers(partial(self._spool, served.address), seconds):
+            if not is_listening(served.address):
+                del self._served[job]
+            return None
+        return served
+
+    def _kept_job(self, job: int) -> StoredJob:
         """A collector on this host knows more than a state folder that cannot be written."""
-        accounts = [each.stored for each in nearby.collectors(self._home.root, job)]
+        accounts = [each.stored for each in nearby.collectors(self._state, job)]
         self._disk.names(str(job))  # which makes an NFS client look again
         try:
             stored = super().stored_job(job)
@@ -118,14 +142,16 @@ class SlurmCatalog(CatalogWithFiles):
                     self._ask_accounting(job)
                 return self._unrecorded(job, listing)
             return self._unrecorded(job, self._queue.listing())
-        if standing.is_undecided(stored, now):
-            listing = self._queue.listing(standing.next_question(stored, self._queue.last_listing()))
+        ahead = self._seconds_ahead(stored)
+        if standing.is_undecided(stored, now := now + ahead):
+            since = standing.next_question(stored, self._queue.last_listing().later_by(ahead))
+            listing = self._queue.listing(since and since - ahead)
         else:
             listing = self._queue.listing(needed=stored.active and not self.end_is_watched(stored))
         head = stored.array.job if stored.array else self._facts.head_of(job, listing)
-        facts = self._facts.get(head, listing)
+        facts, listing = self._facts.get(head, listing), listing.later_by(ahead)
         kept = facts.jobs.get(job)
-        if kept and 0 < kept.ended_seconds < stored.submitted_ns / 1e9 - _CLOCK_SLACK_SECONDS:
+        if kept and postdates(stored, kept.ended_seconds):
             kept, facts = None, Facts()  # of an earlier job with this id
         if kept and not kept.active and job not in listing.jobs and kept.attempt >= stored.attempt:
             listing = Listing(now, {job: kept})
@@ -139,9 +165,16 @@ class SlurmCatalog(CatalogWithFiles):
         if kept and kept.attempt >= found.attempt:
             found = standing.with_facts(found, kept)
             # A collector that is still here may be waiting for a state folder that hangs.
-            if not (found.active or nearby.collectors(self._home.root, job)):
+            if not (found.active or nearby.collectors(self._state, job)):
                 self._facts.save(head)
         return self._completed(found, facts)
+
+    def _seconds_ahead(self, job: Job) -> float:
+        """A record was written before we read it. If it says otherwise, its host's clock is ahead."""
+        changed = standing.changed_at(job)
+        if self._ahead.get(job.id, (0, 0))[0] != changed:
+            self._ahead[job.id] = changed, max(0, changed - time.time())
+        return self._ahead[job.id][1]
 
     def end_is_watched(self, job: Job) -> bool:
         """Whether it has a collector that sees its end."""
@@ -184,13 +217,15 @@ class SlurmCatalog(CatalogWithFiles):
         return job
 
     def _without_slurm(self, job: Job, listing: Listing) -> Job:
-        if not standing.is_forgotten(job, listing):
-            addresses = set(self._addresses(job.id))
-            if (
-                (addresses or job.state == "PENDING")
-                if may_be_configured()
-                else any(map(is_listening, addresses))
-            ):
+        """Where a host's clock is behind, a listing from before its job seems to have forgotten that."""
+        if self._serving(job.id):
+            return job
+        addresses = set(self._addresses(job.id))
+        if may_be_configured() and not standing.is_forgotten(job, listing):
+            if addresses or job.state == "PENDING":
+                return job
+        elif not may_be_configured() or standing.changed_at(job) > listing.asked - SKEW_SECONDS:
+            if any(map(is_listening, addresses)):
                 return job
         if (outcome := self._last_outcome(job)) and outcome.state != "REQUEUED":
             return replace(job, state=outcome.state, exit=outcome.exit, reason=outcome.reason)
@@ -273,7 +308,7 @@ class SlurmCatalog(CatalogWithFiles):
     def _has_record(self, job: int) -> bool:
         if job in self._superseded:
             return False
-        return bool(self._disk.names(str(job)) or nearby.collectors(self._home.root, job))
+        return bool(self._serving(job) or self._disk.names(str(job)) or nearby.collectors(self._state, job))
 
     def _end(self, job: int) -> Outcome | None:
         found = self.job(job)
@@ -284,7 +319,9 @@ class SlurmCatalog(CatalogWithFiles):
 
     def collectors(self, job: int) -> set[HubAddress]:
         """Those that serve the job as a whole, or run on this host."""
-        here = {each.address for each in nearby.collectors(self._home.root, job)}
+        if (served := self._serving(job)) and (served.leads or served.stored.job.kind == "salloc"):
+            return {served.address}
+        here = {each.address for each in nearby.collectors(self._state, job)}
         address = read_address(self._home, job)
         if address and address.local not in (each.local for each in here):
             return here | {address}
@@ -294,7 +331,7 @@ class SlurmCatalog(CatalogWithFiles):
         """Each once, in the order of their jobs. It asks Slurm nothing."""
         listing, found = self._queue.last_listing(), {}
         for job in self.job_ids():
-            addresses = [each.address for each in nearby.collectors(self._home.root, job)]
+            addresses = [each.address for each in nearby.collectors(self._state, job)]
             stored = read_job(self._home, job)
             if stored and stored.job.active and not standing.is_forgotten(stored.job, listing):
                 addresses[:0] = self._addresses(job)
@@ -310,8 +347,13 @@ class SlurmCatalog(CatalogWithFiles):
             return files.steps()
         if job in self._superseded:
             return []
-        spooled = [key for address in self.collectors(job) for key in self._steps_at(address, job)]
-        return sorted({*spooled, *super().steps(job)}, key=lambda key: (key.attempt, key.step))
+        if served := self._serving(job):
+            seconds = _SERVER_LOOK_SECONDS if self._on_file_server else _LOOK_SECONDS
+            keys = served.steps(seconds * len(self._served))
+        else:
+            keys = {key for address in self.collectors(job) for key in self._steps_at(address, job)}
+            keys.update(super().steps(job))
+        return sorted(keys, key=lambda key: (key.attempt, key.step))
 
     def _steps_at(self, address: HubAddress, job: int) -> set[StepKey]:
         listed, keys = self._spooled_steps.get(address, (-math.inf, set()))
@@ -358,12 +400,26 @@ class SlurmCatalog(CatalogWithFiles):
         return spool
 
     def address(self, key: StepKey) -> HubAddress | None:
-        """Of the step's collector, until the state folder has all of the step."""
+        """Of the step's collector, at least until the state folder has all of the step."""
+        served = self._serving(key.job)
+        if served and key in served.spooled:
+            return served.address
+        address = self._noted_address(key)
+        if address and not (served and (served.leads or served.address == address)):
+            with suppress(NotFound, Malformed):
+                self._served[key.job] = ServedJob(address, partial(self._look_at, key.job))
+        return address
+
+    def _look_at(self, job: int) -> tuple[StoredJob, list[StepKey]]:
+        """Any thread may call this."""
+        return self._kept_job(job), super().steps(job)
+
+    def _noted_address(self, key: StepKey) -> HubAddress | None:
         names = self._disk.names(key.folder)
         if "address" in names:
             address = read_address(self._home, key)
             # After a restart, a state folder in trouble still names the process that was killed.
-            here = (each.address for each in nearby.collectors(self._home.root, key.job))
+            here = (each.address for each in nearby.collectors(self._state, key.job))
             return address and next((each for each in here if each.local == address.local), address)
         if Segment(0).name in names:
             return None
@@ -372,6 +428,10 @@ class SlurmCatalog(CatalogWithFiles):
     def contact(self, key: StepKey) -> Contact | None:
         address = None if key.job in self._log_files else self.address(key)
         return contact_of(address) if address else None
+
+    def pause_seconds(self, job: int, waited_seconds: float) -> float:
+        is_costly = self._on_file_server and job not in self._served and job not in self._log_files
+        return min(_LONGEST_PAUSE_SECONDS, waited_seconds / 4) if is_costly else 0
 
     def may_resume(self, key: StepKey) -> bool:
         """A killed collector comes back, so only the end of the job or of the attempt is final."""

@@ -12,11 +12,14 @@ from msgspec import Struct
 from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.node.echo import is_followed
 from stepwire.daemons.node.invitation import withdraw_invitation
+from stepwire.daemons.slurm.job_commands import leave_node
 from stepwire.daemons.slurm.launch_folder import LaunchFolder
 from stepwire.daemons.slurm.link import (
     LINK_VARIABLE,
     RAY_SILENCED,
     NodeLink,
+    first_python,
+    is_distant,
     node_python,
     python_libraries,
     shell_script,
@@ -24,7 +27,8 @@ from stepwire.daemons.slurm.link import (
     to_text,
 )
 from stepwire.daemons.slurm.ports import tracks_by_process_group
-from stepwire.daemons.slurm.task_parent import CARRIED, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY
+from stepwire.daemons.slurm.spur_marks import entrypoint
+from stepwire.daemons.slurm.task_parent import CARRIED, DISTANT, FORWARDS, HOLDS, MAY_LEAD, SILENCES_RAY
 from stepwire.fabric.journal.disk import read_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.patterns import is_per_task
@@ -32,12 +36,14 @@ from stepwire.schemas.specs import LoggerSpec
 from stepwire.srun.backends.slurm.layout import write_prolog
 from stepwire.srun.options import Options
 from stepwire.srun.options.multiprog import task_commands
+from stepwire.srun.options.site_options import is_site_option
 from stepwire.srun.options.table import options_of, scanner_of
 from stepwire.srun.site import is_spur, require_real, without_own_job
 
 _JOB_FIELD = re.compile(rb"%j")
 _ANY_FIELD = re.compile(rb"%[0-9]*[a-zA-Z]")
 _SERVED_IF_CARRIED = ("output", "error", "open_mode", "label")
+_ENTRYPOINT = b"--container-entrypoint"
 _START_VARIABLE = b"SLURM_STEPWIRE_START"
 _PROGRAM_LINE = re.compile(rb"(?m)^([ \t]*[0-9*][^\s]*[ \t]+)((?:.*\\\n)*.*)")
 _PYTHON = re.compile(rb"(?:.*/)?python[0-9.]*")
@@ -135,11 +141,39 @@ def programs_behind_parents(options: Options) -> bytes | None:
     return changed if text and len(changed) < _PROGRAMS_BYTES else None
 
 
+def _names_spurs_image(options: Options, environ: Mapping[str, str]) -> bool:
+    return real_flag(options, "container-image") is not None or bool(environ.get("SRUN_CONTAINER"))
+
+
+def spurs_node_count(options: Options, environ: Mapping[str, str]) -> int:
+    """Of a step, as far as it can be foreseen."""
+    in_job = environ.get("SLURM_JOB_NUM_NODES", "")
+    count = len(options.nodelist) or (
+        options.nodes[0] if options.nodes else int(in_job) if in_job.isdecimal() else 1
+    )
+    return max(1, min(count, options.ntasks or count))
+
+
+def _with_spurs_mark(words: list[bytes], flag_count: int, token: int) -> list[bytes]:
+    """Before the user's own entrypoint, if the first `flag_count` words name one."""
+    for index, word in enumerate(words[:flag_count]):
+        flag, equals, own = word.partition(b"=")
+        if flag == _ENTRYPOINT:
+            rest = words[index + 1 :] if equals else words[index + 2 :]
+            own = own if equals else b"".join(words[index + 1 : index + 2])
+            return [*words[:index], b"%b=%b" % (flag, entrypoint(token, own)), *rest]
+    return [b"%b=%b" % (_ENTRYPOINT, entrypoint(token, b"")), *words]
+
+
 def choose_route(options: Options, logger: LoggerSpec | None, environ: Mapping[str, str]) -> Route:
-    if is_spur(environ):  # which runs steps outside any container
+    if is_spur(environ):
         if real_flag(options, "jobid") is not None:
             raise Unseen("on Spur, --jobid opens a terminal session")
-        return Route(parented=True, carried=True, labelled=False, on_spur=True)
+        # Before 0.11, which brought that flag, Spur ran such a step on the host.
+        own_image = _names_spurs_image(options, environ) and is_site_option("srun", os.fsdecode(_ENTRYPOINT))
+        shares_nodes = (options.ntasks or 1) > spurs_node_count(options, environ)
+        labelled = own_image and shares_nodes and options.label
+        return Route(parented=not own_image, carried=True, labelled=labelled, on_spur=True)
     special = takes_no_parent(options, environ)
     parented = not special and not (options.multi_prog and programs_behind_parents(options) is None)
     carried = options.carry or options.label_format is not None
@@ -166,6 +200,7 @@ def plain_srun_arguments(options: Options) -> list[bytes]:
 def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[bytes, bytes]:
     environment = encoded(without_own_job(environ)) | dict(options.set_env)
     withdraw_invitation(environment)
+    leave_node(environment)
     restore_rays_forwarding(environment)
     return environment
 
@@ -200,7 +235,7 @@ def _flags_if_carried(options: Options, route: Route, environment: dict[bytes, b
         if option.field in _SERVED_IF_CARRIED and (route.on_spur or option.field != "label"):
             for name in option.variables:
                 environment.pop(name.encode(), None)
-    return [*flags, b"--label"] if route.labelled else flags
+    return [b"--label", *flags] if route.labelled else flags
 
 
 def _task_start(options: Options, link: NodeLink, route: Route, environment: dict[bytes, bytes]) -> bytes:
@@ -211,12 +246,13 @@ def _task_start(options: Options, link: NodeLink, route: Route, environment: dic
         HOLDS: link.holds_tasks,
         MAY_LEAD: not (route.on_spur or tracks_by_process_group()),  # or the task would escape from them
         SILENCES_RAY: options.forward_ray,
+        DISTANT: is_distant(),
     }
     python, runtime = node_python(), environment.get(b"STEPWIRE_RUNTIME_DIR") or b"/tmp"
     libraries = python_libraries() if python == sys.executable else environment.get(b"LD_LIBRARY_PATH", b"")
     told = {
         "libraries": os.fsdecode(libraries),
-        "python": python,
+        "python": first_python(),
         "code": task_parent_code(),
         "socket": f"{os.fsdecode(runtime)}/stepwire-{link.launch:x}",
         "manner": "".join(letter for letter, applies in letters.items() if applies),
@@ -248,9 +284,12 @@ def real_srun(
     environment, argv = _caller_environment(options, environ), list(options.argv)
     flags = _flags_if_carried(options, route, environment) if route.carried else list(options.passthrough)
     if not route.parented:
-        own = real_flag(options, "prolog") or environ.get("SLURM_PROLOG")
-        flags.append(b"--prolog=" + os.fsencode(write_prolog(launch, own, is_heterogeneous(options))))
         argv = _with_live_pythons(argv) if is_watched and b"PYTHONUNBUFFERED" not in environment else argv
+        if route.on_spur:
+            flags, argv = _with_spurs_mark([*flags, *argv], len(flags), launch.token), []
+        else:
+            own = real_flag(options, "prolog") or environ.get("SLURM_PROLOG")
+            flags.append(b"--prolog=" + os.fsencode(write_prolog(launch, own, is_heterogeneous(options))))
     else:
         if _is_unnamed(options):  # Slurm would name the step after our shell
             flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())

@@ -4,7 +4,7 @@ import os
 import time
 
 from stepwire.daemons.host import keeper, processes
-from stepwire.daemons.host.home import Home, make_runtime_folder, runtime_root
+from stepwire.daemons.host.home import make_runtime_folder, runtime_root
 from stepwire.daemons.logger.main import Reporter, forget_logger, log_and_report
 from stepwire.fabric.journal.disk import read_file, remove_folder, replace_file
 from stepwire.fabric.net.client import new_token
@@ -15,6 +15,7 @@ from stepwire.schemas.messages import LoggerReport
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.stored import LoggerTask
 from stepwire.srun.backends.slurm.catalog import SlurmCatalog
+from stepwire.srun.backends.slurm.cluster import state_folder
 
 _PICK_UP_SECONDS = 2.0
 
@@ -33,7 +34,7 @@ class _FileReporter(Reporter):
 
 
 def forward_from_here(facts: JobFacts, step: StepKey | None, spec: LoggerSpec, *, wait: bool) -> None:
-    home = Home.slurm()
+    home = state_folder().home()
     task = LoggerTask(id=new_token(), facts=facts, step=step, spec=spec, contact=None)
     folder = f"{runtime_root()}/logger-{task.id:x}"
     make_runtime_folder(folder)
@@ -42,7 +43,7 @@ def forward_from_here(facts: JobFacts, step: StepKey | None, spec: LoggerSpec, *
         return not {"done", "failed"} & set(os.listdir(folder))
 
     def log() -> None:
-        log_and_report(home, task, SlurmCatalog(home), _FileReporter(task, folder))
+        log_and_report(home, task, SlurmCatalog(state_folder()), _FileReporter(task, folder))
 
     def keep() -> None:
         processes.log_to(home.log)

@@ -26,37 +26,46 @@ def without_step_settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class HelperStep:
-    def __init__(
-        self,
+    def __init__(self, parts: list[list[str]], node_count: int, environment: dict[str, str]) -> None:
+        """`parts` has the arguments of each srun."""
+        self._node_count = node_count
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for arguments in parts:
+            with suppress(OSError):
+                process = subprocess.Popen(
+                    [require_real("srun"), *arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,
+                )
+                self._processes.append(process)
+
+    @classmethod
+    def beside(
+        cls,
         key: StepKey,
         nodes: list[str],
         parts: dict[int, set[str]],
         link: NodeLink,
         environ: Mapping[str, str],
-    ) -> None:
+    ) -> "HelperStep":
         """`nodes` are in the order of the step's sources, and `parts` has them by job.
 
         A heterogeneous job gets a step in each part, whose id follows from its place.
         """
-        self._node_count = sum(map(len, parts.values()))
-        self._processes: list[subprocess.Popen[bytes]] = []
         manner = ["--job-name=stepwire", "--quiet", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
         program = [node_python(), "-E", "-c", bootstrap("stepwire.daemons.slurm.onlooker")]
         program += [str(key.job), str(key.step), str(key.attempt), ",".join(nodes)]
+        commands = []
         for job, own in parts.items():
             place = [f"--nodelist={','.join(own)}", f"--nodes={len(own)}", f"--ntasks={len(own)}"]
             if len(parts) > 1 or "SLURM_HET_SIZE" in environ:
                 place.append(f"--het-group={job - key.job}")
-            with suppress(OSError):
-                process = subprocess.Popen(
-                    [require_real("srun"), f"--jobid={key.job}", *place, *TAKES_NOTHING, *manner, *program],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env=without_step_settings(environ) | {LINK_VARIABLE: to_text(link)},
-                    start_new_session=True,
-                )
-                self._processes.append(process)
+            commands.append([f"--jobid={key.job}", *place, *TAKES_NOTHING, *manner, *program])
+        environment = without_step_settings(environ) | {LINK_VARIABLE: to_text(link)}
+        return cls(commands, sum(map(len, parts.values())), environment)
 
     def finish(self) -> bool:
         """Once the tasks have ended. Returns whether every node has read its files to their end."""

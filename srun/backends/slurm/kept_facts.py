@@ -14,6 +14,7 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stepwire.daemons.slurm.reuse import SKEW_SECONDS
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas import limits
@@ -43,7 +44,8 @@ _FACTS: FileFormat[Facts] = FileFormat("facts", 1, Facts)
 def joined(kept: Facts, new: Facts) -> Facts:
     """Slurm's ids come round again: what was kept is dropped if it belongs to an earlier submission."""
     requeued = any(each.attempt for each in new.jobs.values())
-    if new.submitted_seconds > kept.submitted_seconds + _CLOCK_SLACK_SECONDS and not requeued:
+    slack = _CLOCK_SLACK_SECONDS if kept.jobs else SKEW_SECONDS  # without a listing, it is sbatch's time
+    if new.submitted_seconds > kept.submitted_seconds + slack and not requeued:
         return new
     jobs = dict(kept.jobs)
     for job, queued in new.jobs.items():
@@ -53,7 +55,7 @@ def joined(kept: Facts, new: Facts) -> Facts:
         max(kept, new, key=lambda each: each.waiting_seconds),
         jobs=jobs,
         indexes=kept.indexes | new.indexes,
-        submitted_seconds=kept.submitted_seconds or new.submitted_seconds,
+        submitted_seconds=(kept if kept.jobs else new).submitted_seconds or kept.submitted_seconds,
         cancelled=kept.cancelled | new.cancelled,
     )
 

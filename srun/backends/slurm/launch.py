@@ -123,13 +123,13 @@ class Launch:
         """After the last of what we add. The summary of a failure is a courtesy, and may fail."""
         if news.SUMMARY in self.heard:
             try:
-                from stepwire.daemons.host.home import slurm_root
                 from stepwire.daemons.store.catalog import Catalog
                 from stepwire.fabric.journal.disk import LocalDisk
                 from stepwire.schemas.ids import StepKey
+                from stepwire.srun.backends.slurm.cluster import state_folder
 
                 key = StepKey(*map(int, self.heard[news.STEP].split()))
-                lines = summarize(Catalog(LocalDisk(f"{slurm_root()}/jobs")), key)
+                lines = summarize(Catalog(LocalDisk(state_folder().home().jobs)), key)
                 self.outlets[2].add("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
             except Exception:
                 pass

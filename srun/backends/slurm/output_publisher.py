@@ -38,7 +38,7 @@ _FILES_PER_SECOND = 20
 _ANSWER_SECONDS = 1.0
 _ORPHAN_SECONDS = 20.0
 """How long a collector may be away once the output cannot wait in srun's backlog."""
-_UNFORWARDED = (
+UNFORWARDED = (
     "forwarded files may lack lines: the helper step that reads them failed, or came after the tasks' end"
 )
 _OVERFLOW = "{} bytes are missing here, as the collector was away or too slow: the job's own output has them"
@@ -102,7 +102,9 @@ class OutputPublisher:
             self._report(layout)
         if not (self._helper or self._over) and (self._probed or self._preparation.forwarding):
             nodes, key = [join.node for join in layout.joins], layout.joins[0].step
-            self._helper = HelperStep(key, nodes, layout.nodes_by_job, self._preparation.link, os.environ)
+            self._helper = HelperStep.beside(
+                key, nodes, layout.nodes_by_job, self._preparation.link, os.environ
+            )
 
     def _place(self) -> None:
         preparation = self._preparation
@@ -189,7 +191,7 @@ class OutputPublisher:
                 self._note("cut", _UNREAD.format(printable(file.path)), attribution.tasks)
         self._report(layout)
         if not (self._helper and self._helper.finish()) and self._preparation.forwarding:
-            self._frames.append(Notice("files", _UNFORWARDED, time.time_ns()))
+            self._frames.append(Notice("files", UNFORWARDED, time.time_ns()))
         self._report(layout, last=True)
 
     def _note(self, kind: str, text: str, tasks: Sequence[int]) -> None:

@@ -23,6 +23,7 @@ from stepwire.schemas.ids import STDOUT
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.specs import NO_TASK, FileRoute, LoggerSpec, Owner
 from stepwire.srun.backends.choice import backend_name
+from stepwire.srun.backends.slurm.cluster import cluster_name
 from stepwire.srun.backends.slurm.command import (
     Unseen,
     choose_route,
@@ -116,6 +117,8 @@ class Preparation:
         self.options, self._cwd, self._attached = options, cwd, attached
         self.plan = plan_streams(replace(options, input=b"none"), {}, cwd, attached=attached)
         self.route = choose_route(options, self.plan.wiring.logger, environ)
+        if self.route.on_spur and self.route.labelled:  # only Spur can tell a node's tasks apart
+            self.plan = plan_streams(replace(options, input=b"none", label=False), {}, cwd, attached=attached)
         self.forwarding = replace(forwarding(options, cwd), never=self.plan.wiring.never_forward)
         self.prints = attached and (self.route.carried or bool(self.forwarding))
         """srun subscribes to the step."""
@@ -141,6 +144,7 @@ class Preparation:
             settings=settings,
             kind="salloc" if self._job else "srun",
             name=self.facts.name,
+            cluster=cluster_name(),
             submitted_ns=0 if self._job else time.time_ns(),
         )
         # A script that kills its srun means the step, whose CPUs the next one would wait for.

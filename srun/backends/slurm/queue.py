@@ -15,10 +15,9 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_64_hexdigest
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.home import make_runtime_folder, runtime_root, user_name
+from stepwire.daemons.host.home import make_runtime_folder, user_name
 from stepwire.daemons.slurm.says import listings
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import open_private, read_file, replace_file
@@ -26,6 +25,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
 from stepwire.schemas.wire import FileFormat
+from stepwire.srun.backends.slurm.cluster import cluster_folder
 from stepwire.srun.site import may_be_configured, real_command, without_own_job
 
 T = TypeVar("T")
@@ -38,7 +38,6 @@ _SHORT_WAIT_SECONDS = 2.0
 _LOCK_SECONDS = 1.0
 _ANSWER_SECONDS = 60
 _TRUSTED_SECONDS = 600.0
-_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
 
 
 class Listing(Struct, frozen=True):
@@ -53,6 +52,10 @@ class Listing(Struct, frozen=True):
     @property
     def tried(self) -> float:
         return max(self.asked, self.failed)
+
+    def later_by(self, seconds: float) -> "Listing":
+        """By a clock that is so far ahead."""
+        return Listing(self.asked and self.asked + seconds, self.jobs, self.failed and self.failed + seconds)
 
 
 class _Turns(Struct, frozen=True):
@@ -72,7 +75,7 @@ class UsageRefused(StepwireError):
     """By Spur, whose commands have only some of Slurm's flags."""
 
 
-def run_real(name: str, *arguments: str) -> str:
+def run_real(name: str, *arguments: str, seconds: float = _ANSWER_SECONDS) -> str:
     import subprocess
 
     path = real_command(name)
@@ -88,10 +91,10 @@ def run_real(name: str, *arguments: str) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=environment | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},
-            timeout=_ANSWER_SECONDS,
+            timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise StepwireError(f"{name} has not answered for {_ANSWER_SECONDS} s: try again later") from None
+        raise StepwireError(f"{name} has not answered for {seconds:.0f} s: try again later") from None
     if done.returncode and (refusal := listings.spurs_refusal(done.stderr)):
         raise UsageRefused(f"Spur's {name} cannot do this: {printable(refusal)}")
     if done.returncode:
@@ -159,7 +162,7 @@ class Queue:
         self._listing = _Shared(self._folder and f"{folder}/listing", _LISTING, Listing())
         self._turns = _Shared(self._folder and f"{folder}/turns", _TURNS, _Turns())
         self._started = time.time() - _FRESH_SECONDS
-        self._has_asked = False
+        self._has_asked = self._is_configured = False
 
     def last_listing(self) -> Listing:
         """Asks nothing."""
@@ -174,7 +177,8 @@ class Queue:
         What is not `needed` spends no saved turn but the first two, and gets little time for its answer.
         """
         now = time.time()
-        if not may_be_configured():
+        self._is_configured = self._is_configured or may_be_configured()  # PATH may lead to a home that hangs
+        if not self._is_configured:
             return Listing(failed=now)
         first = needed and not self._has_asked
         since = max(self._started, min(since, now) if first else since if since <= now else 0)
@@ -240,5 +244,4 @@ _queue_in = cache(Queue)
 
 
 def shared_queue() -> Queue:
-    cluster = "\n".join(os.environ.get(name, "") for name in _CLUSTER_VARIABLES)
-    return _queue_in(f"{runtime_root()}/queue-{xxh3_64_hexdigest(os.fsencode(cluster))}")
+    return _queue_in(cluster_folder())

@@ -17,12 +17,13 @@ from contextlib import ExitStack, suppress
 
 from stepwire.daemons.host import overlaid
 from stepwire.daemons.host.aside import do_aside
-from stepwire.daemons.host.home import Home, slurm_root, user_name
+from stepwire.daemons.host.home import slurm_root, user_name
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.local.environment import encoded
 from stepwire.daemons.node.invitation import withdraw_invitation
 from stepwire.daemons.slurm import job_commands, records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_MARK, TASK_VARIABLE, BatchTask
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.job_commands import KEEP_COMMANDS
 from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
 from stepwire.fabric.net.sockets import new_token
@@ -30,6 +31,7 @@ from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import ArrayMember, Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
+from stepwire.srun.backends.slurm.cluster import state_folder
 from stepwire.srun.backends.slurm.command import real_flag, restore_rays_forwarding
 from stepwire.srun.backends.slurm.kept_facts import Facts, kept_facts
 from stepwire.srun.options import Options, for_real_sbatch, forwarding, wrap_script
@@ -298,15 +300,15 @@ def submit(
     if indexes := options.array.indexes:
         count, lowest, highest = len(indexes), indexes[0], indexes[-1]
         record.array = ArrayMember(job=job, index=lowest, count=count, lowest=lowest, highest=highest)
-    _record(slurm_root(), StoredJob(job=record, token=submission.token), indexes)
+    _record(state_folder(), StoredJob(job=record, token=submission.token), indexes)
     return job
 
 
-def _record(root: str, stored: StoredJob, indexes: tuple[int, ...]) -> None:
+def _record(state: StateFolder, stored: StoredJob, indexes: tuple[int, ...]) -> None:
     """A state folder that hangs must not keep the job's id from its owner."""
 
     def write() -> None:
-        home = Home(root)
+        home = state.home(create=True)
         records.record_submission(home, stored)
         if indexes:
             facts = kept_facts(home.root)

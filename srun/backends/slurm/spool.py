@@ -75,36 +75,41 @@ class SpoolReader:
 
 
 class JoinedFiles:
-    """One step's journal: what the state folder has, and the rest from the spool, of which it is a copy."""
+    """One step's journal: what the spool has, and the rest from the state folder, which is a copy of it."""
 
     def __init__(self, disk: Files, find_spool: Callable[[], SpoolReader | None]) -> None:
         self._disk = disk
         self._find_spool = find_spool
+        self._spool: SpoolReader | None = None
         self._spooled: set[str] = set()
+        self._stored: set[str] = set()
+        """What the state folder had at the last look, and what has been in the spool since."""
         self._after_drop: str | None = None
         """The outage file of the oldest segment that follows what the spool has dropped."""
-        self._was_served = False
+        self._was_served = self._missed = False
 
     def names(self, folder: str) -> list[str]:
         # The spool first: what leaves it meanwhile is in the state folder by then.
-        spool = self._find_spool()
-        found = segments_among(spool.names(folder)) if spool else []
+        if not (found := segments_among(self._spool.names(folder)) if self._spool else []):
+            self._spool = self._find_spool()
+            found = segments_among(self._spool.names(folder)) if self._spool else []
         self._spooled = {each.name for each in found if not each.trimmed}
         dropped = next((each.start for each in found if each.trimmed), None)
-        later = (each for each in found if dropped is not None and each.start > dropped)
-        self._after_drop = next((each.outage_name for each in later), None)
-        names = self._spooled.union(self._disk.names(folder))
-        self._was_served |= spool is not None
-        if self._was_served:
-            names.add(Segment(0).name)  # with its collector away and no copy, it has no records for now
-        return list(names)
+        later = next((each for each in found if dropped is not None and each.start > dropped), None)
+        self._after_drop = later.outage_name if later else None
+        if self._missed or not found or (later and later.name not in self._stored):
+            self._stored, self._missed = set(self._disk.names(folder)), False
+        self._stored |= self._spooled
+        self._was_served |= self._spool is not None
+        # With its collector away and no copy, it has no records for now.
+        return list(self._stored | {Segment(0).name} if self._was_served else self._stored)
 
     def read(self, path: str, offset: int, size: int) -> bytes:
-        data, name = self._disk.read(path, offset, size), path.rpartition("/")[2]
-        if name == self._after_drop:
-            return data or OUTAGE_FORMAT.dumps(_NOT_STORED)
-        if len(data) < size and name in self._spooled:
-            spool = self._find_spool()
-            spooled = spool.read(path, offset + len(data), size - len(data)) if spool else b""
-            return data + spooled if spooled else self._disk.read(path, offset, size)
-        return data
+        name = path.rpartition("/")[2]
+        if self._spool and name in self._spooled:
+            # Nothing is the answer at its end too, where the state folder has no more.
+            if (data := self._spool.read(path, offset, size)) or self._spool.read(path, 0, 1):
+                return data
+        data = self._disk.read(path, offset, size)
+        self._missed |= not data
+        return data or OUTAGE_FORMAT.dumps(_NOT_STORED) if name == self._after_drop else data

@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import NoReturn
 
 from stepwire.daemons.host import processes
-from stepwire.daemons.host.home import slurm_root
 from stepwire.daemons.slurm.launch_folder import FAILED
 from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.specs import Owner
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Summarize
+from stepwire.srun.backends.slurm.cluster import state_folder
 from stepwire.srun.backends.slurm.command import Unseen, plain_srun_arguments, restore_rays_forwarding
 from stepwire.srun.backends.slurm.launch import Launch
 from stepwire.srun.backends.slurm.preparation import Preparation, only_asks_slurm, why_left_to_slurm
@@ -31,7 +31,7 @@ def _become_plain_srun(options: Options, unseen_because: str = "") -> NoReturn:
     if unseen_because and options.jobid:
         from stepwire.daemons.slurm.unseen import note_unseen
 
-        note_unseen(slurm_root(), options.jobid, unseen_because)
+        note_unseen(state_folder(), options.jobid, unseen_because)
     os.environb.update(options.set_env)
     restore_rays_forwarding(os.environb)
     exec_real("srun", plain_srun_arguments(options))

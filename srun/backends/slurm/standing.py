@@ -83,7 +83,14 @@ def next_question(job: Job, listing: Listing) -> float:
 def is_superseded(job: Job, listing: Listing) -> bool:
     """Whether Slurm has given the id to another job."""
     queued = listing.jobs.get(job.id)
-    if queued is None or not predates(job, queued.submitted_seconds):
+    if queued is None:
+        return False
+    # Within what clocks may differ by, another name tells.
+    renamed = job.kind == "sbatch" and job.started_ns and queued.name != job.name
+    is_older = (
+        not job.slurms_start_seconds and changed_at(job) < queued.submitted_seconds - _CLOCK_SLACK_SECONDS
+    )
+    if not (predates(job, queued.submitted_seconds) or (renamed and is_older)):
         return False
     return queued.attempt <= job.attempt or job.kind == "srun"  # a requeue renews the time of submission
 

@@ -29,6 +29,7 @@ from stepwire.schemas.messages import JoinStep, SrunReport, StepNews
 from stepwire.schemas.text import printable
 from stepwire.schemas.wire import FileFormat
 from stepwire.srun.backends.rank_variables import LaunchedRank
+from stepwire.srun.backends.slurm.cluster import cluster_name
 
 _MEET_SECONDS = 10.0
 _COLLECTOR_SECONDS = 3.0
@@ -106,7 +107,13 @@ class TappedRun:
     def _lead(self, name: str) -> _Meeting:
         job_name = printable(os.environ.get("SLURM_JOB_NAME") or name)[:1024]
         self._folder.enter(
-            JobSetup(home=os.fsencode(slurm_root()), settings=read_settings(), kind="salloc", name=job_name)
+            JobSetup(
+                home=os.fsencode(slurm_root()),
+                settings=read_settings(),
+                kind="salloc",
+                name=job_name,
+                cluster=cluster_name(),
+            )
         )
         ensure_keeper(self._folder)
         listening, me = self._folder.await_listening(), processes.this_process()

@@ -6,6 +6,7 @@ import time
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import Home
 from stepwire.daemons.slurm.archive import Archiver
+from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.fabric.journal import ledger
 from stepwire.fabric.journal.disk import LocalDisk
@@ -39,7 +40,7 @@ class Spool:
         self.start()
 
     def start(self):
-        self.archiver = Archiver(self.folder, self.home.root, self.settings)
+        self.archiver = Archiver(self.folder, StateFolder(self.home.root), self.settings)
         self.archiver.describe(self.stored, self.address)
 
     def step(self, number=0, segment_bytes=10_000):

@@ -15,7 +15,6 @@ import pytest
 from msgspec.structs import replace
 
 import stepwire
-from stepwire.daemons.host.home import Home
 from stepwire.daemons.host.settings import local_contact
 from stepwire.daemons.hub.dispatch import Dispatcher
 from stepwire.daemons.slurm import records
@@ -30,6 +29,7 @@ from stepwire.schemas.messages import FabricStatus, FileData, FolderList, GetSta
 from stepwire.schemas.status import DaemonStatus
 from stepwire.srun.backends.slurm import queue, standing
 from stepwire.srun.backends.slurm.backend import SlurmBackend
+from stepwire.srun.backends.slurm.cluster import state_folder
 from stepwire.srun.backends.slurm.spool import contact_of
 from tests.daemons.slurm.spools import NOWHERE, stored_job
 from tests.support import wait_until
@@ -201,7 +201,7 @@ def test_status_asks_each_collector_once_and_slurm_not_at_all(inside, slurm, run
 
 
 def test_waits_in_many_processes_share_one_listing_and_hear_of_the_end_from_the_fabric(inside, slurm, spools):
-    records.record_submission(Home.slurm(), stored_job(7, token=1, state="PENDING"))
+    records.record_submission(state_folder().home(), stored_job(7, token=1, state="PENDING"))
     slurm.lists(row(7, "PENDING"))
     program = "import stepwire\nfor _ in range(50): stepwire.Job(7).info()\nprint(flush=True)\n"
     program += "print(stepwire.Job(7).wait().exit.code)"
@@ -306,7 +306,7 @@ def test_verify_names_a_local_step_that_retention_has_removed(fabric):
 
 def test_what_slurm_said_outlasts_its_memory_and_the_rest_is_unknown(inside, slurm, spools):
     for job in (7, 8):
-        records.record_submission(Home.slurm(), stored_job(job, token=job, state="PENDING"))
+        records.record_submission(state_folder().home(), stored_job(job, token=job, state="PENDING"))
     spools(stored_job(9, token=9, submitted_ns=AN_HOUR_AGO)).end(**SIGNALLED)
     slurm.lists(row(7, "CANCELLED", age=0), row(8, "PENDING", age=0), row(9, "TIMEOUT"))
 
@@ -329,7 +329,7 @@ def test_slurms_last_line_tells_a_time_limit_from_scancel(cause, state):
 
 
 def test_accounting_tells_the_end_of_a_job_that_nobody_watched(inside, slurm):
-    records.record_submission(Home.slurm(), stored_job(7, token=7, state="PENDING"))
+    records.record_submission(state_folder().home(), stored_job(7, token=7, state="PENDING"))
     then = int(time.time())
     fields = f"7|7|CANCELLED by 0|0:0|{then}|None|{then + 60}|01:00:00|None assigned|main|/|old"
     (slurm.folder / "sacct").write_text("#!/bin/sh\necho '" + fields.replace("|", "\x1f") + "'\n")

@@ -1,0 +1,87 @@
+"""Each cluster numbers its own jobs, so those that share a home get a state folder each.
+
+The first has the folder itself, and notes its name there. The others have `clusters/NAME` inside it.
+"""
+
+import os
+import re
+from contextlib import suppress
+
+from msgspec import Struct
+
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.slurm.records import read_job
+from stepwire.fabric.journal.disk import list_folder, open_private, read_file, remove_file, write_all
+from stepwire.schemas.errors import Malformed, StepwireError
+from stepwire.schemas.wire import FileFormat
+
+_OWNER: FileFormat[str] = FileFormat("cluster", 1, str)
+_COMPARED_JOBS = 200
+_ANSWER_SECONDS = 10
+
+
+class StateFolder(Struct, frozen=True):
+    """Only `home` touches it."""
+
+    root: str
+    cluster: str = ""
+    """Empty where that is not known, which stands for the first."""
+
+    def home(self, *, create: bool = False) -> Home:
+        first = Home(self.root)
+        if not self.cluster:
+            return first
+        name = re.sub(r"[^a-z0-9_-]", "_", self.cluster.lower())
+        own, path = Home(f"{first.root}/clusters/{name}"), f"{first.root}/cluster"
+        with suppress(OSError):
+            if (owner := _owner(path)) is None:
+                is_theirs = not os.path.isdir(own.root) and _has_jobs_of_this_cluster(first)
+                if is_theirs is False:
+                    os.makedirs(own.root, 0o700, exist_ok=True)
+                    return own
+                if is_theirs and (create or os.path.isdir(first.root)):
+                    owner = _claim(path, name)
+            return first if owner in (None, name) else own
+        return first
+
+
+def _owner(path: str) -> str | None:
+    try:
+        return _OWNER.loads(read_file(path) or b"", path)
+    except Malformed:
+        return None
+
+
+def _claim(path: str, name: str) -> str | None:
+    """Returns who has it now."""
+    with suppress(FileExistsError):
+        fd = open_private(path, os.O_WRONLY | os.O_EXCL)
+        try:
+            with open(fd, "wb", buffering=0):
+                write_all(fd, [_OWNER.dumps(name)])
+        except OSError:
+            remove_file(path)
+    return _owner(path)
+
+
+def _has_jobs_of_this_cluster(home: Home) -> bool | None:
+    """For a folder from before clusters were told apart. True if it has none; None if Slurm does not say."""
+    import subprocess
+
+    nodes: set[str] = set()
+    for job in sorted(map(int, filter(str.isdecimal, list_folder(home.jobs))))[-_COMPARED_JOBS:]:
+        with suppress(StepwireError):
+            nodes.update(stored.job.nodes if (stored := read_job(home, job)) else ())
+    if not nodes:
+        return True
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("SINFO_")}
+    with suppress(OSError, subprocess.TimeoutExpired):
+        listed = subprocess.run(
+            ["sinfo", "-ahN", "-o", "%N"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environment | {"STEPWIRE_BACKEND": "slurm"},
+            timeout=_ANSWER_SECONDS,
+        ).stdout.split()
+        return not nodes.isdisjoint(map(os.fsdecode, listed)) if listed else None
+    return None
