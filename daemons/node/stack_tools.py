@@ -85,10 +85,13 @@ def language(pid: int) -> str:
     return "native" if _SCIENTIFIC.search(maps) or not program.startswith(_SYSTEM_FOLDERS) else ""
 
 
+def py_spy() -> str | None:
+    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+
+
 def python_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[str]:
     """Of the main thread. Python sees no MPI call, so under mpi4py the native frames come first."""
-    spy = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
-    if spy is None:
+    if (spy := py_spy()) is None:
         raise NoStack("py-spy is not installed: add Stepwire's `stacks` extra")
     uses_mpi = b"/mpi4py/" in processes.read_proc(pid, "maps")
     for _ in range(2):  # a running stack can change under it

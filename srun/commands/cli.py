@@ -11,6 +11,7 @@ _OWN = {
     "up": "lifecycle",
     "down": "lifecycle",
     "status": "status",
+    "doctor": "doctor",
     "env": "env",
     "jobs": "jobs",
     "logs": "logs",

@@ -13,6 +13,8 @@ import pytest
 from tests.support import REPO, STEPWIRE, Fabric, clean_environment, need, wait_until
 
 NOBODY = pwd.getpwnam("nobody")
+SOURCES = ("stepwire", "srun", "daemons", "fabric", "schemas", "tests")
+METADATA = ("setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 AS_USER = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
 
 
@@ -21,6 +23,16 @@ def open_folder(prefix):
     folder = Path(tempfile.mkdtemp(prefix=prefix))
     folder.chmod(0o755)
     return folder
+
+
+def copy_sources(folder):
+    for name in SOURCES:
+        shutil.copytree(
+            REPO / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in METADATA:
+        shutil.copy(REPO / name, folder)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
 
 
 def free_port_run(count):

@@ -10,23 +10,11 @@ import subprocess
 
 import pytest
 
-from tests.clusters.conftest import free_port_run, open_folder
+from tests.clusters.conftest import copy_sources, free_port_run, open_folder
 from tests.support import REPO, clean_environment, need
 
 SITE = REPO / "tests/peers/slurm-site"
-SOURCES = ("stepwire", "srun", "daemons", "fabric", "schemas", "tests")
-METADATA = ("setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 pytestmark = [pytest.mark.xdist_group("site"), pytest.mark.timeout(900)]
-
-
-def copy_sources(folder):
-    for name in SOURCES:
-        shutil.copytree(
-            REPO / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
-        )
-    for name in METADATA:
-        shutil.copy(REPO / name, folder)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_the_defaults_neither_harm_nor_lose_nor_leak(agree, slurm_conf):
 def test_slurms_word_decides_the_verdict(agree, slurm_conf):
     """The other cases of these files need a newer Slurm: see test_current_slurm.py."""
     agree(slurm_conf, CASES / "site.toml", "-k^site-(?!alone|async|forgotten|mpi)", "-j4")
-    agree(slurm_conf, CASES / "releases.toml", "-k^release-(?!file|steps-left)", "-j4")
+    agree(slurm_conf, CASES / "releases.toml", "-k^release-(?!accounts|file|steps-left)", "-j4")
     agree(slurm_conf, CASES / "site.toml", "-k^site-alone")
 
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from stepwire.srun import site as slurm_site
 from stepwire.srun.backends import choice
 from stepwire.srun.options import (
     backend_flag,
@@ -11,6 +12,7 @@ from stepwire.srun.options import (
     parse_command_line,
     split_sbatch_arguments,
 )
+from tests.support import need
 
 HELP = """Usage: srun [OPTIONS(0)... [executable(0) [args(0)...]]]
   -Y, --yield=when            newer than our table
@@ -137,3 +139,14 @@ def test_so_they_do_in_a_script_and_only_they_cost_a_call(inside_site):
     assert parse_command_line("sbatch", [], {}, script=script, foreign=True).output is None
     assert for_real_sbatch(script) == b"#!/bin/sh\n#SBATCH --site-image -old #STEPWIRE --forward-ray\n"
     assert inside_site.read("calls").count(b"\n") == 1
+
+
+def test_an_srun_that_may_find_a_cluster_keeps_jobs_off_this_host(inside, monkeypatch, tmp_path):
+    """A site can give its configuration through DNS, or a wrapper can. No real command is run."""
+    need(os.path.exists("/usr/bin/srun"), "needs the slurm-wlm package")
+    monkeypatch.setattr(slurm_site, "_SYSTEM_CONFIGS", ())
+    monkeypatch.setattr(slurm_site, "_CREDENTIAL_SOCKETS", (str(tmp_path / "munge"),))
+    assert choice.backend_name() == "local"
+    (tmp_path / "munge").touch()
+    assert choice.backend_name() == "slurm"
+    assert not slurm_site._is_idle_package("/usr/bin/ldd")

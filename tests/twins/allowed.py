@@ -11,6 +11,7 @@ from tests.twins.outcome import Outcome, kinds_of
 from tests.twins.script import Launch, Script, Trait
 
 _NOTICE = re.compile(rb"(?m)^(stepwire: |srun: step JOB\d+\.\w+ ).*\n")
+_OUR_FOLDER = re.compile(r"stepwire|^/proc/\d+/fd/\d+/(commands|worker_site)")
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,13 @@ def _search_paths(script: Script, plain: Outcome, ours: Outcome) -> None:
     for before, after in _environments(plain, ours):
         for name in ("PATH", "PYTHONPATH"):
             first, _, rest = after.get(name, "").partition(":")
-            if "stepwire" in first and rest == before.get(name, ""):
+            if _OUR_FOLDER.search(first) and rest == before.get(name, ""):
                 _take(before, after, name)
+        rest, _, last = after.get("PATH", "").rpartition(":")
+        if last.endswith("/daemons/slurm/commands") and rest == before.get("PATH"):
+            _take(before, after, "PATH")
         # The shell's note of the program that it started.
-        if "stepwire" in after.get("_", ""):
+        if _OUR_FOLDER.search(after.get("_", "")):
             _take(before, after, "_")
 
 
@@ -91,7 +95,7 @@ ALLOWED = (
     Allowed("Stepwire's notices are added to stderr", "They tell of a hang or a gap", _notices),
     Allowed("Variables named `STEPWIRE_*` are added", "They pass settings on to steps", _own_variables),
     Allowed(
-        "`PATH` and `PYTHONPATH` begin with a folder of Stepwire's",
+        "`PATH` and `PYTHONPATH` get a folder of Stepwire's",
         "A script's `srun` is ours, and Python's prints are live",
         _search_paths,
     ),

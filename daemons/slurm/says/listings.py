@@ -259,6 +259,12 @@ def spurs_refusal(errors: bytes) -> bytes | None:
     return found[0] if found else None
 
 
+def release(version: str) -> tuple[int, int] | None:
+    """From --version."""
+    found = re.search(r"([0-9]{2})\.([0-9]{2})\.[0-9]", version)
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def spurs_new_job(said: bytes) -> int:
     """The id of the job that Spur's srun has made for itself, once that runs; or else 0."""
     found = re.search(rb"(?m)^srun: job ([0-9]{1,18}) running on ", said)

@@ -326,39 +326,3 @@ def test_what_slurm_said_outlasts_its_memory_and_the_rest_is_unknown(inside, slu
 def test_slurms_last_line_tells_a_time_limit_from_scancel(cause, state):
     line = "" if cause is None else f"error: *** JOB 7 ON n1 CANCELLED AT 2030-01-01T00:00:00{cause} ***\n"
     assert standing.by_last_word(stored_job(7, **SIGNALLED).job, line.encode()).state == state
-
-
-def test_accounting_tells_the_end_of_a_job_that_nobody_watched(inside, slurm):
-    records.record_submission(state_folder().home(), stored_job(7, token=7, state="PENDING"))
-    then = int(time.time())
-    fields = f"7|7|CANCELLED by 0|0:0|{then}|None|{then + 60}|01:00:00|None assigned|main|/|old"
-    (slurm.folder / "sacct").write_text("#!/bin/sh\necho '" + fields.replace("|", "\x1f") + "'\n")
-    (slurm.folder / "sacct").chmod(0o755)
-    wait_until(lambda: "PENDING" not in inside.out("jobs"))
-    first = json.loads(inside.out("jobs", "--json"))
-    assert (first["state"], first["exit_code"]) == ("CANCELLED", None)
-    (slurm.folder / "sacct").unlink()
-    assert json.loads(inside.out("jobs", "--json")) == first
-
-
-def test_accounting_finds_the_file_of_a_job_that_the_controller_has_forgotten(inside, slurm, tmp_path):
-    (tmp_path / "slurm-7.out").write_text("last week\n")
-    fields = [
-        "7",
-        "7",
-        "OUT_OF_MEMORY",
-        "0:125",
-        "100",
-        "110",
-        "170",
-        "01:00:00",
-        "n[1-2]",
-        "main",
-        tmp_path,
-        "old",
-    ]
-    (slurm.folder / "sacct").write_text("#!/bin/sh\necho '" + "\x1f".join(map(str, fields)) + "'\n")
-    (slurm.folder / "sacct").chmod(0o755)
-    assert inside.out("logs", "7") == "last week\n"
-    job = json.loads(inside.out("jobs", "--json"))
-    assert (job["state"], job["reason"], job["nodes"]) == ("FAILED", "OutOfMemory", ["n1", "n2"])

@@ -1,0 +1,1 @@
+"""What works at this site, and what to do about the rest."""

@@ -1,0 +1,113 @@
+"""Stepwire installed on a file server that may hang. bindfs is the server; test_guests.py has a real NFS."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager
+
+import pytest
+
+from tests.clusters.conftest import open_folder, real_slurm
+from tests.support import REPO, STEPWIRE, need, wait_until
+from tests.twins.campaign import Campaign
+from tests.twins.generator import ROUND
+from tests.twins.site import Site
+
+pytestmark = [pytest.mark.xdist_group("file-server"), pytest.mark.timeout(600)]
+WAIT = "until [ -e {} ]; do sleep 0.1; done"
+
+
+class Server:
+    def __init__(self, folder):
+        self.mount, files = folder / "mount", folder / "files"
+        self.mount.mkdir()
+        files.mkdir()
+        files.chmod(0o777)
+        subprocess.run([sys._base_executable, "-m", "venv", "--without-pip", files], check=True)
+        (packages,) = files.glob("lib/*/site-packages")
+        (packages / "libraries.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        shutil.copytree(REPO / "stepwire", packages / "stepwire")
+        subprocess.run([sys.executable, "-m", "compileall", "-q", packages], check=True)
+        with open(STEPWIRE) as script:
+            text = script.read().partition("\n")[2]
+        (files / "bin/stepwire").write_text(f"#!{self.mount}/bin/python\n{text}")
+        (files / "bin/stepwire").chmod(0o755)
+        self.stepwire = self.mount / "bin/stepwire"
+        self.process = subprocess.Popen(["bindfs", "-f", "--multithreaded", files, self.mount])
+        wait_until(self.stepwire.exists)
+
+    @contextmanager
+    def hanging(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@pytest.fixture(scope="module")
+def server():
+    need(os.geteuid() == 0 and shutil.which("bindfs"), "needs root and bindfs")
+    server = Server(folder := open_folder("server-"))
+    yield server
+    server.process.terminate()  # which unmounts it
+    server.process.wait()
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def slurm_conf():
+    yield from real_slurm("cgroup")
+
+
+def test_steps_and_their_pythons_start_while_it_hangs(cluster, server):
+    python = "/usr/bin/python3 -c \"import os; print('live'); os.system('{}')\""
+    cluster.write(
+        "job.sh",
+        f"""#!/bin/bash
+        srun -N2 sh -c 'touch up.$SLURM_PROCID; {WAIT.format("hangs")}; uname -s; exec "$@"' - \\
+            {python.format(WAIT.format("seen"))}
+        srun -N2 --warn-silent=1h sh -c 'id -un; exit 3' 2>/dev/null; echo "status $?"
+        {WAIT.format("back")}; srun -N1 echo journalled
+        """,
+    )
+    job = cluster.out("sbatch", "--parsable", "-N2", "-o", "out", "job.sh", program=server.stepwire).strip()
+    wait_until(lambda: len(list(cluster.cwd.glob("up.*"))) == 2)
+    with server.hanging():
+        cluster.touch("hangs")
+        wait_until(lambda: cluster.read("out").count(b"live") == 2)
+        cluster.touch("seen")
+        cluster.await_text("out", b"nobody\nnobody\nstatus 3\n")
+    cluster.touch("back")
+    cluster.await_job_end(job)
+    assert cluster.out("logs", f"{job}.0").count("live") == 2
+    assert cluster.out("logs", f"{job}.2") == "journalled\n"
+
+
+def test_a_follower_gets_new_steps_and_floods_while_the_state_folder_hangs(cluster, server):
+    cluster.env["STEPWIRE_HOME"] = str(server.mount / "state")
+    steps = (
+        f"srun echo first; {WAIT.format('hangs')}; srun seq 1000000; srun echo last; {WAIT.format('back')}"
+    )
+    job = cluster.out("sbatch", "--parsable", "-o", "/dev/null", "--wrap", steps).strip()
+    with open(cluster.cwd / "seen", "wb") as seen:
+        follower = cluster.start("logs", "-f", job, stdout=seen)
+    cluster.await_text("seen", b"first")
+    with server.hanging():
+        cluster.touch("hangs")
+        cluster.await_text("seen", b"last")
+    cluster.touch("back")
+    assert follower.wait(60) == 0 and cluster.read("seen").count(b"\n") == 1000002
+    cluster.run("verify", job)
+
+
+def test_a_job_is_the_same_job(slurm_conf, server):
+    site = Site(slurm_conf, server.stepwire)
+    try:
+        results = Campaign(site, 4).run(range(ROUND, ROUND + 12))
+    finally:
+        left_behind = site.close()
+    assert not [str(result) for result in results if result.verdict.faults] and not left_behind
