@@ -37,7 +37,7 @@ def _callers_environment() -> "dict[bytes, bytes]":
 
 
 def _is_program(word: str, environment: "dict[bytes, bytes]") -> bool:
-    folders = [b""] if "/" in word else environment.get(b"PATH", b"").split(b":")
+    folders = [b""] if "/" in word else environment.get(b"PATH", b"/bin:/usr/bin").split(b":")
     paths = (os.path.join(folder, os.fsencode(word)) for folder in folders)
     return any(os.path.isfile(path) and os.access(path, os.X_OK) for path in paths)
 
@@ -76,6 +76,10 @@ def _catch_ignored_signals() -> None:
 
 def _become(path: str, name: str, argv: "list[str]") -> None:
     environment = _callers_environment()
+    if b"PATH" in environment:  # see `leave_node`
+        folders = environment[b"PATH"].split(b":")
+        kept = (each for each in folders if not (each.startswith(b"/proc/") and each.endswith(b"/commands")))
+        environment[b"PATH"] = b":".join(kept)
     os.execve(path, [name, *(without_own_flags(argv, environment) if name == "srun" else argv)], environment)
 
 
@@ -89,7 +93,7 @@ def is_srun() -> bool:
 
 
 def leave_to_slurm(srun: str) -> None:
-    if srun:
+    if srun and _is_for_slurm() and not any(word.startswith("--backend") for word in _WORDS):
         _become(srun, "srun", _WORDS[_WORDS.index("srun") + 1 :])
 
 

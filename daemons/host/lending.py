@@ -31,7 +31,9 @@ def _address(lender: int) -> str:
 
 
 def _peer(link: _socket.socket) -> int:
-    return memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("i")[0]
+    """0 for another user's process, which may have got the id of one that has died."""
+    pid, user, _ = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
+    return pid if user == os.getuid() else 0
 
 
 def lend_to(reader: "Callable[[], int]") -> None:

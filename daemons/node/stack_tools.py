@@ -24,6 +24,7 @@ from stepwire.daemons.node.native.snapshot import NotSampled, Snapshot, read_map
 _FRAMES = 100
 _LATE_SECONDS = 1.0
 _GUESSES = 4
+_SAMPLES = 3
 _KEPT_STACKS = 256
 _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/libexec/", "/usr/lib/")
 _SCIENTIFIC = re.compile(rb"/lib(mpi|mpich|mpi_cray|gfortran|ifcore|nccl)[.-]")
@@ -143,16 +144,20 @@ def native_stack(
     try:
         with open(open_memory(pid), "rb", buffering=0) as memory:
             mappings = read_mappings(pid)
-            snapshot = take_snapshot(MACHINE, pid, memory.fileno(), mappings, may_pause=may_pause)
-            if snapshot is None:
-                raise NoStack("a process could not be caught at a safe moment")
-            key = pid, hash(snapshot)
-            if (frames := _unwound.get(key)) is None:
-                core = CoreFile(MACHINE, pid, memory.fileno(), mappings, snapshot)
-                frames = _best_frames(tool, core, snapshot, deadline)
-                if len(_unwound) >= _KEPT_STACKS:
-                    _unwound.clear()
-                _unwound[key] = frames
+            for _ in range(_SAMPLES):  # amid a function's first instructions, the tools can lose the way
+                snapshot = take_snapshot(MACHINE, pid, memory.fileno(), mappings, may_pause=may_pause)
+                if snapshot is None:
+                    raise NoStack("a process could not be caught at a safe moment")
+                key = pid, hash(snapshot)
+                if (frames := _unwound.get(key)) is None:
+                    core = CoreFile(MACHINE, pid, memory.fileno(), mappings, snapshot)
+                    frames = _best_frames(tool, core, snapshot, deadline)
+                    if len(_unwound) >= _KEPT_STACKS:
+                        _unwound.clear()
+                    _unwound[key] = frames
+                if _is_whole(frames) or not snapshot.complete or len(frames) >= _FRAMES:
+                    break
+            assert frames and snapshot
             calls = [index for index, frame in enumerate(frames[:-1]) if _MPI_FUNCTION.match(frame.text)]
             if calls and callers is not None:
                 at = snapshot.stack.rfind(frames[calls[-1] + 1].address.to_bytes(8, "little"))
@@ -164,16 +169,16 @@ def native_stack(
         raise NoStack(_explained("reading a stack", str(error.strerror))) from None
 
 
+def _is_whole(frames: list[_Frame]) -> bool:
+    return any(_OUTERMOST.match(frame.text) for frame in frames)
+
+
 def _best_frames(tool: str, core: CoreFile, snapshot: Snapshot, deadline: float) -> list[_Frame]:
     """Without all registers, unwinding ends at the first function that uses its frame pointer."""
-
-    def is_whole(frames: list[_Frame]) -> bool:
-        return any(_OUTERMOST.match(frame.text) for frame in frames)
-
     frames = _unwind(tool, core, snapshot.registers, deadline)
-    if not (snapshot.complete or is_whole(frames)):
+    if not (snapshot.complete or _is_whole(frames)):
         for registers in core.guesses(frames[-1].address)[:_GUESSES]:
-            if is_whole(longer := _unwind(tool, core, registers, deadline)):
+            if _is_whole(longer := _unwind(tool, core, registers, deadline)):
                 return longer
     return frames
 

@@ -17,7 +17,7 @@ from stepwire.daemons.slurm.mirror import Mirror
 from stepwire.daemons.slurm.quota import SharedQuota
 from stepwire.daemons.slurm.records import HubAddress
 from stepwire.daemons.slurm.reuse import ask_submission_time, claim_folder
-from stepwire.fabric.journal.disk import remove_file
+from stepwire.fabric.journal.disk import make_private_folder, remove_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.stored import Settings, StoredJob
@@ -226,7 +226,9 @@ class Archiver:
         """Nothing that was known of the state folder is trusted any more."""
         self._recorded = None
         if outage == _DELETED:
-            self._state.home(create=True)  # or another cluster could take the new folder for its own
+            with suppress(OSError):  # so that the folder is this cluster's again
+                make_private_folder(self._home.root)
+                self._state.home(create=True)
         for step in list(self._steps.values()):
             step.outage = _DELETED if _DELETED in (outage, step.outage) else outage
             step.mirror, step.address, step.done = None, None, (0, None)

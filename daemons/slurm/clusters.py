@@ -5,6 +5,7 @@ The first has the folder itself, and notes its name there. The others have `clus
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec import Struct
@@ -64,6 +65,11 @@ def _claim(path: str, name: str) -> str | None:
     return _owner(path)
 
 
+def _families(nodes: Iterable[str]) -> set[str]:
+    """In a cloud, nodes come and go, and only the start of their names stays."""
+    return {re.split(r"[0-9]", node)[0] for node in nodes}
+
+
 def _has_jobs_of_this_cluster(home: Home) -> bool | None:
     """For a folder from before clusters were told apart. True if it has none; None if Slurm does not say."""
     import subprocess
@@ -83,5 +89,5 @@ def _has_jobs_of_this_cluster(home: Home) -> bool | None:
             env=environment | {"STEPWIRE_BACKEND": "slurm"},
             timeout=_ANSWER_SECONDS,
         ).stdout.split()
-        return not nodes.isdisjoint(map(os.fsdecode, listed)) if listed else None
+        return not _families(nodes).isdisjoint(_families(map(os.fsdecode, listed))) if listed else None
     return None

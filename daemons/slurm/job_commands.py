@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
 
 from xxhash import xxh3_64_hexdigest
@@ -85,11 +86,12 @@ def _is_marked(program: bytes) -> bool:
     return os.path.exists(os.path.join(os.path.dirname(os.path.realpath(program)), _MARK.encode()))
 
 
-def leave_node(environment: dict[bytes, bytes]) -> None:
-    """For a step's tasks, which cannot reach a copy. They find `stepwire` last, where it delays nothing."""
+def leave_node(environment: MutableMapping[bytes, bytes], argv: Sequence[bytes]) -> None:
+    """For a step's tasks, which cannot reach a copy. If their command names `stepwire`, they find it last."""
     folders = environment.get(b"PATH", b"").split(b":")
     if len(kept := [folder for folder in folders if not _ON_NODE.fullmatch(folder)]) < len(folders):
-        environment[b"PATH"] = b":".join([*kept, os.fsencode(_SHIPPED)])
+        is_named = any(re.search(rb"(?<![\w/.-])stepwire(?![\w/.-])", word) for word in argv)
+        environment[b"PATH"] = b":".join([*kept, os.fsencode(_SHIPPED)] if is_named else kept)
 
 
 def put_on_path(environment: dict[bytes, bytes], job: str, state_root: bytes, copy: str = "") -> bytes | None:

@@ -26,8 +26,9 @@ SCRIPTS = os.path.dirname(os.path.abspath(__file__))
 """The folder of the shell scripts beside this file."""
 # An upgrade may take the package away between the two Pythons of task.sh. The task then has no parent.
 _TASK_PARENT = """\
-import os, sys, _signal
+import sys
 sys.path[:1] = {paths!a}
+import os, _signal
 sys.path.append({package!a})
 module = sys.argv.pop(1)
 def give_up():

@@ -73,10 +73,6 @@ def first_mark(data: bytes, token: int) -> tuple[Mark, int, int] | None:
     return None
 
 
-def without_marks(data: bytes) -> bytes:
-    return _MARK.sub(b"", data)
-
-
 class MarkedOutput:
     """Takes one of the real srun's two streams apart."""
 

@@ -32,6 +32,7 @@ from stepwire.daemons.slurm.task_output import TaskOutput, hang_up, make_room
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import NoReturn
 
 # What the publisher says, a byte each. STAY comes now and then while it keeps the task's end from Slurm.
@@ -48,15 +49,17 @@ _END_SECONDS = 10.0
 _OUR_VARIABLES = b"SLURM_STEPWIRE_"
 
 
-def _places_of(name: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
+def _places_of(name: bytes, environment: dict[bytes, bytes]) -> "Iterator[bytes]":
     """Like Slurm: along PATH and then here. The task gets the one that serves as its own name."""
     if name.startswith(b"."):
         try:
-            return [os.path.join(os.getcwdb(), name)]
+            name = os.path.join(os.getcwdb(), name)
         except OSError:
-            return [name]
-    folders = [] if b"/" in name else environment.get(b"PATH", b"").split(b":")
-    return [*filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), name]
+            pass
+    elif b"/" not in name:  # one by one, as a later folder may hang
+        folders = environment.get(b"PATH", b"").split(b":")
+        yield from filter(os.path.isfile, (os.path.join(folder, name) for folder in folders))
+    yield name
 
 
 def _become_task(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
@@ -165,7 +168,7 @@ class _Parent:
             os.close(fd)
         hang_up(0)
         if only_ancestors_may_read():
-            lend_to(lambda: self._publisher)
+            lend_to(lambda: 0 if self._copy.lost else self._publisher)
         woken, wake = os.pipe2(os.O_NONBLOCK)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in CATCHABLE - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # our own writes raise those two

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 _LONGEST_SECONDS = 150
@@ -9,6 +10,6 @@ _LONGEST_SECONDS = 150
 
 def main() -> None:
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
-    node, count = os.environ.get("SLURMD_NODENAME", ""), os.environ.get("SLURM_NNODES", "1")
+    node, count = sys.argv[1], os.environ.get("SLURM_NNODES", "1")
     print("stepwire-doctor", node, "of", count, time.time_ns(), flush=True)
     time.sleep(_LONGEST_SECONDS)

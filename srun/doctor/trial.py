@@ -32,8 +32,9 @@ _SCRIPT = """\
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 sh -c {task}
 """
 _TASK = """\
-{python} -E -c {load} 2>/dev/null && exec {python} -E -c {code}
-echo "stepwire-doctor $SLURMD_NODENAME of $SLURM_NNODES lacks"
+[ -z "$SPUR_JOB_ID" ] && node=$SLURMD_NODENAME || read -r node </proc/sys/kernel/hostname
+{python} -E -c {load} 2>/dev/null && exec {python} -E -c {code} "$node"
+echo "stepwire-doctor $node of $SLURM_NNODES lacks"
 """
 _NEWS = re.compile(rb"stepwire-doctor (\S+) of ([0-9]+) (lacks|[0-9]+)\n")
 _PORTS_ADVICE = (

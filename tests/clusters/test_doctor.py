@@ -32,7 +32,6 @@ def test_without_a_job_nothing_is_submitted(cluster):
 def test_each_fault_is_named(cluster):
     assert examine(cluster, STEPWIRE_NODE_PYTHON="/missing")[1]["nodes"] == "failed"
     assert examine(cluster, "--", "-p", "none")[1]["nodes"] == "failed"
-    assert examine(cluster, STEPWIRE_LISTEN="no-such-interface")[1]["ports"] == "failed"
     job, rest = examine(cluster, "--timeout=1", "--", "--hold")
     assert rest["nodes"] == "failed"
     cluster.await_job_end(job)

@@ -74,6 +74,7 @@ def test_steps_and_their_pythons_start_while_it_hangs(cluster, server):
         {WAIT.format("back")}; srun -N1 echo journalled
         """,
     )
+    cluster.write("sitecustomize.py", "open('hijacked', 'w')")
     job = cluster.out("sbatch", "--parsable", "-N2", "-o", "out", "job.sh", program=server.stepwire).strip()
     wait_until(lambda: len(list(cluster.cwd.glob("up.*"))) == 2)
     with server.hanging():
@@ -85,6 +86,7 @@ def test_steps_and_their_pythons_start_while_it_hangs(cluster, server):
     cluster.await_job_end(job)
     assert cluster.out("logs", f"{job}.0").count("live") == 2
     assert cluster.out("logs", f"{job}.2") == "journalled\n"
+    assert not (cluster.cwd / "hijacked").exists()
 
 
 def test_a_follower_gets_new_steps_and_floods_while_the_state_folder_hangs(cluster, server):

@@ -32,7 +32,9 @@ def env():
         shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("case", ["yama-reads", "clock-ahead", "clock-behind", "few-nfs-calls", "crash"])
+@pytest.mark.parametrize(
+    "case", ["yama-reads", "clock-ahead", "clock-behind", "doctor", "few-nfs-calls", "crash-of-other"]
+)
 def test_cases(env, case):
     conform = [sys.executable, PEERS / "conform", "--timeout=400", f"-k^guest-{case}"]
     done = subprocess.run(

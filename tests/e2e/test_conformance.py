@@ -8,7 +8,15 @@ import pytest
 from tests.support import REPO, need
 
 CASES = REPO / "tests/cases"
-NEED_A_REAL_SLURM = ("harmless", "compared", "visible", "safe", "site", "releases")  # see tests/clusters
+NEED_A_REAL_SLURM = (
+    "harmless",
+    "compared",
+    "visible",
+    "safe",
+    "site",
+    "releases",
+    "guests",
+)  # see tests/clusters
 GROUPS = sorted(
     {
         (path.name, group)

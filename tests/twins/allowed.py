@@ -52,9 +52,6 @@ def _search_paths(script: Script, plain: Outcome, ours: Outcome) -> None:
             first, _, rest = after.get(name, "").partition(":")
             if _OUR_FOLDER.search(first) and rest == before.get(name, ""):
                 _take(before, after, name)
-        rest, _, last = after.get("PATH", "").rpartition(":")
-        if last.endswith("/daemons/slurm/commands") and rest == before.get("PATH"):
-            _take(before, after, "PATH")
         # The shell's note of the program that it started.
         if _OUR_FOLDER.search(after.get("_", "")):
             _take(before, after, "_")

@@ -1,9 +1,10 @@
 """Jobs of a real Slurm: journals from the shared folder, and the newest records from their collectors."""
 
 import math
+import os
 import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -200,6 +201,11 @@ class SlurmCatalog(CatalogWithFiles):
         if not (
             queued and (queued.is_batch or queued.array != job or (queued.active and job in listing.jobs))
         ):
+            first = self._state.root
+            if os.path.realpath(first) != self._home.root and os.path.isdir(f"{first}/jobs/{job}"):
+                raise NotFound(
+                    f"job {job} is stored for another cluster: to read it, set STEPWIRE_CLUSTER=''"
+                )
             raise NotFound(f"no job {job} is known: `stepwire jobs` lists the jobs")
         found, head = standing.unrecorded(queued), self._facts.head_of(job, listing)
         if found.active and job not in listing.jobs:
@@ -388,9 +394,9 @@ class SlurmCatalog(CatalogWithFiles):
             return self._log_files[key.job].reader(key)
         return JournalReader(JoinedFiles(self._disk, partial(self._spool_of, key)), key)
 
-    def _spool_of(self, key: StepKey) -> SpoolReader | None:
+    def _spool_of(self, key: StepKey) -> Callable[[], SpoolReader] | None:
         address = self.address(key)
-        return self._spool(address) if address else None
+        return partial(self._spool, address) if address else None
 
     def _spool(self, address: HubAddress) -> SpoolReader:
         spool = self._spools[address] = self._spools.get(address) or SpoolReader(address)
@@ -428,6 +434,9 @@ class SlurmCatalog(CatalogWithFiles):
     def contact(self, key: StepKey) -> Contact | None:
         address = None if key.job in self._log_files else self.address(key)
         return contact_of(address) if address else None
+
+    def may_grow(self, job: int) -> bool:
+        return super().may_grow(job) or bool((served := self._serving(job)) and not served.settled)
 
     def pause_seconds(self, job: int, waited_seconds: float) -> float:
         is_costly = self._on_file_server and job not in self._served and job not in self._log_files

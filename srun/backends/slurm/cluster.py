@@ -20,7 +20,9 @@ _ANSWER_SECONDS = 10
 
 
 def state_folder() -> StateFolder:
-    return StateFolder(slurm_root(), cluster_name())
+    """For viewers, STEPWIRE_CLUSTER names another cluster."""
+    chosen = os.environ.get("STEPWIRE_CLUSTER")
+    return StateFolder(slurm_root(), cluster_name() if chosen is None else chosen.lower())
 
 
 def cluster_folder() -> str:

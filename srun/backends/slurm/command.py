@@ -200,7 +200,7 @@ def plain_srun_arguments(options: Options) -> list[bytes]:
 def _caller_environment(options: Options, environ: Mapping[str, str]) -> dict[bytes, bytes]:
     environment = encoded(without_own_job(environ)) | dict(options.set_env)
     withdraw_invitation(environment)
-    leave_node(environment)
+    leave_node(environment, options.argv)
     restore_rays_forwarding(environment)
     return environment
 

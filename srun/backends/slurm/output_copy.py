@@ -5,37 +5,38 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import runtime_root
 from stepwire.daemons.slurm.backlog import Backlog
 from stepwire.daemons.slurm.copy_link import CopySender
-from stepwire.daemons.slurm.spur_marks import first_mark, without_marks
 from stepwire.srun.backends.slurm.launch import Launch
 from stepwire.srun.backends.slurm.output_publisher import OutputPublisher
 from stepwire.srun.backends.slurm.preparation import Preparation
 from stepwire.srun.backends.slurm.slurms_files import versions_before
-from stepwire.srun.backends.slurm.spur_container import ContainerPublisher
 
 _SILENCE_SECONDS = 3.0
 _END_SECONDS = 10.0
+
+
+class Publisher(Protocol):
+    def run(self) -> None: ...
 
 
 class OutputCopy:
     def __init__(self, preparation: Preparation) -> None:
         """Before the launch, after which no import may fail, and the files are no longer as they were."""
         self._carried = preparation.route.carried
-        self._token = preparation.launch.token
-        self._unmarked = {1, 2} if preparation.route.on_spur else set()
-        """What Spur says before a container has started is no task's."""
-        self._publisher: Callable[[socket.socket, dict[int, int]], OutputPublisher | ContainerPublisher]
-        if preparation.route.on_spur:
-            self._publisher = partial(ContainerPublisher, preparation)
-            return
+        self._publisher = self._choose_publisher(preparation)
+
+    def _choose_publisher(
+        self, preparation: Preparation
+    ) -> Callable[[socket.socket, dict[int, int]], Publisher]:
         files = None if preparation.route.carried else preparation.plan.wiring.logger
         routes = {route for route in (files.stdout, files.stderr) if route} if files else set()
         before = {path: version for route in routes for path, version in versions_before(route).items()}
-        self._publisher = partial(OutputPublisher, preparation, before)
+        return partial(OutputPublisher, preparation, before)
 
     def start(self, launch: Launch) -> None:
         self._launch = launch
@@ -57,15 +58,8 @@ class OutputCopy:
 
     def _take(self, fd: int, data: bytes, is_sruns: bool) -> None:
         time_ns = time.time_ns()
-        if fd in self._unmarked and not is_sruns:
-            start = found[1] if (found := first_mark(data, self._token)) else len(data)
-            if start:
-                self._launch.pass_on(fd, data[:start], False)
-            if not (data := data[start:]):
-                return
-            self._unmarked.remove(fd)
         if is_sruns or self._copy.lost or not self._carried:
-            self._launch.pass_on(fd, without_marks(data) if self._carried else data, is_sruns)
+            self._launch.pass_on(fd, data, is_sruns)
         if not is_sruns:
             self._copy.output(fd - 1, data, time_ns)
         if self._carried:

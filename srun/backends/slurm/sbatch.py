@@ -31,7 +31,7 @@ from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import ArrayMember, Job
 from stepwire.schemas.stored import StoredJob
 from stepwire.schemas.text import printable
-from stepwire.srun.backends.slurm.cluster import state_folder
+from stepwire.srun.backends.slurm.cluster import cluster_name
 from stepwire.srun.backends.slurm.command import real_flag, restore_rays_forwarding
 from stepwire.srun.backends.slurm.kept_facts import Facts, kept_facts
 from stepwire.srun.options import Options, for_real_sbatch, forwarding, wrap_script
@@ -300,7 +300,7 @@ def submit(
     if indexes := options.array.indexes:
         count, lowest, highest = len(indexes), indexes[0], indexes[-1]
         record.array = ArrayMember(job=job, index=lowest, count=count, lowest=lowest, highest=highest)
-    _record(state_folder(), StoredJob(job=record, token=submission.token), indexes)
+    _record(StateFolder(slurm_root(), cluster_name()), StoredJob(job=record, token=submission.token), indexes)
     return job
 
 

@@ -27,7 +27,10 @@ class ServedJob:
         self.address = address
         self._look = look
         self._kept, steps = look()
-        self._steps = set(steps)
+        self._listed = set(steps)
+        self._steps: set[StepKey] = set()
+        self.settled = not self._kept.job.active
+        """The state folder has been looked at since the job's end, so no step is unknown."""
         self._looked = time.monotonic()
         self._looking: threading.Thread | None = None
         self._asked = -math.inf
@@ -58,17 +61,16 @@ class ServedJob:
     def steps(self, fresh_seconds: float) -> set[StepKey]:
         """`fresh_seconds` is how old the last look at the state folder may be while the job runs."""
         active = self.stored.job.active
-        due = time.monotonic() - self._looked > fresh_seconds or not active
+        due = time.monotonic() - self._looked > fresh_seconds or not (active or self.settled)
         if due and not (self._looking and self._looking.is_alive()):
-            self._looking = threading.Thread(target=self._look_again, name="look", daemon=True)
+            self._looking = threading.Thread(target=self._look_again, args=[active], name="look", daemon=True)
             self._looking.start()
             self._looking.join(_LOOK_SECONDS if active else _LAST_LOOK_SECONDS)
         self._steps = self._steps | self.spooled  # one that leaves the spool is in the state folder
-        return self._steps
+        return self._steps | self._listed
 
-    def _look_again(self) -> None:
+    def _look_again(self, active: bool) -> None:
         with suppress(OSError, StepwireError):
-            spooled = self.spooled
             self._kept, steps = self._look()
-            self._steps = {*steps, *spooled, *self.spooled}
-        self._looked = time.monotonic()
+            self._listed = set(steps)
+        self._looked, self.settled = time.monotonic(), not active

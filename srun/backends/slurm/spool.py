@@ -74,13 +74,17 @@ class SpoolReader:
             return nothing
 
 
+Connection = Callable[[], SpoolReader]
+"""Asked for each use, since only so many are kept open."""
+
+
 class JoinedFiles:
     """One step's journal: what the spool has, and the rest from the state folder, which is a copy of it."""
 
-    def __init__(self, disk: Files, find_spool: Callable[[], SpoolReader | None]) -> None:
+    def __init__(self, disk: Files, find_spool: Callable[[], Connection | None]) -> None:
         self._disk = disk
         self._find_spool = find_spool
-        self._spool: SpoolReader | None = None
+        self._spool: Connection | None = None
         self._spooled: set[str] = set()
         self._stored: set[str] = set()
         """What the state folder had at the last look, and what has been in the spool since."""
@@ -90,9 +94,9 @@ class JoinedFiles:
 
     def names(self, folder: str) -> list[str]:
         # The spool first: what leaves it meanwhile is in the state folder by then.
-        if not (found := segments_among(self._spool.names(folder)) if self._spool else []):
+        if not (found := segments_among(self._spool().names(folder)) if self._spool else []):
             self._spool = self._find_spool()
-            found = segments_among(self._spool.names(folder)) if self._spool else []
+            found = segments_among(self._spool().names(folder)) if self._spool else []
         self._spooled = {each.name for each in found if not each.trimmed}
         dropped = next((each.start for each in found if each.trimmed), None)
         later = next((each for each in found if dropped is not None and each.start > dropped), None)
@@ -108,7 +112,7 @@ class JoinedFiles:
         name = path.rpartition("/")[2]
         if self._spool and name in self._spooled:
             # Nothing is the answer at its end too, where the state folder has no more.
-            if (data := self._spool.read(path, offset, size)) or self._spool.read(path, 0, 1):
+            if (data := self._spool().read(path, offset, size)) or self._spool().read(path, 0, 1):
                 return data
         data = self._disk.read(path, offset, size)
         self._missed |= not data

@@ -18,7 +18,7 @@ from stepwire.daemons.slurm.spur_marks import MarkedOutput, SpurErrand, SpurLaun
 from stepwire.fabric.net.client import Client
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.frames import Batch, Notice
+from stepwire.schemas.frames import Batch, Frame, Notice
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import HeldOutput, SrunReport, StepNews
 from stepwire.srun.backends.slurm.command import spurs_node_count
@@ -32,6 +32,7 @@ _HEAD_START_SECONDS = 0.5
 """So that the step gets its number before the helper does, and a short one needs none."""
 _PATIENCE_SECONDS = 20.0
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}".encode()
+_CUT = "the helper step has not finished, and Spur's own copy is no longer exact: the end may be missing"
 _STEP_SETTINGS = ("SPUR_OUTPUT", "SPUR_ERROR", "SPUR_LABEL", "SPUR_CONTAINER", "SPUR_NTASKS")
 
 
@@ -56,7 +57,9 @@ class ContainerPublisher:
         self._client = Client(preparation.folder.contact)
         self._reader = CopyReader()
         self._streams = [MarkedOutput(self._launch.token) for _ in range(2)]
-        self._inexact = self._over = self._probed = False
+        self._inexact: set[tuple[int, int]] = set()
+        """First tasks and channels."""
+        self._over = self._probed = False
         self._key: StepKey | None = None
         self._helper: HelperStep | None = None
 
@@ -97,8 +100,10 @@ class ContainerPublisher:
         for mark, offset, piece in self._streams[channel].feed(data):
             joins = self._launch.joins(mark)
             self._key = joins[0].step
-            self._inexact |= _REPLACEMENT[:1] in piece[-2:] or _REPLACEMENT in piece
-            self._tell(HeldOutput(self._launch.token, joins, channel, offset, piece, inexact=self._inexact))
+            if _REPLACEMENT[:1] in piece[-2:] or _REPLACEMENT in piece:
+                self._inexact.add((mark.first_task, channel))
+            inexact = (mark.first_task, channel) in self._inexact
+            self._tell(HeldOutput(self._launch.token, joins, channel, offset, piece, inexact=inexact))
 
     def _start_helper(self) -> HelperStep | None:
         """In a job of one node, Spur's own output is live."""
@@ -129,11 +134,13 @@ class ContainerPublisher:
         for channel in range(2):
             self._take(channel, b"")
         self._tell(HeldOutput(token, last=True))
-        complete, batch = self._helper and self._helper.finish(), b""
-        if self._preparation.forwarding and self._key and not complete:
-            batch = bytes(
-                wire.encode(Batch(self._key, COLLECTOR, 1, [Notice("files", UNFORWARDED, time.time_ns())]))
-            )
+        complete, now_ns = self._helper and self._helper.finish(), time.time_ns()
+        notices: list[Frame] = []
+        if self._preparation.forwarding and not complete:
+            notices.append(Notice("files", UNFORWARDED, now_ns))
+        if self._inexact and self._helper and not complete:
+            notices.append(Notice("cut", _CUT, now_ns, sorted({task for task, _ in self._inexact})))
+        batch = bytes(wire.encode(Batch(self._key, COLLECTOR, 1, notices))) if self._key and notices else b""
         self._tell(SrunReport(token, batch=batch, last=True))
 
     def _tell(self, message: HeldOutput | SrunReport) -> StepNews:

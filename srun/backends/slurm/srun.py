@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.slurm.job_commands import leave_node
 from stepwire.daemons.slurm.launch_folder import FAILED
 from stepwire.fabric.journal.disk import write_all
 from stepwire.schemas.errors import UsageError
@@ -34,6 +35,7 @@ def _become_plain_srun(options: Options, unseen_because: str = "") -> NoReturn:
         note_unseen(state_folder(), options.jobid, unseen_because)
     os.environb.update(options.set_env)
     restore_rays_forwarding(os.environb)
+    leave_node(os.environb, options.argv)
     exec_real("srun", plain_srun_arguments(options))
 
 
@@ -66,8 +68,9 @@ def start(preparation: Preparation, owner: Owner | None, stdin: int = 0) -> Laun
     if preparation.route.parented:
         return Launch(*prepared, stdin=stdin)
     from stepwire.srun.backends.slurm.output_copy import OutputCopy
+    from stepwire.srun.backends.slurm.spur_copy import SpurCopy
 
-    copy = OutputCopy(preparation)
+    copy = SpurCopy(preparation) if preparation.route.on_spur else OutputCopy(preparation)
     launch = Launch(*prepared, stdin=stdin)
     copy.start(launch)
     return launch

@@ -75,6 +75,9 @@ def slurm(inside, tmp_path, monkeypatch, no_real_slurm):
         inside.env[name] = value
     slurm.runtime = runtime
     yield slurm
+    for thread in threading.enumerate():
+        if thread.name == "squeue":  # it is still leaving its answer for other processes
+            thread.join()
     shutil.rmtree(runtime)
 
 
