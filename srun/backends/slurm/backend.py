@@ -40,6 +40,7 @@ class SlurmBackend:
 
     def client(self, step: StepKey) -> "Client":
         from stepwire.fabric.net.client import Client
+        from stepwire.srun.backends.slurm.spool import is_listening
 
         catalog = self.catalog()
 
@@ -50,6 +51,10 @@ class SlurmBackend:
         contact = catalog.contact(step)
         if contact is None:
             raise Unreachable(f"step {step} has no collector: it has ended")
+        if contact.remote and (address := catalog.address(step)) and not is_listening(address):
+            raise Unreachable(
+                f"nothing answers at {contact.control}: its node is down, or its ports are closed"
+            )
         return Client(contact, check)
 
     def run(self, options: Options, summarize: Summarize) -> int:

@@ -435,6 +435,14 @@ class SlurmCatalog(CatalogWithFiles):
         address = None if key.job in self._log_files else self.address(key)
         return contact_of(address) if address else None
 
+    def now_ns(self, key: StepKey) -> int:
+        address = None if key.job in self._log_files else self.address(key)
+        return (
+            super().now_ns(key)
+            if address and (self._serving(key.job) or is_listening(address))
+            else time.time_ns()
+        )
+
     def may_grow(self, job: int) -> bool:
         return super().may_grow(job) or bool((served := self._serving(job)) and not served.settled)
 

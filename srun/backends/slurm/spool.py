@@ -17,6 +17,10 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 2.0
 _NOT_STORED = "the state folder has not taken this part of the journal"
+_REST_PER_SECOND_OF_WAIT = 10
+_SILENT_HOSTS = 4096
+_silent_until: dict[Contact, float] = {}
+"""A host that has crashed, or is behind a firewall, does not refuse: each try costs the whole wait."""
 
 
 def contact_of(address: HubAddress) -> Contact:
@@ -30,9 +34,17 @@ def is_listening(address: HubAddress) -> bool:
     from stepwire.daemons.host.addresses import connection_error
 
     alive = processes.is_alive(address.process)
-    if alive is None:  # a collector that got no port has only its local sockets
-        return address.remote.remote and connection_error(address.remote) is None
-    return alive
+    if alive is not None:
+        return alive
+    # A collector that got no port has only its local sockets.
+    if not address.remote.remote or (began := time.monotonic()) < _silent_until.get(address.remote, 0):
+        return False
+    if connection_error(address.remote) is None:
+        return True
+    if len(_silent_until) > _SILENT_HOSTS:
+        _silent_until.clear()
+    _silent_until[address.remote] = time.monotonic() + (time.monotonic() - began) * _REST_PER_SECOND_OF_WAIT
+    return False
 
 
 class SpoolReader:
