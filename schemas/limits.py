@@ -65,3 +65,5 @@ KILL_GRACE_SECONDS = 30.0
 REQUEST_SECONDS = 60.0
 LINK_PATIENCE_SECONDS = 3600.0
 IDLE_EXIT_SECONDS = 1800.0
+SKEW_SECONDS = 1200
+"""Hosts whose clocks differ by more cannot be in one cluster: munge allows 300 s unless it is told more."""

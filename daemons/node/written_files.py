@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from stepwire.daemons.host.mounts import is_on_file_server
 from stepwire.schemas import limits
 from stepwire.schemas.progress import Progress
 from stepwire.schemas.text import printable
@@ -59,6 +60,8 @@ def _changed_nearby(pids: Collection[int], since: float) -> list[File]:
             starts.setdefault(os.readlink(link := b"/proc/%d/cwd" % pid), link)
     folders = deque([(link, name) for name, link in starts.items() if name != b"/"][:_SEARCHED_FOLDERS])
     found, left = [], _SEARCHED_ENTRIES
+    if any(is_on_file_server(os.fsdecode(link)) for link, _ in folders):
+        since -= limits.SKEW_SECONDS  # its files have the times of its own clock
     while folders and left > 0:
         folder, shown = folders.popleft()
         with suppress(OSError), os.scandir(folder) as entries:

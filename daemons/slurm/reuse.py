@@ -8,10 +8,9 @@ from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.says import listings
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.limits import SKEW_SECONDS
 from stepwire.schemas.stored import StoredJob
 
-SKEW_SECONDS = 1200
-"""Hosts whose clocks differ by more cannot be in one cluster: munge allows 300 s unless it is told more."""
 _ANSWER_SECONDS = 10
 
 

@@ -89,6 +89,23 @@ def test_steps_and_their_pythons_start_while_it_hangs(cluster, server):
     assert not (cluster.cwd / "hijacked").exists()
 
 
+def test_jobs_start_while_it_hangs(cluster, server):
+    cluster.write("own.sh", "export WORD=own")
+    cluster.write("job.sh", "#!/bin/bash -eu\nsrun bash -c 'echo $WORD ${BASH_ENV##*/}'\n")
+    flags, env = ["sbatch", "--parsable", "--hold"], {"BASH_ENV": str(cluster.cwd / "own.sh")}
+    jobs = [
+        cluster.out(*flags, *words, program=server.stepwire, env=env).strip()
+        for words in (["-o", "hooked", "job.sh"], ["-o", "wrapped", "--wrap", "./job.sh"], ["job.sh"])
+    ]
+    with server.hanging():
+        cluster.real("scontrol", "release", ",".join(jobs[:2]))
+        for name in ("hooked", "wrapped"):
+            assert cluster.await_text(name, b"own own.sh\n").startswith(b"stepwire: warning: ")
+    cluster.real("scontrol", "release", jobs[2])
+    cluster.await_job_end(jobs[2])
+    assert cluster.out("logs", f"{jobs[2]}.0") == "own own.sh\n"
+
+
 def test_a_follower_gets_new_steps_and_floods_while_the_state_folder_hangs(cluster, server):
     cluster.env["STEPWIRE_HOME"] = str(server.mount / "state")
     steps = (

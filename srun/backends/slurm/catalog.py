@@ -15,7 +15,7 @@ from stepwire.daemons.host.processes import is_alive
 from stepwire.daemons.slurm import nearby
 from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
-from stepwire.daemons.slurm.reuse import SKEW_SECONDS, postdates
+from stepwire.daemons.slurm.reuse import postdates
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
@@ -24,6 +24,7 @@ from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import Malformed, NotFound, StepwireError
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, step_in_folder
 from stepwire.schemas.jobs import UNKNOWN, Job
+from stepwire.schemas.limits import SKEW_SECONDS
 from stepwire.schemas.steps import Outcome
 from stepwire.schemas.stored import StoredJob
 from stepwire.srun.backends.slurm import standing

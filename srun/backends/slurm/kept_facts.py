@@ -14,7 +14,6 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.slurm.reuse import SKEW_SECONDS
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.fabric.journal.disk import list_folder, read_file, remove_file, replace_file
 from stepwire.schemas import limits
@@ -44,7 +43,9 @@ _FACTS: FileFormat[Facts] = FileFormat("facts", 1, Facts)
 def joined(kept: Facts, new: Facts) -> Facts:
     """Slurm's ids come round again: what was kept is dropped if it belongs to an earlier submission."""
     requeued = any(each.attempt for each in new.jobs.values())
-    slack = _CLOCK_SLACK_SECONDS if kept.jobs else SKEW_SECONDS  # without a listing, it is sbatch's time
+    slack = (
+        _CLOCK_SLACK_SECONDS if kept.jobs else limits.SKEW_SECONDS
+    )  # without a listing, it is sbatch's time
     if new.submitted_seconds > kept.submitted_seconds + slack and not requeued:
         return new
     jobs = dict(kept.jobs)

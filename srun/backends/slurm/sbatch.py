@@ -25,7 +25,7 @@ from stepwire.daemons.slurm import job_commands, records
 from stepwire.daemons.slurm.batch import HOOK, SCRIPT_MARK, TASK_MARK, TASK_VARIABLE, BatchTask
 from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.job_commands import KEEP_COMMANDS
-from stepwire.daemons.slurm.link import bootstrap, node_python, to_text
+from stepwire.daemons.slurm.link import bootstrap, is_distant, node_python, to_text
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errors import LeftToSlurm, StepwireError
 from stepwire.schemas.jobs import ArrayMember, Job
@@ -58,7 +58,8 @@ _IN_CONTAINER = (
     b"sbatch: a script in a container is journalled only if Stepwire and its state folder are mounted there\n"
 )
 _STARTER = """\
-[ -z "$SLURM_STEPWIRE_FAILED" ] && {python} -E -S -c '' 2>/dev/null && exec {python} -E -c {code} "$0" "$@"
+[ -z "$SLURM_STEPWIRE_FAILED" ] && {answers} && {python} -E -S -c '' 2>/dev/null &&
+    exec {python} -E -c {code} "$0" "$@"
 echo "stepwire: warning: Stepwire cannot be started on this node: output takes Slurm's own path" >&2
 script=$(mktemp) && sed '1,/^#STEPWIRE: the submitted script follows$/d' "$0" >"$script" &&
     chmod +x "$script" && exec "$script" "$@"
@@ -66,6 +67,19 @@ exit 1
 """
 # Bash expands BASH_ENV. The user's own is still read if the package is gone when the job starts.
 _HOOK_OR_USERS = '$({{ set +x; }} 2>/dev/null; [ -r {hook} ] && echo {hook} || echo "$STEPWIRE_BASH_ENV")'
+_SERVER_ANSWERS = (
+    "{{ PATH=/usr/bin:/bin timeout --foreground -s KILL 10 stat -f {hook}; [ $? != 137 ]; }} >/dev/null 2>&1"
+)
+# While the file server hangs, bash gets a file that only takes us out of the job's environment.
+_HOOK_IF_SERVED = (
+    '$({{ set +x; }} 2>/dev/null; if {answers}; then echo "{otherwise}"; '
+    "else f=$(/bin/mktemp -p /tmp) && echo {without} >$f && echo $f; fi)"
+)
+_WITHOUT_US = (
+    '/bin/rm "$BASH_SOURCE"; unset BASH_ENV SLURM_STEPWIRE_BATCH SLURM_STEPWIRE_BOOT SLURM_STEPWIRE_PYTHON; '
+    'echo "stepwire: warning: its file server does not answer: this job is in no journal" >&2; '
+    '[ -z "${STEPWIRE_BASH_ENV-}" ] || { export BASH_ENV=$STEPWIRE_BASH_ENV; . "$BASH_ENV"; }'
+)
 # If our packages cannot be loaded on the node, the shell that started us goes on as if Python had failed.
 _BACK_TO_HOOK = (
     "import os; os.environ['SLURM_STEPWIRE_PYTHON'] = 'false'; os.execv(sys.argv[2], sys.argv[3:])"
@@ -77,7 +91,8 @@ _BACK_TO_STARTER = (
 
 def _wrapped(script: bytes, settings: bytes) -> bytes:
     code = bootstrap(_MODULE, otherwise=_BACK_TO_STARTER)
-    starter = _STARTER.format(python=shlex.quote(node_python()), code=shlex.quote(code))
+    answers = _SERVER_ANSWERS.format(hook=shlex.quote(HOOK)) if is_distant() else ":"
+    starter = _STARTER.format(answers=answers, python=shlex.quote(node_python()), code=shlex.quote(code))
     header = header_of(script).partition(b"\n")[2].rstrip(b"\n")
     return b"#!/bin/sh\n" + header + b"\n" + os.fsencode(starter) + settings + SCRIPT_MARK + script
 
@@ -137,7 +152,7 @@ class _Submission:
             self._exported = [b"NONE"]  # to Spur, all else is a list of names
 
     def can_hook(self) -> bool:
-        if re.search(r"[,$`\\]", HOOK):
+        if re.search(r'[,$`"\\]', HOOK):
             return False
         if self._on_spur:  # which gives every script to bash
             return True
@@ -158,6 +173,11 @@ class _Submission:
         if "BASH_ENV" in self._environ and (b"ALL" in self._exported or "BASH_ENV" in export.split(",")):
             told["STEPWIRE_BASH_ENV"] = self._environ["BASH_ENV"]
             told["BASH_ENV"] = _HOOK_OR_USERS.format(hook=shlex.quote(HOOK))
+        if is_distant():
+            answers, without = _SERVER_ANSWERS.format(hook=shlex.quote(HOOK)), shlex.quote(_WITHOUT_US)
+            told["BASH_ENV"] = _HOOK_IF_SERVED.format(
+                answers=answers, otherwise=told["BASH_ENV"], without=without
+            )
         if b"ALL" not in self._exported and self._on_spur:  # which does not pass SLURM_* on by itself
             self.flags.append(f"--export={','.join([export, *told, TASK_VARIABLE])}")
         elif b"ALL" not in self._exported:
