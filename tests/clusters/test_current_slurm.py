@@ -1,7 +1,7 @@
 """The newest Slurm that Debian has, with real accounting, used by somebody who is not root.
 
 The site is built anew, which takes a few minutes. With SLURM_SITE_DIR, one that is built there is kept.
-SLURM_SITE_SUITE=trixie gives Slurm 24.11.
+SLURM_SITE_SUITE=trixie gives Slurm 24.11, which has PMIx, but neither --async nor SLUIDs.
 """
 
 import os
@@ -14,6 +14,7 @@ from tests.clusters.conftest import copy_sources, free_port_run, open_folder
 from tests.support import REPO, clean_environment, need
 
 SITE = REPO / "tests/peers/slurm-site"
+SUITE = os.environ.get("SLURM_SITE_SUITE", "forky")
 pytestmark = [pytest.mark.xdist_group("site"), pytest.mark.timeout(900)]
 
 
@@ -24,7 +25,7 @@ def at_site():
     folder = open_folder("site-")
     env = clean_environment() | {
         "SLURM_SITE_DIR": os.environ.get("SLURM_SITE_DIR", str(folder / "root")),
-        "SLURM_SITE_SUITE": os.environ.get("SLURM_SITE_SUITE", "forky"),
+        "SLURM_SITE_SUITE": SUITE,
         "SLURM_SITE_PORT": str(free_port_run(6)),
         "SLURM_SITE_SHARE": str(folder / "sources"),
     }
@@ -51,8 +52,8 @@ def at_site():
 @pytest.mark.parametrize(
     ("cases", "pattern"),
     [
-        ("site", "^site-(?!alone|mpi)"),  # the first needs root, and the second a Slurm with PMIx
-        ("releases", ""),
+        ("site", f"^site-(?!alone|{'async' if SUITE == 'trixie' else 'mpi'})"),
+        ("releases", "^(?!.*sluid)" if SUITE == "trixie" else ""),
         ("compared", "^(ending-|signal-(cancel|scancel)|output-per-task|script-(environment|as-slurm))"),
     ],
     ids=["site", "releases", "compared"],

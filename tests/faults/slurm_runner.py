@@ -162,8 +162,10 @@ class SlurmRunner(Dealer):
         self._deal(count)
         fabric.touch(stop)  # the job ends amid the last faults
         stopped = time.monotonic()
-        # A job does not wait for a failing disk, so the journal may lack its last lines.
+        # A job waits for no failing disk, and only 3 s for the rest, so the journal may lack its last lines.
         self._lossy |= any(target in self._disks for *_, target in self._mends)
+        lasting = (target for target, until in self._busy_until.items() if until > stopped + 2)
+        self._lossy |= any(target is not self._viewer for target in lasting)
         while not self._has_ended(owner):
             assert time.monotonic() - stopped < 60, "the job does not end"
             self._pass_time(0.1)
