@@ -23,6 +23,7 @@ KEEP_COMMANDS = f"{os.path.dirname(SCRIPTS)}/node/keep_commands.sh"
 _SHIPPED = f"{SCRIPTS}/commands"
 _MARK = ".stepwire-commands"
 _FILES = (_MARK, "sbatch", "stepwire", "srun")
+_WITHOUT_OLDPWD = b"#!/usr/bin/env -S -u OLDPWD SLURM_STEPWIRE_OLDPWD=${OLDPWD} "  # see start_python.sh
 _ON_NODE = re.compile(rb"/proc/[0-9]+/fd/[0-9]+/commands")
 _REPLACES_PATH = re.compile(rb"\bPATH=(?:(?!\S*\$\{?PATH)|\S*/usr/bin)")
 _MAY_LOOK_UP = re.compile(
@@ -76,6 +77,8 @@ def copy_to_node(job_folder: str, path: bytes) -> str:
     files["start.py"] = (read_file(f"{package}/srun/start_command.py") or b"") + os.fsencode(
         f"\nguarded = is_srun()\n{guard}\nguarded or end_guard()\nimport site; site.main()\n"
     )
+    if b"--split-string" in (read_file("/usr/bin/env") or b""):
+        files |= {name: files[name].replace(b"#!", _WITHOUT_OLDPWD, 1) for name in _FILES}
     files["settings"] = os.fsencode(f"_sw_python={shlex.quote(first_python())}\n")
     for name, content in files.items():
         replace_file(f"{folder}/{name}", content, mode=0o700 if name in _FILES else None)

@@ -50,7 +50,8 @@ _JOIN_SECONDS = 60.0
 _RANK_VANISHED = "a rank on {} was killed together with its tap: its last output may be missing"
 _UNHEARD = (
     "Stepwire cannot be started there, or cannot reach the collector: set STEPWIRE_NODE_PYTHON to a Python "
-    "that has it, or STEPWIRE_LISTEN and STEPWIRE_PORTS to an interface and ports that the nodes can reach"
+    "that has it, or STEPWIRE_LISTEN and STEPWIRE_PORTS to an interface and ports that the nodes can reach. "
+    "A file server that hangs has the same effect"
 )
 
 

@@ -148,6 +148,18 @@ def _killed_first(
     return [_Fault(rank, "killed", _signal_text(rank, out_of_memory), rank.ended_ns) for rank in signalled]
 
 
+def _spoke_before_the_kill(killed: Sequence[Rank], errors: dict[Rank, Error]) -> list[_Fault]:
+    """Under PMIx, MPI_Abort may print nothing, and Slurm then kills all ranks alike."""
+    spoke = [
+        _Fault(rank, "error", error.text, error.time_ns, error)
+        for rank in killed
+        if (error := errors.get(rank)) and not error.consequence
+        if rank.ended_ns - error.time_ns < _OUTLIVED_NS
+        if error.record[-1] == rank.last_line or rank.errors[-1].consequence
+    ]
+    return spoke if len(spoke) * 2 < len(killed) else []
+
+
 def _without_outlived(faults: Sequence[_Fault], count: int) -> list[_Fault]:
     """An error that did not end its rank gives way to a rare fault that did."""
 
@@ -221,6 +233,9 @@ def find_failure(
     accused = {fault.rank for fault in faults}
     killed = [fault for fault in _killed_first(ranks, errors, out_of_memory) if fault.rank not in accused]
     at_once = len(killed) * 2 > len(ranks) > 1 and not out_of_memory
+    if at_once and not faults:
+        faults = _spoke_before_the_kill([fault.rank for fault in killed], errors)
+        accused = {fault.rank for fault in faults}
     faults += [fault for fault in killed if len(killed) * 2 <= len(ranks) or not faults]
     if ending_ns is not None:
         faults = [fault for fault in faults if fault.time_ns < limit_ns]

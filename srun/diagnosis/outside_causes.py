@@ -8,7 +8,7 @@ from stepwire.daemons.slurm.says.listings import OUT_OF_MEMORY_REASON
 from stepwire.daemons.slurm.says.messages import Event, Message, messages_in
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.ids import BATCH
-from stepwire.schemas.jobs import Job
+from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.steps import Outcome, StepState
 from stepwire.srun.diagnosis.blame import Blame
 from stepwire.srun.diagnosis.ranks import Rank
@@ -24,11 +24,13 @@ _COLLECTOR_LOST = "the journal breaks off, as its collector went down with the j
 
 
 def ended_with_its_job(job: Job, state: StepState) -> StepState:
-    """A collector on a node that crashes records no end."""
-    if state.outcome or job.state != "NODE_FAIL" or job.kind != "sbatch":
+    """A collector records no end if its node crashes, or if it is killed with the job."""
+    if state.outcome or job.active or job.kind not in ("sbatch", "salloc"):
         return state
+    ending = UNKNOWN if job.state == "COMPLETED" else job.state
+    ending = "REQUEUED" if state.info.key.attempt < job.attempt else ending
     ended_ns = job.ended_ns or state.info.started_ns
-    outcome = Outcome(state=job.state, exit=job.exit, ended_ns=ended_ns, reason=_COLLECTOR_LOST)
+    outcome = Outcome(state=ending, exit=job.exit, ended_ns=ended_ns, reason=_COLLECTOR_LOST)
     return replace(state, outcome=outcome)
 
 
@@ -57,7 +59,8 @@ def with_slurms_cause(job: Job, catalog: Catalog, state: StepState, ranks: list[
     told = (notice.text for notice in state.notices if notice.kind in ("slurm", "cancel"))
     messages = [message for text in told for message in messages_in(text)] + last_messages(ranks)
     messages += _in_own_file(job, catalog) if ends_job else []
-    if cut_off and not any(each.event in (Event.NODE_FAILED, Event.CANCELLED_FOR_NODE) for each in messages):
+    named = any(each.event in (Event.NODE_FAILED, Event.CANCELLED_FOR_NODE) for each in messages)
+    if cut_off and state.outcome.state == "NODE_FAIL" and not named:
         return node_failure(job.nodes[:1], blame)  # the script's, or its slurmstepd would have spoken
     found = with_outside_cause(messages, blame)
     if found is blame and ends_job and job.reason == OUT_OF_MEMORY_REASON:

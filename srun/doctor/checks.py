@@ -93,9 +93,8 @@ def check_home(home: Home) -> Check:
     if share < _LITTLE_ROOM_BYTES and share < settings.total_quota_bytes:
         return Check("home", "warning", text, "to keep more, make room there, or move STEPWIRE_HOME")
     if not room.knows_quota and share < settings.total_quota_bytes:
-        return Check(
-            "home", "warning", f"{text}, whose quota is unknown", "to keep more, set STEPWIRE_TOTAL_QUOTA"
-        )
+        advice = "set STEPWIRE_TOTAL_QUOTA to about a tenth of the room that `quota -s` shows"
+        return Check("home", "warning", f"{text}, whose quota is unknown", advice)
     return Check("home", "ok", text)
 
 

@@ -89,6 +89,20 @@ def test_steps_and_their_pythons_start_while_it_hangs(cluster, server):
     assert not (cluster.cwd / "hijacked").exists()
 
 
+def test_a_step_starts_after_the_script_has_left_a_folder_that_hangs(cluster, server):
+    steps = f"srun printenv OLDPWD; {WAIT.format('hangs')}; srun printenv OLDPWD; echo over"
+    script = (
+        f"#!/bin/bash\nsrun env -0 | grep -zc _OLDPWD; cd {server.mount}/bin; cd {cluster.cwd}; {steps}\n"
+    )
+    cluster.write("job.sh", script)
+    cluster.out("sbatch", "-o", "out", "job.sh", program=server.stepwire)
+    cluster.await_text("out", b"/bin\n")
+    with server.hanging():
+        cluster.touch("hangs")
+        output = cluster.await_text("out", b"over\n")
+    assert output.startswith(b"0\n") and output.count(b"%b/bin\n" % bytes(server.mount)) == 2
+
+
 def test_jobs_start_while_it_hangs(cluster, server):
     cluster.write("own.sh", "export WORD=own")
     cluster.write("job.sh", "#!/bin/bash -eu\nsrun bash -c 'echo $WORD ${BASH_ENV##*/}'\n")

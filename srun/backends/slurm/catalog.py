@@ -41,7 +41,7 @@ _LATE_FILE_SECONDS = 60.0
 _LATE_END_SECONDS = 3.0
 _RELIST_SECONDS = 2.0
 _CONNECTIONS = 32
-_LONGEST_PAUSE_SECONDS = 4.0
+_LONGEST_PAUSE_SECONDS = 6.0
 _ASK_SECONDS = 0.1
 _LOOK_SECONDS, _SERVER_LOOK_SECONDS = 0.2, 10.0
 """How often a job's collector is asked for news, and how often the state folder is meanwhile."""

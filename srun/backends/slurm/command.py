@@ -211,12 +211,15 @@ def restore_rays_forwarding(environment: MutableMapping[bytes, bytes]) -> None:
         del environment[b"RAY_LOG_TO_DRIVER"]
 
 
+def _is_passed_on(options: Options, name: bytes) -> bool:
+    export = options.export or b"ALL"
+    return b"ALL" in export.upper().split(b",") and name + b"=" not in export
+
+
 def _hidden_locale(options: Options) -> bytes:
     """Our shell starts without it: where a node lacks it, bash would say so in the task's output."""
     locale = dict(options.set_env).get(b"LC_ALL", os.environb.get(b"LC_ALL", b""))
-    export = options.export or b"ALL"
-    is_passed_on = b"ALL" in export.upper().split(b",") and b"LC_ALL=" not in export
-    return locale if is_passed_on and locale != b"C" else b""
+    return locale if _is_passed_on(options, b"LC_ALL") and locale != b"C" else b""
 
 
 def _task_shell(options: Options) -> list[bytes]:
@@ -295,6 +298,8 @@ def real_srun(
             flags.insert(0, b"--job-name=" + step_name(options, options.jobid is not None).encode())
         environment[_START_VARIABLE] = _task_start(options, link, route, environment)
         environment[LINK_VARIABLE.encode()] = to_text(link).encode()
+        if environment.get(b"OLDPWD", b"").startswith(b"/") and _is_passed_on(options, b"OLDPWD"):
+            environment[b"SLURM_STEPWIRE_OLDPWD"] = environment.pop(b"OLDPWD")  # see start_python.sh
         if options.multi_prog:
             replace_file(path := f"{launch.path}/programs", programs_behind_parents(options) or b"")
             argv[0] = os.fsencode(path)

@@ -471,3 +471,8 @@ def test_only_what_tells_of_the_writer_is_left_out_of_similar_lines():
 
     assert len(forms("[rank{r}] 2030-01-01 10:00:0{r},12{r} on n{r} (pid 4{r}) is at step 1")) == 1
     assert len(forms("rank {r} has loss {r}")) == len(forms("rank {r} waits for rank 1{r}")) == 2
+
+
+def test_the_rank_that_spoke_of_an_error_before_all_were_killed_has_aborted():
+    said = [(10, 2, "ERROR: the grid file is empty\n")]
+    assert verdict(said, everybody(10.3, KILLED))[:2] == ("error", [2])
