@@ -28,10 +28,11 @@ def guard_start(
     starting.acquire()
 
     def ask_server(answer: "_thread.LockType") -> None:
-        try:
-            os.statvfs(package)  # which no cache can answer
-        except OSError:
-            pass
+        for folder in (prefix, package):
+            try:
+                os.statvfs(folder)  # which no cache can answer
+            except OSError:
+                pass
         answer.release()
 
     def watch() -> None:

@@ -14,7 +14,7 @@ TRAIN = """import os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 def read_shard(): time.sleep(1000)
 for step in range(1, 100):
-    print("step", step, "sees", os.path.exists("/inside-image"))
+    print(f"step {step} sees {os.path.exists('/inside-image')}\\n", end="")  # one write: workers share a pipe
     if step == 3 and dist.get_rank() == 3: read_shard()
     dist.all_reduce(torch.ones(1))
 """

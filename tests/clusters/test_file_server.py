@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +29,11 @@ class Server:
         files.chmod(0o777)
         subprocess.run([sys._base_executable, "-m", "venv", "--without-pip", files], check=True)
         (packages,) = files.glob("lib/*/site-packages")
-        (packages / "libraries.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        (libraries := folder / "libraries").mkdir()
+        for library in Path(sysconfig.get_path("purelib")).iterdir():
+            if "stepwire" not in library.name:
+                (libraries / library.name).symlink_to(library)
+        (packages / "libraries.pth").write_text(f"{libraries}\n")
         shutil.copytree(REPO / "stepwire", packages / "stepwire")
         subprocess.run([sys.executable, "-m", "compileall", "-q", packages], check=True)
         with open(STEPWIRE) as script:
