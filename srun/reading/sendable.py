@@ -12,6 +12,8 @@ from io import BytesIO
 
 from msgspec.structs import replace
 
+from stepwire.daemons.host.masking import Masker
+from stepwire.daemons.host.secret_patterns import KEY_BYTES, KEY_LINE
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.store.catalog import Catalog, Screen
 from stepwire.fabric.journal.disk import LocalDisk
@@ -28,8 +30,6 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.backends.choice import backend_called
 from stepwire.srun.logfiles.catalog import files_of
-from stepwire.srun.reading.masking import Masker
-from stepwire.srun.reading.secret_patterns import KEY_BYTES, KEY_LINE
 from stepwire.srun.reading.targets import Target
 
 _LINE_BYTES = 4 * limits.KIB

@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from importlib.resources import files
 
+from stepwire.daemons.host.masking import Masker
 from stepwire.fabric.render.labels import stream_name
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.ids import BATCH, StepKey
@@ -19,7 +20,6 @@ from stepwire.srun.diagnosis.render.groups import job_list, node_list, task_list
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.diagnosis.render.screen import headline_of
 from stepwire.srun.logfiles.inputs import LogInput
-from stepwire.srun.reading.masking import Masker
 from stepwire.srun.reading.sendable import withheld_notes
 from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, block, masked, tag

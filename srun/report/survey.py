@@ -7,6 +7,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from stepwire.daemons.host.masking import Masker
 from stepwire.fabric.render.remarks import remark_on
 from stepwire.fabric.render.states import StateCutter, last_state, last_states
 from stepwire.fabric.subscriber import Delivery
@@ -19,7 +20,6 @@ from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.reading.following import Following
-from stepwire.srun.reading.masking import Masker
 from stepwire.srun.reading.sendable import sendable_notice
 
 SLOTS = 120

@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 
 from stepwire.daemons.host import processes
+from stepwire.daemons.host.masking import Masker
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.schemas.errands import HOOK_SECONDS, Hook
 from stepwire.schemas.text import printable
-from stepwire.srun.reading.masking import Masker
 
 _COMPLAINT_BYTES = 300
 _READ_BYTES = 16384

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from stepwire.daemons.host.masking import Masker
 from stepwire.schemas.errands import Errand
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.screen import as_data
-from stepwire.srun.reading.masking import Masker
 from stepwire.srun.reading.sendable import masker_of, sendable, withheld_notes
 from stepwire.srun.reading.targets import resolve
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from stepwire.daemons.host.masking import Masker
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.schemas import wire
-from stepwire.srun.reading.masking import Masker
 
 RANDOM = "Zq8vN3xK7mP2wL9tR4yB6cD1fG5hJ0sA"
 BODY = "\n".join([RANDOM * 2] * 3 + ["Zq8v=="])

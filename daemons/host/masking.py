@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stepwire.daemons.host.secret_patterns import Span, secret_spans
 from stepwire.fabric.render.states import SEQUENCE
 from stepwire.schemas.privacy import HINT_TABLE, Privacy, salted_digest
-from stepwire.srun.reading.secret_patterns import Span, secret_spans
 
 _STARS = bytes(byte if byte in b"\r\n" else ord("*") for byte in range(256))
 _DISTINCTIVE_BYTES = 8
