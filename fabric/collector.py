@@ -10,7 +10,7 @@ from stepwire.fabric.journal.disk import Disk
 from stepwire.fabric.journal.writer import JournalWriter
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import Malformed
-from stepwire.schemas.frames import Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost
+from stepwire.schemas.frames import NEWEST_TAG, Batch, Frame, Heartbeat, Notice, Output, Poll, SourceLost
 from stepwire.schemas.ids import COLLECTOR, StepKey
 from stepwire.schemas.messages import Abandon, Ack
 from stepwire.schemas.steps import Outcome, Placement, StepInfo, StepState
@@ -193,7 +193,7 @@ class Collector:
         inflow.granted_bytes = credit
         inflow.unacknowledged_bytes = inflow.unacknowledged_batches = 0
         interval = inflow.granted_interval_seconds = self._interval_seconds()
-        ack = Ack(known.batches, credit, interval, inflow.resend_round)
+        ack = Ack(known.batches, credit, interval, inflow.resend_round, NEWEST_TAG)
         self._outlet.reply(step.key, source, ack)
 
     def note(self, step: LiveStep, event: Frame, time_ns: int) -> None:

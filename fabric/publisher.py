@@ -33,7 +33,7 @@ class Publisher:
         self.unacknowledged_bytes = 0
         self.credit_bytes = limits.FIRST_CREDIT_BYTES
         self.on_frame: Callable[[Frame], None] | None = None
-        self._offset_ns = 0
+        self._offset_ns = self._newest_tag = 0
         self._sizes: dict[int, int] = {}
         self._frames: list[Frame] = []
         self._frame_bytes = 0
@@ -62,6 +62,10 @@ class Publisher:
         """Out of credit: reading must wait for an acknowledgement."""
         free = self.credit_bytes - self.unacknowledged_bytes - self._frame_bytes
         return free * 4 <= self.credit_bytes or len(self._kept) >= limits.UNACKNOWLEDGED_BATCHES
+
+    def may_send(self, kind: type[Frame]) -> bool:
+        """A collector refuses the whole batch for one frame that it does not know."""
+        return not self._done and int(kind.__struct_config__.tag or 0) <= self._newest_tag
 
     def room(self, now: float, *, paced: bool = True) -> int:
         """How many bytes may be written now. Unread output waits in its pipe, which forms the batches."""
@@ -131,7 +135,7 @@ class Publisher:
     def acknowledge(self, ack: Ack) -> None:
         while self._kept and self._sent - len(self._kept) < ack.number:
             self.unacknowledged_bytes -= len(self._kept.popleft())
-        self.answered = True
+        self.answered, self._newest_tag = True, ack.newest_tag
         self.credit_bytes = ack.credit_bytes
         self.pace.interval_seconds = ack.interval_seconds
         self._asking_since = None

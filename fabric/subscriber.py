@@ -23,6 +23,7 @@ from stepwire.schemas.frames import (
     SourceLost,
     StreamEnded,
     TaskExited,
+    Usage,
 )
 from stepwire.schemas.ids import COLLECTOR, STDERR, STDOUT, task_of, task_stream
 from stepwire.schemas.steps import Outcome, StepState
@@ -234,7 +235,8 @@ class Subscriber:
                     frame = _without_first(seen, frame)
             elif isinstance(frame, StreamEnded):
                 self._expect(frame.stream, frame.size, items)
-            items.append(frame)
+            if not isinstance(frame, Usage):
+                items.append(frame)
             ledger.apply_frame(self.state, batch.source, frame, record.position, record.time_ns)
             if isinstance(frame, SourceLost):
                 items += self._cuts(frame.source, frame.reason)

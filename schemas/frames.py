@@ -90,6 +90,16 @@ class WorkerChanged(_Frame, tag=12):
     exit: Exit | None = None
 
 
+class Usage(_Frame, tag=13):
+    """What the source's tasks have used so far: see schemas/usage.py. No viewer of output gets it."""
+
+    time_ns: int
+    data: bytes
+
+
+NEWEST_TAG = 13
+
+
 class SourceDone(_Frame, tag=5):
     """A publisher's last frame."""
 
@@ -123,6 +133,7 @@ Frame = (
     | StreamEnded
     | TaskExited
     | WorkerChanged
+    | Usage
     | SourceDone
     | SourceLost
     | Notice

@@ -347,6 +347,8 @@ class Ack(Message):
     interval_seconds: float
     """The pace of small batches."""
     resend_round: int = -1
+    newest_tag: int = 12
+    """Of the frames that it reads. After an upgrade in place, a job's collector is older than its nodes."""
 
 
 class Abandon(Message):

@@ -60,6 +60,8 @@ class SourceState(Struct, array_like=True, gc=False):
     lost: str = ""
     holed: bool = False
     """Some of its batches were damaged before a collector recovered, so ends and exits may be unknown."""
+    usage_at: int = -1
+    """Position of its newest report of usage."""
 
     @property
     def open(self) -> bool:

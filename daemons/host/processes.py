@@ -120,12 +120,16 @@ def signal_all(pids: Iterable[int], number: int) -> None:
             pass
 
 
-def reap() -> tuple[dict[int, int], bool]:
-    """The return codes of the children that have ended, and whether any child is left."""
+def reap(last_look: Callable[[int], None] = lambda pid: None) -> tuple[dict[int, int], bool]:
+    """The return codes of the children that have ended, and whether any child is left.
+
+    `last_look` gets each one while /proc still has it.
+    """
     ended: dict[int, int] = {}
     try:
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+        while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            last_look(found.si_pid)
+            ended[found.si_pid] = os.waitstatus_to_exitcode(os.waitpid(found.si_pid, 0)[1])
     except ChildProcessError:
         return ended, False
     return ended, True

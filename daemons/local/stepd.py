@@ -205,7 +205,7 @@ class Stepd:
         return fd
 
     def _signalled(self, numbers: bytes) -> None:
-        ended, self._children_left = processes.reap()
+        ended, self._children_left = processes.reap(self._source.usage.process_ended)
         for pid, returncode in ended.items():
             if (task := self._tasks.pop(pid, None)) is not None:
                 self._input.close(task)

@@ -13,16 +13,10 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.node import sensors
 from stepwire.daemons.node.look import Look, Sensor, Subject
+from stepwire.daemons.node.worker_ranks import worker_rank
 from stepwire.schemas.status import TaskProbe
 
 _PATIENCE_SECONDS = 1.0
-_WORKER_VARIABLES = {
-    b"TORCHELASTIC_RUN_ID": b"RANK",
-    b"CROSS_RANK": b"RANK",
-    b"OMPI_COMM_WORLD_RANK": b"OMPI_COMM_WORLD_RANK",
-    b"MPI_LOCALRANKID": b"PMI_RANK",
-}
-"""What torchrun, DeepSpeed, mpirun and Hydra give their workers, and where each puts the global rank."""
 
 
 class Prober:
@@ -107,9 +101,6 @@ def _workers(family: list[int]) -> dict[int, int]:
     """The topmost process of each rank."""
     found: dict[int, int] = {}
     for pid in family[1:]:
-        environment = processes.first_environment(pid)
-        for mark, name in _WORKER_VARIABLES.items():
-            if mark in environment and (rank := environment.get(name, b"")).isdigit() and len(rank) < 9:
-                found.setdefault(int(rank), pid)
-                break
+        if (rank := worker_rank(pid)) is not None:
+            found.setdefault(rank, pid)
     return found

@@ -4,10 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.pipes import OutputPipes
+from stepwire.daemons.node.usage.reporter import UsageReporter
 from stepwire.daemons.node.workers import Workers
 from stepwire.fabric.net import sockets
 from stepwire.fabric.net.sockets import POLLIN, POLLOUT
@@ -87,6 +89,7 @@ class Source:
         self._answered, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.readers[self._answered] = self._send_answers
         self.workers = Workers(self.pipes, self.readers, lambda: self.pids, self._tell_of_worker)
+        self.usage = UsageReporter(self.publisher, lambda: self.pids, self._wake_up)
         if tasks:  # a helper step's node has joined long ago, and its silence counts from then
             self.publisher.add(SourceJoined(node, list(tasks), time.time_ns()))
 
@@ -99,13 +102,21 @@ class Source:
         return self.publisher.unanswered_seconds(time.monotonic())
 
     def task_exited(self, task: int, exit: Exit) -> None:
-        self.pids.pop(task, None)
+        self.forget_task(task, exit)
         self.pipes.task_exited(task, TaskExited(task, exit, time.time_ns()))
+
+    def forget_task(self, task: int, exit: Exit | None) -> None:
+        if exit and exit.failed:
+            self.usage.hurry(failed=True)
+        if task in self.pids:
+            self.usage.process_ended(self.pids[task])
+            del self.pids[task]
 
     def finish(self) -> None:
         """No task is left: drain the pipes and the files, then say so."""
         self._finishing = True
         self.pipes.finish()
+        self.usage.finish()
         for reader in self._files:
             reader.finish()
 
@@ -131,7 +142,7 @@ class Source:
         if pipes.publishing:
             self._flush(now)
             room = self.publisher.room(now, paced=not pipes.draining)
-            deadline = min(deadline, self.publisher.deadline(now))
+            deadline = min(deadline, self.publisher.deadline(now), self.usage.deadline)
         if room > 0:
             watched += [(fd, POLLIN) for fd in pipes.fds]
             deadline = now if pipes.draining else min(deadline, pipes.deadline)
@@ -163,7 +174,8 @@ class Source:
             self.publisher.add(news)
 
     def _flush(self, now: float) -> None:
-        if self._finishing and not self._finished and not self.pipes.fds:
+        has_reported = self.usage.pump(now)
+        if self._finishing and not self._finished and not self.pipes.fds and has_reported:
             if all(reader.finished for reader in self._files):
                 self._finished = True
                 self.publisher.finish()
@@ -198,6 +210,8 @@ class Source:
             self._prober = prober = self._prober or Prober()
         except (ImportError, OSError):
             return  # the package is being replaced, which must not cost the step its publisher
+        if probe.stacks:
+            self.usage.hurry()
         roots = dict(self.pids)
         kept_waiting = set(filter(self.is_kept_waiting, roots))
 
@@ -211,7 +225,7 @@ class Source:
                 output_bytes=self._output_bytes,
             )
             self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
-            os.write(self._wake, b".")
+            self._wake_up()
 
         self._probes = [thread for thread in self._probes if thread.is_alive()]
         if len(self._probes) < _PROBES_AT_ONCE:
@@ -220,6 +234,10 @@ class Source:
 
     def _output_bytes(self, task: int) -> int:
         return sum(self.publisher.size(task_stream(task, channel)) for channel in (STDOUT, STDERR))
+
+    def _wake_up(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._wake, b".")
 
     def _send_answers(self) -> None:
         processes.read_available(self._answered)

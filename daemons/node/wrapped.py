@@ -99,7 +99,8 @@ class WrappedTask:
 
     def _signalled(self) -> None:
         self._pass_signals_on()
-        ended = processes.reap()[0]  # orphans too, where we are their subreaper
+        # Orphans too, where we are their subreaper.
+        ended = processes.reap(self._source.usage.process_ended)[0]
         if (returncode := ended.get(self._stand_in.pid)) is not None and not self._exit:
             self._stand_in.note_end(returncode)
             self._exit = Exit.from_returncode(returncode)

@@ -7,7 +7,7 @@ import time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.daemons.store.user_quota import UNLIMITED, quota_left
+from stepwire.daemons.host.user_quota import UNLIMITED, quota_left
 from stepwire.schemas import limits
 from stepwire.schemas.stored import Settings
 

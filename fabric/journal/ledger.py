@@ -14,6 +14,7 @@ from stepwire.schemas.frames import (
     SourceLost,
     StreamEnded,
     TaskExited,
+    Usage,
     WorkerChanged,
 )
 from stepwire.schemas.ids import COLLECTOR, STDERR, index_of_file, is_file, source_of_file, task_stream
@@ -80,6 +81,8 @@ def may_send(state: StepState, batch: Batch) -> bool:
                 and state.tasks.get(task, TaskState(source)).source == source
                 for task in joining
             )
+        elif isinstance(frame, Usage):
+            allowed = len(frame.data) <= limits.USAGE_BYTES
         else:
             allowed = isinstance(frame, SourceDone)
         if not allowed:
@@ -131,6 +134,8 @@ def apply_frame(state: StepState, source: int, frame: Frame, position: int, time
         stream = stream_state(state, frame.stream)
         stream.path = frame.path
         stream.label = frame.label
+    elif isinstance(frame, Usage):
+        state.sources[source].usage_at = position
     elif isinstance(frame, SourceDone):
         state.sources[source].done = True
     elif isinstance(frame, SourceLost):

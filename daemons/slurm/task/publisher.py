@@ -163,7 +163,7 @@ class NodePublisher:
 
     def _end(self, number: int, exit: Exit | None) -> None:
         """There is no `exit` if its parent was killed. Slurm then tells srun how it ended."""
-        del self._source.pids[number]
+        self._source.forget_task(number, exit)
         self._typed.close(number)
         if self._unread:
             self._unread.discard(number)

@@ -8,12 +8,12 @@ import threading
 
 import pytest
 
+from stepwire.daemons.host.user_quota import UNLIMITED, ask_nfs_server
 from stepwire.daemons.slurm.archive.step_copy import StepCopy
 from stepwire.daemons.store import room
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.daemons.store.retention import measure
 from stepwire.daemons.store.room import Refusal, Room
-from stepwire.daemons.store.user_quota import UNLIMITED, ask_nfs_server
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.schemas.limits import GIB, KIB, MIB
 from stepwire.schemas.stored import Settings
