@@ -17,6 +17,7 @@ from stepwire.srun.diagnosis.causes import (
     fatal_signal,
     healthy,
     left_early,
+    locks,
     nccl_warning,
     no_cause,
     node_failure,
@@ -49,6 +50,7 @@ PRECEDENCE: Sequence[Row] = (
     # Ranks that run, or that the watchdog saw before the end.
     [own_error.without_exit],
     [stuck.held],
+    [locks.find],
     [left_early.while_others_wait],
     [stuck.find, deadlock.wrong_call, stuck.without_stacks],
     # Every error points at another rank.
@@ -77,6 +79,7 @@ PRECEDENCE: Sequence[Row] = (
     [no_cause.last_words],
     [no_cause.find],
     [survived.find],
+    [locks.remark],
 )
 """The first row with a finding that no other explains decides. Within a row, the earliest finding does."""
 
@@ -101,8 +104,11 @@ def decide(facts: Facts) -> Decision:
     explained = _explained([finding for finding in found if finding.basis not in doubted])
     rows = [[finding for finding in row if finding.basis not in explained] for row in rows]
     index = next(index for index, row in enumerate(rows) if row)
-    remarks = [finding.remark for row in rows[index + 1 :] for finding in row if finding.remark]
-    return Decision(facts, _first_alike(rows[index]), PRECEDENCE[index], remarks)
+    first, rest = _first_alike(rows[index]), [finding for row in rows[index + 1 :] for finding in row]
+    remarks = [
+        each.remark for each in rest if each.remark and not (each.source and each.source == first.source)
+    ]
+    return Decision(facts, first, PRECEDENCE[index], remarks)
 
 
 def _explained(findings: Sequence[Finding]) -> set[Hashable]:

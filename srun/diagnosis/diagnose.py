@@ -58,7 +58,10 @@ def divergence_of(catalog: Catalog, key: StepKey) -> str:
 
 def failure_summary(catalog: Catalog, key: StepKey) -> list[str]:
     try:
-        return summary_lines(examine(for_summary(catalog, key), [key]))
+        screened = for_summary(catalog, key)
+        # Paths and stacks do not come from the output, which is masked as it is read.
+        lines = summary_lines(examine(screened, [key]))
+        return [screened.screen.text(line.encode()).decode(errors="replace") for line in lines]
     except (StepwireError, OSError):
         return []  # the step's own exit code matters more than this remark
 

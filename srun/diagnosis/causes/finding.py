@@ -26,6 +26,8 @@ class Finding(Struct, eq=False):
     """Facts that only follow from it. A finding that rests on one of them is a victim."""
     remark: str = ""
     """A line for the evidence, if another finding decides."""
+    source: str = ""
+    """Of its evidence. A remark from the same source as the deciding finding would only repeat it."""
     fault: Party = "unknown"
     advice: Sequence[str] = ()
     """To be typed. {job} stands for the job's id."""
