@@ -153,6 +153,8 @@ class StepSpec(Spec, frozen=True, kw_only=True):
     pinned: bool = True
     """Whether the owner reads the output, so that retention must wait for it."""
     privacy: Privacy = Privacy()
+    options: dict[bytes, bytes] = {}
+    """As they were given, for the run's record."""
 
 
 class Dependency(Spec, frozen=True, kw_only=True):
@@ -179,6 +181,7 @@ class BatchSpec(Spec, frozen=True, kw_only=True):
     requeue: bool = True
     warn_silent_seconds: Seconds | None = None
     guard: Guard = Guard()
+    options: dict[bytes, bytes] = {}
 
 
 class JobSpec(Spec, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Event",
     "Exit",
     "Frame",
@@ -30,6 +31,7 @@ __all__ = [
     "Unreachable",
     "UsageError",
     "Verdict",
+    "diff",
     "logs",
     "run",
     "submit",
@@ -43,10 +45,12 @@ if TYPE_CHECKING:
     from stepwire.schemas.errors import NotFound, StepwireError, UnknownOption, Unreachable, UsageError
     from stepwire.schemas.frames import Exit
     from stepwire.schemas.ids import StepKey
+    from stepwire.srun.api.comparison import diff
     from stepwire.srun.api.diagnosis import why
     from stepwire.srun.api.jobs import Job, submit
     from stepwire.srun.api.steps import Step, run
     from stepwire.srun.api.types import JobInfo, Outcome
+    from stepwire.srun.comparison.result import Comparison
     from stepwire.srun.diagnosis.verdict import Verdict
     from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
     from stepwire.srun.reading.output import Logs, logs
@@ -55,6 +59,8 @@ else:
         "schemas.errors": ("NotFound", "StepwireError", "UnknownOption", "Unreachable", "UsageError"),
         "schemas.frames": ("Exit",),
         "schemas.ids": ("StepKey",),
+        "srun.api.comparison": ("diff",),
+        "srun.comparison.result": ("Comparison",),
         "srun.api.diagnosis": ("why",),
         "srun.api.jobs": ("Job", "submit"),
         "srun.api.steps": ("Step", "run"),

@@ -10,10 +10,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar, overload
 
 from stepwire.schemas import limits
-from stepwire.srun.api import diagnosis, jobs, steps
+from stepwire.srun.api import comparison, diagnosis, jobs, steps
 from stepwire.srun.api.arguments import Text
 from stepwire.srun.api.threads import in_thread
 from stepwire.srun.api.types import JobInfo, Outcome, RunOptions, SubmitOptions
+from stepwire.srun.comparison.result import Comparison
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.reading import output
 from stepwire.srun.reading.events import Event, Frame, Gap, Line
@@ -23,7 +24,7 @@ from stepwire.srun.reading.targets import Name
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Job", "Logs", "Step", "logs", "run", "submit", "why"]
+__all__ = ["Job", "Logs", "Step", "diff", "logs", "run", "submit", "why"]
 
 E = TypeVar("E", covariant=True)
 _BATCH_BYTES = limits.MIB
@@ -167,6 +168,11 @@ async def why(
     return await in_thread(
         lambda: diagnosis.why(job, step=step, attempt=attempt, stacks=stacks, backend=backend)
     )
+
+
+async def diff(a: Name = None, b: Name = None, *, backend: str | None = None) -> Comparison:
+    """As `stepwire.diff`."""
+    return await in_thread(lambda: comparison.diff(a, b, backend=backend))
 
 
 async def run(

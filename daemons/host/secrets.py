@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from stepwire.schemas.privacy import Fingerprint, Privacy
+from stepwire.schemas.runs import MARK, Invocation, mark_of
 
 _MOST_SECRETS = 128
 _SHORTEST_BYTES = 4
@@ -110,6 +113,29 @@ def _salt(variables: Mapping[bytes, bytes]) -> bytes:
     """The steps of a job share one, or a report would have to try each of thousands."""
     job = variables.get(b"SLURM_ARRAY_JOB_ID") or variables.get(b"SLURM_JOB_ID")
     return b"%d %b" % (os.getuid(), job[:20]) if job else os.urandom(16)
+
+
+def with_marks(given: Invocation) -> Invocation:
+    """With a mark in the place of each secret that a name gives away, wherever it stands."""
+    words = [*given.argv, *given.options.values()]
+    found = {each for each in _secrets_in(given.environment, words) if not is_a_setting(each)}
+    secrets = sorted(found, key=lambda each: (-len(each), each))[:_MOST_SECRETS]
+
+    def marked(text: bytes, name: bytes = b"") -> bytes:
+        if text in found and text and names_a_secret(name, variable=True):
+            return text if MARK.fullmatch(text.decode(errors="replace")) else mark_of(text).encode()
+        for secret in secrets:
+            # A short one may be a common word. The masker finds it where it is a word of its own.
+            if len(secret) >= _SHORTEST_PART_BYTES:
+                text = text.replace(secret, mark_of(secret).encode())
+        return text
+
+    return replace(
+        given,
+        options={flag: marked(value) for flag, value in given.options.items()},
+        argv=tuple(map(marked, given.argv)),
+        environment={name: marked(value, name) for name, value in given.environment.items()},
+    )
 
 
 def fingerprints(variables: Mapping[bytes, bytes], words: Iterable[bytes] = ()) -> Privacy:

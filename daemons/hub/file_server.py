@@ -11,11 +11,13 @@ from stepwire.fabric.net.server import Server
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.messages import FileData, FolderList, FromHub, ListFolder, ReadFile, Refusal, Reply
+from stepwire.schemas.runs import RUN_FILE
 from stepwire.schemas.text import printable
 
 _STEP_FOLDER = r"[0-9]{1,19}/(?:batch|[0-9]{1,10})@[0-9]{1,10}"
 _LISTABLE = re.compile(rf"|[0-9]{{1,19}}|{_STEP_FOLDER}")
 _READABLE = re.compile(rf"[0-9]{{1,19}}/job|{_STEP_FOLDER}/[0-9a-f]{{16}}\.seg")
+_RUN = re.compile(rf"[0-9]{{1,19}}/{RUN_FILE}")
 
 
 class FileServer:
@@ -35,7 +37,8 @@ class FileServer:
         self._queue(call, lambda: FolderList(list(filter(str.isascii, self._files.names(request.path)))))
 
     def _read_file(self, call: Call, request: ReadFile) -> None:
-        if not _READABLE.fullmatch(request.path):
+        is_own_run = call.peer.identity.role == "owner" and _RUN.fullmatch(request.path)
+        if not (is_own_run or _READABLE.fullmatch(request.path)):
             raise StepwireError("only job records and journals can be read")
         self._queue(call, lambda: FileData(self._files.read(request.path, request.offset, request.size)))
 

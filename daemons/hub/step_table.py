@@ -43,6 +43,7 @@ class StepTable:
         self.syncer = Syncer(self.disk)
         self.steps: dict[StepKey, HubStep] = {}
         self.viewers: dict[bytes, int] = {}
+        self.on_opened: list[Callable[[HubStep], None]] = []
         self.on_event: list[Callable[[HubStep, Frame], None]] = []
         self.on_ended: list[Callable[[HubStep], None]] = []
         self.on_released: list[Callable[[HubStep], None]] = []
@@ -59,10 +60,13 @@ class StepTable:
     def open(self, stored: StoredStep) -> HubStep:
         self._write(stored)
         try:
-            return self._add(stored, self.collector.open(stored.info, stored.placements))
+            step = self._add(stored, self.collector.open(stored.info, stored.placements))
         except OSError:
             remove_file(self._path(stored.info.key))
             raise
+        for callback in self.on_opened:
+            callback(step)
+        return step
 
     def recover(self) -> None:
         for name in list_folder(self._home.steps):

@@ -11,9 +11,11 @@ from stepwire.daemons.host.home import Home, host_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.local.new_records import invocation_of
 from stepwire.daemons.local.requests import JobRequests
 from stepwire.daemons.local.scheduler import Scheduler
 from stepwire.daemons.local.table import JobTable
+from stepwire.daemons.recording.recorder import Recorder
 from stepwire.daemons.store.compressor import Compressor
 from stepwire.daemons.store.retention import Retention, fair_share
 from stepwire.daemons.store.room import Refusal, RoomGauge, within
@@ -50,6 +52,7 @@ class Controller:
         self._gauge = RoomGauge(home.jobs)
         self._refusal: Refusal | None = None
         self._compressor = Compressor(home.jobs)
+        self._recorder = Recorder(hub, lambda step: invocation_of(step.stored), self._keep_file)
         self._idle_seconds = self._untouched_seconds = 0.0
         self._stop_by: float | None = None
         self._agents_back_at = 0.0
@@ -77,6 +80,7 @@ class Controller:
             hub.turn()
             self._scheduler.schedule()
             hub.dispatcher.retry()
+        self._recorder.close()
         hub.close()
         hub.step_table.disk.trash.close()
 
@@ -99,6 +103,10 @@ class Controller:
 
     def _stop(self) -> None:
         self._running = False
+
+    def _keep_file(self, job: int, name: str, data: bytes) -> None:
+        if os.path.isdir(folder := f"{self._home.jobs}/{job}"):  # or retention has removed the job
+            replace_file(f"{folder}/{name}", data)
 
     def _released(self, step: HubStep) -> None:
         self._retention.add_step(step.key, step.live.writer.size_bytes)

@@ -12,6 +12,7 @@ from stepwire.daemons.local.environment import batch_variables, encoded, job_var
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import DEFAULT_PARTITION, ArrayMember, Job, JobFacts
 from stepwire.schemas.patterns import expand_path
+from stepwire.schemas.runs import Invocation
 from stepwire.schemas.specs import FileRoute, Input, JobSpec, LoggerSpec, StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.stored import StoredStep
@@ -101,6 +102,19 @@ def new_step(
     )
 
 
+def invocation_of(stored: StoredStep) -> Invocation | None:
+    """None where another launcher starts the tasks."""
+    process = stored.spec.process
+    given = Invocation(
+        options=stored.spec.options,
+        argv=process.argv,
+        environment=process.environment,
+        cwd=process.cwd,
+        script=stored.script,
+    )
+    return None if stored.run else given
+
+
 def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> StoredStep:
     batch = spec.batch
     assert batch
@@ -121,6 +135,7 @@ def batch_step(job: Job, spec: JobSpec, home: str, *, script_writes: bool) -> St
         forwarding=batch.forwarding,
         warn_silent_seconds=batch.warn_silent_seconds,
         guard=batch.guard,
+        options=batch.options,
         privacy=fingerprints(batch.process.environment | variables, batch.process.argv),
         merge_stderr=job.stdout == job.stderr,  # one pipe keeps the two in the order written
     )

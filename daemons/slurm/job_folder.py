@@ -23,6 +23,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.jobs import JobFacts
 from stepwire.schemas.privacy import Privacy
+from stepwire.schemas.runs import Invocation
 from stepwire.schemas.specs import FileRoute, Forwarding, Guard, LoggerSpec, Owner, Process
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.wire import FileFormat
@@ -106,6 +107,7 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     privacy: Privacy = Privacy()
     holds_tasks: bool = False
     """As in NodeLink. The collector lets them go."""
+    invocation: Invocation | None = None
 
 
 class ScriptEnd(Struct, frozen=True):

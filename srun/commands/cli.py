@@ -7,7 +7,9 @@ import click
 from stepwire import __version__
 from stepwire.srun.command_names import SLURM_COMMANDS
 
-_OWN = "up down status doctor env jobs logs forward dashboard why metrics report verify tap agent key".split()
+_OWN = (
+    "up down status doctor env jobs logs forward dashboard why diff metrics report verify tap agent key"
+).split()
 _MODULES = {"up": "lifecycle", "down": "lifecycle"}
 """Every other command has a module of its own name."""
 

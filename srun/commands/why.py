@@ -6,6 +6,7 @@ import shutil
 import click
 
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.comparison.compare import changes_since_good_run
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.screen import as_data, screen
 from stepwire.srun.reading.piped import piped_log
@@ -29,7 +30,10 @@ def why(
 
     After the verdict come the tasks, those that behave alike as one. Default: a pipe, or the latest job.
     """
-    job, diagnosis = diagnose(resolve(target or piped_log(), backend, attempt=attempt), stacks=stacks)
+    found = resolve(target or piped_log(), backend, attempt=attempt)
+    job, diagnosis = diagnose(found, stacks=stacks)
+    if diagnosis.verdict.kind != "healthy":
+        diagnosis.notes += changes_since_good_run(found, job)
     if as_json:
         click.echo(json.dumps(as_data(job, diagnosis)))
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.parsing import quoted
+from stepwire.schemas.runs import mark_of
 from stepwire.srun.options import values
 from stepwire.srun.options.parsed import Options
 from stepwire.srun.options.scanner import Use
@@ -14,6 +15,7 @@ from stepwire.srun.options.table import Option, options_of, scanner_of
 
 _OF_THE_OUTER_JOB = frozenset({"nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_task"})
 _OF_THE_WATCHDOG = ("warn_silent", "hang_after", "on_hang", "notify")
+_GIVEN_BYTES = 8192
 _ONLY_FOR_NEW_JOBS = ("dependency", "signal")
 
 
@@ -48,11 +50,24 @@ class _Gathered:
         self.exports: dict[str, str] = {}
         self.container: dict[str, str] = {}
         self.unenforced: dict[str, None] = {}
+        self.given: dict[bytes, bytes] = {}
 
     def add_flags(self, found: Iterable[tuple[Option | None, Use]]) -> None:
         for option, use in found:
             if option:
                 self.add(option, use.value or "")
+            if use.words and not (option and option.field == "wrap"):
+                self._note(option, use)
+
+    def _note(self, option: Option | None, use: Use) -> None:
+        name, _, attached = use.words[0].partition("=")
+        flag = _encode(option.flag if option else name)
+        value = _encode((use.value or "") if option else attached or " ".join(use.words[1:]))
+        if option and option.repeatable and flag in self.given:
+            value = self.given[flag] + b" " + value
+        # On Slurm they travel in a variable. Part of a secret could not be recognised.
+        fits = sum(map(len, self.given.values())) + len(value) <= _GIVEN_BYTES
+        self.given[flag] = value if fits else mark_of(value).encode()
 
     def add(self, option: Option, text: str, variable: str = "") -> None:
         lenient = self.foreign and not option.output
@@ -118,6 +133,7 @@ def parse_command_line(
         passthrough=tuple(
             _encode(word) for option, use in found if not (option and option.own) for word in use.words
         ),
+        given=gathered.given,
         inherited=frozenset(gathered.inherited),
         exports=gathered.exports,
         container={

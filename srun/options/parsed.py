@@ -28,6 +28,8 @@ class Options(Struct, frozen=True, kw_only=True):
     """One line on what is accepted but not enforced."""
     passthrough: tuple[bytes, ...] = ()
     """The flags to hand to a real Slurm."""
+    given: dict[bytes, bytes] = {}
+    """The value of each flag of the command line and the script, by its long name."""
     inherited: frozenset[str] = frozenset()
     """The fields below that were set by input variables."""
     exports: dict[str, str] = {}

@@ -83,6 +83,7 @@ def step_spec(options: Options, environ: Mapping[str, str], cwd: bytes, *, insid
         warn_silent_seconds=options.warn_silent,
         guard=guard_of(options),
         on_disconnect=options.on_disconnect or "detach",
+        options=options.given,
     )
 
 
@@ -215,6 +216,7 @@ def _batch_spec(
         requeue=options.requeue,
         warn_silent_seconds=options.warn_silent,
         guard=guard_of(options),
+        options=options.given,
     )
 
 

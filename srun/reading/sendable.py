@@ -63,6 +63,10 @@ def _of_job_behind(file_name: str) -> Iterator[Privacy]:
 
 
 def masker_of(target: Target, environments: Iterable[Mapping[bytes, bytes]] = ()) -> Masker:
+    return Masker(known_secrets(target, environments))
+
+
+def known_secrets(target: Target, environments: Iterable[Mapping[bytes, bytes]] = ()) -> list[Privacy]:
     """Any step may print what another was given, so the secrets of all steps and attempts count."""
     known = [fingerprints(each) for each in (os.environb, *environments)]
     for job in target.jobs():
@@ -70,7 +74,7 @@ def masker_of(target: Target, environments: Iterable[Mapping[bytes, bytes]] = ()
             known += [each for source in files.inputs for each in _of_job_behind(source.name)]
         else:
             known += _of_job(target.catalog, job.id)
-    return Masker(known)
+    return known
 
 
 def sendable(target: Target, masker: Masker) -> Target:

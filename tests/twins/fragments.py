@@ -347,3 +347,16 @@ def changed_surroundings(r, f):
 def nearly_full_home(r, f):
     step = f"{ONE} head -c 7000000 /dev/urandom | wc -c"
     return f"{step}\npause watchdog\nhead -c 4000000 /dev/zero >~/checkpoint {STATUS}; wc -c <~/checkpoint"
+
+
+@fragment()
+def works_in_a_repository(r, f):
+    """Our look at it takes no lock, refreshes no index and runs no filter."""
+    git = "git -c user.name=a -c user.email=a@example.org"
+    setup = "git init -q -b main; echo '* filter=note' >.git/info/attributes; echo 1 >fit.py; git add fit.py"
+    note = f"git config filter.note.clean 'echo ran >>../{f}.filter; cat'"
+    change = "echo 2 >fit.py; touch -d 2001-01-01 fit.py; cksum .git/index >.git/before"
+    task = "sleep 0.5; cksum .git/index | cmp - .git/before; git config --remove-section filter.note"
+    task += f"; for n in 1 2 3; do echo $n >>fit.py; {git} commit -qam $n; done; git log --format=%s"
+    steps = f"{setup}; {git} commit -qm 0; {note}; {change}; {ONE} sh -c '{task}'"
+    return f"mkdir {f}.repo; (cd {f}.repo; {steps}); rm -rf {f}.repo"

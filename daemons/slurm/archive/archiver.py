@@ -18,7 +18,7 @@ from stepwire.daemons.slurm.archive.reuse import ask_submission_time, claim_fold
 from stepwire.daemons.slurm.archive.step_copy import StepCopy
 from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress
-from stepwire.fabric.journal.disk import make_private_folder, remove_file
+from stepwire.fabric.journal.disk import make_private_folder, remove_file, replace_file
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.stored import Settings, StoredJob
@@ -79,6 +79,7 @@ class Archiver:
         """Steps whose addresses must go, or their followers would wait for the end of the job."""
         self._described: tuple[StoredJob, HubAddress] | None = None
         self._recorded: tuple[StoredJob, HubAddress] | None = None
+        self._files: dict[str, bytes] = {}
         self._claimed = False
         self._pace = _ON_OWN_DISK
         self.step_room_bytes = 2**62
@@ -99,6 +100,11 @@ class Archiver:
         self._described = copy.deepcopy(job), address
         local_collectors.announce(self._state, local_collectors.LocalCollector(job, address))
         self._wake_at_once()
+
+    def keep_file(self, name: str, data: bytes) -> None:
+        """For the job's folder. It goes with the next records, in its newest version."""
+        self._files[name] = data
+        self._work.set()
 
     def offer(self, step: StepKey, end: int, sealed_at: int | None = None) -> None:
         """The spool has records up to `end`. `sealed_at` is where the end record begins."""
@@ -261,6 +267,10 @@ class Archiver:
             self._given_up.remove(key)
         waiting = [step for step in list(self._steps.values()) if step.offered != step.done]
         behind = sum(self._serve_step(step, address) for step in waiting) > 0
+        for name in list(self._files):
+            with suppress(OSError):  # the journal needs the room more
+                replace_file(f"{self._home.jobs}/{stored.job.id}/{name}", self._files.pop(name))
+            self._answered()
         if not behind:
             self._record(stored, address)  # a job's end is recorded after its output
         if self._quota.report_due:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.home import host_name
 from stepwire.daemons.host.lending import lend_to, only_ancestors_may_read
-from stepwire.daemons.host.secrets import fingerprints
+from stepwire.daemons.host.secrets import fingerprints, with_marks
 from stepwire.daemons.host.stand_in import (
     CATCHABLE,
     WITNESS_PROGRAM,
@@ -50,6 +50,7 @@ from stepwire.schemas import wire
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import BATCH
+from stepwire.schemas.runs import Invocation
 from stepwire.schemas.specs import Forwarding, Guard
 from stepwire.schemas.stored import Settings
 from stepwire.schemas.text import printable
@@ -76,6 +77,7 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     submitted_ns: int = 0
     warn_silent_seconds: float | None = None
     guard: Guard = Guard()
+    options: dict[bytes, bytes] = {}
 
 
 class _Script(StandIn):
@@ -84,6 +86,7 @@ class _Script(StandIn):
         self.program, self.argv, self.environment = program, argv, environment
         self.bash_text: bytes | None = None
         """The script, if a bash runs it that reads keep_commands.sh first."""
+        self.path = b""
         self.outputs: dict[int, int] = {}
         self._got: dict[int, float] = {}
         self._cancelled = False
@@ -158,6 +161,17 @@ def _pipe_discarded(script: _Script, folder: JobFolder) -> None:
         script.environment[DISCARD_VARIABLE.encode()] = os.fsencode(folder.path)
 
 
+def _invocation(script: _Script, task: BatchTask) -> Invocation:
+    arguments = script.argv[script.argv.index(script.path) + 1 :] if script.path in script.argv else []
+    return Invocation(
+        options=task.options,
+        argv=tuple(arguments),
+        environment=script.environment,
+        cwd=os.getcwdb(),
+        script_path=script.path,
+    )
+
+
 def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSetup, int]:
     """Returns the pipe whose closing tells the follower to look for the script's end."""
     name = printable(os.environ.get("SLURM_JOB_NAME", "batch"))[:1024]
@@ -179,7 +193,8 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
         launcher=me,
         warn_silent_seconds=task.warn_silent_seconds,
         guard=task.guard,
-        privacy=fingerprints(script.environment, script.argv),
+        privacy=fingerprints(script.environment, [*script.argv, *task.options.values()]),
+        invocation=with_marks(_invocation(script, task)),
         context=task.guard.context(script.environment, os.getcwdb()),
     )
     folder.write_launch(SCRIPT_LAUNCH, launch)
@@ -296,7 +311,8 @@ def main() -> None:
         # Under --export-file, and from the first release.
         settings = settings or head.rpartition(TASK_MARK)[2]
         extracted = _extract_script(text, sys.argv[1])
-        argv = [*script_command(text, os.fsencode(extracted)), *words[1:]]
+        path = os.fsencode(extracted)
+        argv = [*script_command(text, path), *words[1:]]
         program = argv[0]
     task = None
     try:
@@ -313,7 +329,7 @@ def main() -> None:
         environment |= {b"STEPWIRE_BASH_ENV": environment[b"BASH_ENV"]} if b"BASH_ENV" in environment else {}
         environment[b"BASH_ENV"], bash_text = keeping, text
     script = _Script(program, argv, environment)
-    script.bash_text = bash_text
+    script.bash_text, script.path = bash_text, path
     if task is None:
         script.become()
     exit = _run(script, task)

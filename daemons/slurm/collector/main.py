@@ -13,6 +13,7 @@ from stepwire.daemons.host.home import Home, host_name, user_name
 from stepwire.daemons.hub.dispatch import VIEWERS, Call
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.hub.step import HubStep
+from stepwire.daemons.recording.recorder import Recorder
 from stepwire.daemons.slurm.archive.archiver import Archiver
 from stepwire.daemons.slurm.collector.job_details import add_job_details
 from stepwire.daemons.slurm.collector.script_alarms import leave_alarm
@@ -31,6 +32,7 @@ from stepwire.schemas.frames import Exit, Frame, TaskExited
 from stepwire.schemas.ids import BATCH, FIRST_TAPPED_STEP
 from stepwire.schemas.jobs import ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.messages import FabricStatus, GetStatus, JoinStep
+from stepwire.schemas.runs import Invocation
 from stepwire.schemas.status import DaemonStatus
 from stepwire.schemas.stored import JOB_FORMAT, EarlyEnd, StoredJob
 
@@ -47,6 +49,7 @@ _LONE_STEP_SECONDS = 600.0
 _SLOW_FOLDER_SECONDS = 30.0
 """How long a job's end waits for a state folder that works, but slowly."""
 _CLOSE_SECONDS = 2.0
+_RECORDING_SECONDS = 1.0
 
 
 class JobCollector:
@@ -65,6 +68,8 @@ class JobCollector:
         self._archiver = Archiver(folder.spool, setup.state, setup.settings)
         self._spool = Spool(folder.path, hub.step_table, self._archiver)
         self._steps = SlurmSteps(hub, folder, self._archiver, self._describe, setup.state)
+        self._recorder = Recorder(hub, self._invocation_of, self._keep_file)
+        self._began = time.monotonic()
         self._job: StoredJob | None = None
         self._script_end: ScriptEnd | None = None
         self._script_over_seconds = self._idle_seconds = self._trouble_seconds = self._behind_seconds = 0.0
@@ -78,13 +83,26 @@ class JobCollector:
 
     def run(self) -> None:
         host = self._hub.step_table
-        while self._hub.watchdog.busy or not self._may_leave():
+        while self._hub.watchdog.busy or self._is_recording() or not self._may_leave():
             self._hub.turn()
             self._steps.advance()
             self._spool.offer(host.steps)
+        self._recorder.close()
         self._archiver.close(0 if self._archiver.trouble else _CLOSE_SECONDS)
         self._keep_log()
         self._folder.remove()
+
+    def _is_recording(self) -> bool:
+        """Only a job that is over at once could end before its record is made."""
+        return self._recorder.busy and time.monotonic() - self._began < _RECORDING_SECONDS
+
+    def _invocation_of(self, step: HubStep) -> Invocation | None:
+        record = self._folder.launch(step.stored.token)
+        return record.invocation if record else None
+
+    def _keep_file(self, job: int, name: str, data: bytes) -> None:
+        self._archiver.keep_file(name, data)
+        replace_file(f"{self._folder.spool}/{job}/{name}", data)  # for a successor
 
     def _listen(self) -> Listening:
         last = self._folder.listening()

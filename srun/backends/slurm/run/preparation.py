@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.host.forks import Line
 from stepwire.daemons.host.home import slurm_root, user_name
+from stepwire.daemons.host.secrets import with_marks
 from stepwire.daemons.host.settings import read_settings
 from stepwire.daemons.node.echo import is_followed
 from stepwire.daemons.slurm.batch.job_keeper import ensure_keeper
@@ -21,6 +22,7 @@ from stepwire.daemons.slurm.link import NodeLink
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import STDOUT
 from stepwire.schemas.jobs import JobFacts
+from stepwire.schemas.runs import Invocation
 from stepwire.schemas.specs import NO_TASK, FileRoute, LoggerSpec, Owner
 from stepwire.srun.backends.choice import backend_name
 from stepwire.srun.backends.slurm.job_state.cluster import cluster_name
@@ -40,6 +42,7 @@ from stepwire.srun.options.guard import guard_of
 from stepwire.srun.options.parse import parse_command_line
 from stepwire.srun.options.parsed import Options
 from stepwire.srun.options.privacy import privacy_of
+from stepwire.srun.options.process import work_dir
 from stepwire.srun.options.specs import forwarding
 from stepwire.srun.options.table import scanner_of
 from stepwire.srun.site import in_own_job
@@ -170,6 +173,7 @@ class Preparation:
             guard=guard,
             context=guard.context(dict(os.environb), self._cwd),
             privacy=self.privacy,
+            invocation=with_marks(self._invocation()),
         )
         try:
             with open(self.folder.enter(setup), "rb"):
@@ -185,6 +189,15 @@ class Preparation:
         idle_input = b"%" in (options.input or b"")
         outlives_us = action == "detach"
         return self.folder.path, self.launch.token, argv, environment, self._piped(), outlives_us, idle_input
+
+    def _invocation(self) -> Invocation:
+        options = self.options
+        return Invocation(
+            options=options.given,
+            argv=options.argv,
+            environment=dict(os.environb) | dict(options.set_env),
+            cwd=work_dir(options, self._cwd),
+        )
 
     def _link(self, setup: JobSetup, record: LaunchRecord) -> NodeLink:
         listening = self.folder.await_listening()

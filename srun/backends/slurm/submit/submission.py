@@ -180,5 +180,6 @@ class Submission:
             warn_silent_seconds=self._options.warn_silent,
             guard=guard_of(self._options),
             submitted_ns=self.time_ns,
+            options=self._options.given,
         )
         self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()

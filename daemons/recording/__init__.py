@@ -1,0 +1,1 @@
+"""Recording what a run was, for `stepwire diff`. It only reads, and never on a hub's loop."""

@@ -1,0 +1,1 @@
+"""What differs between two runs: `stepwire diff`, and the note that `why` adds."""
