@@ -107,6 +107,8 @@ class Probe(Message):
     stacks: bool = False
     asked: bool = False
     """The user wants this very look. No other may start a helper step or pause a thread."""
+    ras_task: int | None = None
+    """Its node asks NCCL's RAS. That takes the place of the stacks, and needs `stacks` all the same."""
 
 
 class ProbeReport(Message):

@@ -37,6 +37,8 @@ class Look(Struct, frozen=True):
     """The tasks whose output we leave unread."""
     output_bytes: Callable[[int], int]
     """How much a task has written to its streams."""
+    ras_task: int | None = None
+    """The one through which NCCL's RAS is to be asked."""
 
     @property
     def subjects(self) -> list[Subject]:

@@ -35,8 +35,11 @@ class Prober:
         kept_waiting: Collection[int] = (),
         ignored: Collection[int] = (),
         output_bytes: Callable[[int], int] = lambda task: 0,
+        ras_task: int | None = None,
     ) -> list[TaskProbe]:
         """`roots` has each task's process. Blocks for a moment, and for some seconds with `stacks`."""
+        if ras_task is not None:
+            stacks = may_pause = False
         began, children = time.monotonic(), processes.process_tree()
 
         def subject(task: int, root: int, rank: int | None = None) -> Subject:
@@ -46,7 +49,7 @@ class Prober:
         tasks = [subject(task, pid) for task, pid in roots.items()]
         for each in tasks:
             each.workers = [subject(each.probe.task, pid, rank) for rank, pid in _workers(each.pids).items()]
-        look = Look(began, tasks, stacks, may_pause, kept_waiting, output_bytes)
+        look = Look(began, tasks, stacks, may_pause, kept_waiting, output_bytes, ras_task)
         for sensor in self._sensors if stacks else ():
             with suppress(Exception):
                 sensor.prepare(look)

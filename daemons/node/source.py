@@ -223,6 +223,7 @@ class Source:
                 kept_waiting=kept_waiting,
                 ignored=[os.getpid()],
                 output_bytes=self._output_bytes,
+                ras_task=probe.ras_task if probe.stacks else None,
             )
             self._answers.append(ProbeAnswer(probe.step, self.publisher.source, probe.token, tasks))
             self._wake_up()

@@ -107,8 +107,13 @@ class Backend(Protocol):
 
     def is_suspended(self, name: str) -> bool: ...
 
-    def probe_plain_job(self, job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
-        """For a running job that has no journal: its largest step, and each task of that with its node."""
+    def probe_plain_job(
+        self, job: Job, ras: tuple[int, int] | None = None
+    ) -> tuple[int, list[tuple[str, TaskProbe]]]:
+        """For a running job that has no journal: its largest step, and each task of that with its node.
+
+        With `ras`, a step and a task, the look is at that step and asks NCCL's RAS.
+        """
 
     def forward(self, job: int, step: int | None, attempt: int, spec: LoggerSpec, *, wait: bool) -> None:
         """Starts a logger. Returns once its files are open or, with `wait`, complete."""

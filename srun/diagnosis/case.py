@@ -10,6 +10,7 @@ from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
+from stepwire.srun.diagnosis.dumps import Dumps
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 from stepwire.srun.progress.series import Slowdown
 
@@ -50,6 +51,16 @@ class Case(Struct, kw_only=True, eq=False):
     """Otherwise its tasks are hosts or processes, numbered as they appeared."""
     local_ranks: Collection[int] = ()
     """Tasks that are known only by their rank within a node."""
+    dumps: Sequence[Dumps] = ()
+
+    @property
+    def began_ns(self) -> int:
+        """A log file does not tell, though its job may. Otherwise 0."""
+        return (
+            self.state.info.started_ns
+            if self.has_all_ranks
+            else self.job.started_ns * (self.job.kind != "file")
+        )
 
     @property
     def ends_job(self) -> bool:

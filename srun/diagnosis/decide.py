@@ -15,6 +15,7 @@ from stepwire.srun.diagnosis.causes import (
     ended,
     failed_task,
     fatal_signal,
+    flight_recorder,
     healthy,
     left_early,
     locks,
@@ -25,6 +26,7 @@ from stepwire.srun.diagnosis.causes import (
     out_of_memory,
     own_error,
     quiet_abort,
+    ras,
     standstill,
     straggler,
     stuck,
@@ -52,14 +54,17 @@ PRECEDENCE: Sequence[Row] = (
     [stuck.held],
     [locks.find],
     [left_early.while_others_wait],
+    [ras.find],
     [stuck.find, deadlock.wrong_call, stuck.without_stacks],
     # Every error points at another rank.
     [left_early.say_peers],
     [fatal_signal.of_lost_peer],
     [own_error.own_timeout],
+    [flight_recorder.find],
     [collectives.mismatch],
     [collectives.absent],
     [collectives.all_entered],
+    [flight_recorder.undumped],
     [timeout.absent],
     # No rank has a fault of its own.
     [deadlock.find],
@@ -79,7 +84,7 @@ PRECEDENCE: Sequence[Row] = (
     [no_cause.last_words],
     [no_cause.find],
     [survived.find],
-    [locks.remark],
+    [locks.remark, ras.remark, flight_recorder.remark],
 )
 """The first row with a finding that no other explains decides. Within a row, the earliest finding does."""
 

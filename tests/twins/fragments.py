@@ -300,6 +300,11 @@ def waiting_python(r, f):
     return f"{ONE} python3 -c '{program}'"
 
 
+@fragment(Trait.SLOW)
+def rank_with_nccls_ras(r, f):
+    return f"{ONE} ras-rank {STATUS}"
+
+
 @fragment()
 def environment(r, f):
     flags = r.choice(["", "-l ", "--export=ALL,EXTRA=1 "])

@@ -26,6 +26,7 @@ def install(folder: Path, blocker: Path | None) -> None:
     """Without a compiler or a `blocker` that was built elsewhere, the kit lacks that program."""
     shutil.copytree(_HERE / "programs", folder)
     shutil.copytree(_HERE.parent / "peers/lookalikes/pyxis", folder / "pyxis")
+    shutil.copy(_HERE.parent / "peers/nccl-ras", folder)
     (folder / "payloads").mkdir()
     for name, data in PAYLOADS.items():
         (folder / "payloads" / name).write_bytes(data)

@@ -32,5 +32,11 @@ def _tasks_by_step() -> dict[int, dict[int, int]]:
 
 
 def main() -> None:
-    steps = {step: Prober().probe(own, stacks=True, may_pause=True) for step, own in _tasks_by_step().items()}
+    """A step and a task as arguments have that task's RAS asked."""
+    ras_step, ras_task = map(int, sys.argv[1:]) if sys.argv[1:] else (None, None)
+    steps = {
+        step: Prober().probe(own, stacks=True, may_pause=True, ras_task=ras_task)
+        for step, own in _tasks_by_step().items()
+        if ras_step in (None, step)
+    }
     sys.stdout.buffer.write(json.encode(NodeProbes(os.environ["SLURMD_NODENAME"], steps)) + b"\n")

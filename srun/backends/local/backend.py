@@ -243,7 +243,9 @@ class LocalBackend:
     def is_suspended(self, name: str) -> bool:
         return False
 
-    def probe_plain_job(self, job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
+    def probe_plain_job(
+        self, job: Job, ras: tuple[int, int] | None = None
+    ) -> tuple[int, list[tuple[str, TaskProbe]]]:
         raise StepwireError("on local nodes, only a job with a journal can be looked at")
 
     def forward(self, job: int, step: int | None, attempt: int, spec: LoggerSpec, *, wait: bool) -> None:

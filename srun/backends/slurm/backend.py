@@ -157,10 +157,12 @@ class SlurmBackend:
     def is_suspended(self, name: str) -> bool:
         return _listed(name, "State") in ("SUSPENDED", "STOPPED")
 
-    def probe_plain_job(self, job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
+    def probe_plain_job(
+        self, job: Job, ras: tuple[int, int] | None = None
+    ) -> tuple[int, list[tuple[str, TaskProbe]]]:
         from stepwire.srun.backends.slurm.container.probing import probe_job
 
-        return probe_job(job)
+        return probe_job(job, ras)
 
     def forward(self, job: int, step: int | None, attempt: int, spec: LoggerSpec, *, wait: bool) -> None:
         from stepwire.srun.backends.slurm.forwarding import forward_from_here

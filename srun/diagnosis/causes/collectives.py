@@ -16,7 +16,7 @@ from stepwire.srun.diagnosis.read.whereabouts import (
 )
 from stepwire.srun.error_lines import Meaning
 
-_UNEVEN = re.compile(r"ALLTOALL|SEND|RECV|COALESCED|^GATHER|^SCATTER")
+UNEVEN = re.compile(r"ALLTOALL|SEND|RECV|COALESCED|^GATHER|^SCATTER")
 """Sizes may differ between the ranks."""
 
 
@@ -75,7 +75,7 @@ def absent(facts: Facts) -> Findings:
 
 
 def _call(wait: Wait) -> str:
-    return wait.operation + f" ({wait.sizes})" * bool(wait.sizes and not _UNEVEN.search(wait.operation))
+    return wait.operation + f" ({wait.sizes})" * bool(wait.sizes and not UNEVEN.search(wait.operation))
 
 
 def mismatch(facts: Facts) -> Findings:

@@ -63,7 +63,7 @@ def hanging(look: Look, guilty: list[Rank], state: str = "") -> Finding:
     return Finding("hang", guilty, words, cause, evidence, basis=look)
 
 
-def _is_at_work(rank: Rank, waiting: Sequence[Rank]) -> bool:
+def is_at_work(rank: Rank, waiting: Sequence[Rank]) -> bool:
     """Whether it does what others rightly wait for: the last of the work, a checkpoint, an evaluation."""
     if computes(rank) and all(last_call(each) == "MPI_Finalize" for each in waiting):
         return True
@@ -98,7 +98,7 @@ def find(facts: Facts) -> Findings:
             [rank for rank in elsewhere if rank not in look.spinning],
         )
     if 0 < len(elsewhere) <= len(waiting) and sum(map(moves, waiting)) * 2 < len(waiting):
-        if not any(_is_at_work(rank, waiting) for rank in elsewhere):
+        if not any(is_at_work(rank, waiting) for rank in elsewhere):
             yield hanging(look, elsewhere)
     elif not waiting and look.still and (odd := minority(look.running, last_place)):
         if all(activity(rank) == "sleeping" for rank in look.running if rank not in odd):

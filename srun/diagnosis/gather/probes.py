@@ -43,6 +43,13 @@ def _probe(backend: Backend, stacks: bool | None, asked: bool, key: StepKey) -> 
         return str(error)
 
 
+def probe_ras(backend: Backend, key: StepKey, task: int) -> list[TaskProbe]:
+    with suppress(StepwireError), backend.client(key) as client:
+        probe = Probe(key, new_token(), stacks=True, asked=True, ras_task=task)
+        return client.call(probe, ProbeReport, patience_seconds=_ASKED_PATIENCE_SECONDS).tasks
+    return []
+
+
 def keep_look(backend: Backend, case: Case, seconds: float) -> None:
     """Has the step's hub journal its probes. A viewer's key may not, and an earlier release's hub cannot."""
     key, probes = case.state.info.key, list(case.probes)

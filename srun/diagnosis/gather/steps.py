@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,14 +16,18 @@ from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import Outcome, StepState
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.diagnosis.case import Case, JobCase
+from stepwire.srun.diagnosis.gather.dumps import add_dumps
 from stepwire.srun.diagnosis.gather.history import has_lasted, start_of_divergence
-from stepwire.srun.diagnosis.gather.probes import probe_steps
+from stepwire.srun.diagnosis.gather.probes import probe_ras, probe_steps
+from stepwire.srun.diagnosis.gather.ras import add_ras
 from stepwire.srun.diagnosis.gather.tails import read_last_words, read_transcripts
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.labels import LabelReader
 
 _COMPLETED_STEPS = 16
 _STEPS = 512
+_ASKED_STEPS = 3
+"""The largest. NCCL's RAS takes seconds for each."""
 _CLOSING_BYTES = 16 * limits.KIB
 
 Probes = Mapping[StepKey, Sequence[TaskProbe]]
@@ -48,6 +53,10 @@ def gather_steps(
         answer = answers.get(key)
         case.probes = answer if isinstance(answer, list) else (known or {}).get(key, ())
         case.probe_error = "" if isinstance(answer, list) else answer
+    add_dumps(steps, catalog)
+    if backend and asked and stacks is not False:
+        for case in sorted(steps, key=lambda each: -len(each.probes))[:_ASKED_STEPS]:
+            add_ras(case, partial(probe_ras, backend, case.state.info.key))
     return JobCase(steps=steps, left_out=len(keys) - len(states), wants_stacks=bool(stacks and backend))
 
 

@@ -1,13 +1,16 @@
 """The case of whatever a user has named: a job, a step, an array or log files."""
 
 from collections import defaultdict
+from functools import partial
 
 from msgspec.structs import replace
 
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH
+from stepwire.schemas.status import TaskProbe
 from stepwire.srun.diagnosis.case import EarlyError, JobCase
+from stepwire.srun.diagnosis.gather.ras import add_ras
 from stepwire.srun.diagnosis.gather.steps import Probes, gather_steps
 from stepwire.srun.diagnosis.read.errors import find_errors
 from stepwire.srun.diagnosis.read.prefixes import by_prefix
@@ -22,15 +25,17 @@ def gather_target(target: Target, *, stacks: bool | None, asked: bool) -> tuple[
     """With the catalog that has its steps."""
     plain = {job.id: (job, files) for job in target.jobs() if (files := files_of(target.catalog, job.id))}
     files = next((files for _, files in plain.values()), None)
-    known, visit_error = None, None
+    known, visit_error, visited = None, None, BATCH
     if files and asked and stacks is not False and any(job.state == "RUNNING" for job, _ in plain.values()):
-        known, visit_error = (None, "") if target.whole_array else _visit(target, files)
+        known, visit_error, visited = (None, "", BATCH) if target.whole_array else _visit(target, files)
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
         attempt = target.attempt if target.one_attempt else other.attempt
         keys += replace(target, job=other, attempt=attempt).steps()
     backend = None if files else target.backend
     case = gather_steps(target.catalog, keys, backend, stacks=stacks, asked=asked, known=known)
+    for step in case.steps if known else ():
+        add_ras(step, partial(_visit_ras, target, visited))
     case.visit_error, case.early_error = visit_error, _first_error(target)
     if files:
         case.file_troubles = files.troubles
@@ -45,13 +50,21 @@ def gather_target(target: Target, *, stacks: bool | None, asked: bool) -> tuple[
     return target.catalog, case
 
 
-def _visit(target: Target, files: FileJournals) -> tuple[Probes | None, str | None]:
+def _visit(target: Target, files: FileJournals) -> tuple[Probes | None, str | None, int]:
+    """The probes or why there are none, and the number that Slurm has for their step."""
     try:
         step, probes = target.backend.probe_plain_job(target.job)
     except StepwireError as error:
-        return None, str(error)
+        return None, str(error), BATCH
     key = files.add_tasks({probe.task: node for node, probe in probes}, of_script=step == BATCH)
-    return {key: [probe for _, probe in probes]}, None
+    return {key: [probe for _, probe in probes]}, None, step
+
+
+def _visit_ras(target: Target, step: int, task: int) -> list[TaskProbe]:
+    try:
+        return [probe for _, probe in target.backend.probe_plain_job(target.job, (step, task))[1]]
+    except StepwireError:
+        return []
 
 
 def _first_error(target: Target) -> EarlyError | None:

@@ -8,6 +8,7 @@ from stepwire.schemas.frames import Exit
 from stepwire.schemas.jobs import UNKNOWN
 from stepwire.srun.diagnosis.case import Case
 from stepwire.srun.diagnosis.read.faults import Fault, first_kills, last_errors, own_faults, read_complaints
+from stepwire.srun.diagnosis.read.flight import Flight
 from stepwire.srun.diagnosis.read.look import Look
 from stepwire.srun.diagnosis.read.loss import first_bad_loss
 from stepwire.srun.diagnosis.read.mixed_lines import MixedLines
@@ -55,6 +56,10 @@ class Facts:
         """Tasks for which srun names the memory limit."""
         reports = (each for each in self.statements if each.message.is_of_memory and not each.outlived)
         return {task for each in reports for task in each.message.tasks}
+
+    @cached_property
+    def flight(self) -> Flight:
+        return Flight(self.case, self.ranks, self.nccl.waits, self.timeline)
 
     @cached_property
     def kills(self) -> list[Fault]:

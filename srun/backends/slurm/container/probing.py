@@ -21,7 +21,7 @@ _START_SECONDS = 10
 _ANSWER_SECONDS = 45
 
 
-def probe_job(job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
+def probe_job(job: Job, ras: tuple[int, int] | None) -> tuple[int, list[tuple[str, TaskProbe]]]:
     """The job's largest step, or else its script, and each task with its node. This takes a step number."""
     if is_spur():
         raise StepwireError("Spur cannot start a step in a job from outside it")
@@ -29,6 +29,7 @@ def probe_job(job: Job) -> tuple[int, list[tuple[str, TaskProbe]]]:
     place = [f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
     manner = ["--job-name=stepwire", "--chdir=/", "--time=1", f"--immediate={_START_SECONDS}"]
     program = [node_python(), "-E", "-c", bootstrap("stepwire.daemons.slurm.helper_step.prober")]
+    program += map(str, ras or ())
     command = [require_real("srun"), *place, *TAKES_NOTHING, *manner, "--kill-on-bad-exit=0", *program]
     try:
         done = processes.ask(command, _ANSWER_SECONDS, without_step_settings(without_own_job(os.environ)))
