@@ -17,6 +17,7 @@ srun bash run.sh --lr 0.{n} --word $DB_PASS --db postgres://ada:lion{n}heart@db1
 WRAPPER = 'venv=v; . $venv/bin/activate; export INNER=$N; python fit.py "$@"\n'
 PROGRAM = """import os, sys, time
 print("using", os.environ["NCCL_ALGO"], sys.argv[4], "at", time.ctime(), "as", os.getpid())
+held = b"x" * (int(os.environ["N"]) - 1) * 2**27
 for step in range(1, 30 // int(os.environ["N"])):
     print(f"step {step} loss {1 / step:.3f}")
     time.sleep(0.07 * int(os.environ["N"]))
@@ -50,6 +51,7 @@ def check_two_runs(fabric):
         for each in found["changes"]
         if each["section"] != "usage" and each["name"] != "nodes"
     }
+    assert "peak memory of a rank" in [each["name"] for each in found["changes"]]
     faster, slower = map(float, changes.pop(("rate", "steps/s")))
     assert faster > slower
     line = "srun bash run.sh --lr 0.{} --word $DB_PASS --db postgres://ada:***@db1/x"

@@ -18,6 +18,7 @@ from stepwire.srun.comparison.result import Change, Comparison
 from stepwire.srun.comparison.run import Run
 from stepwire.srun.comparison.screen import in_brief
 from stepwire.srun.comparison.setup import Setups
+from stepwire.srun.comparison.usage import usage_changes
 from stepwire.srun.reading.sendable import known_secrets
 from stepwire.srun.reading.targets import Target
 
@@ -37,7 +38,7 @@ def compare(a: Run, b: Run) -> Comparison:
         setups = Setups(a, b)
         changes = [*setups.changes(), *setups.unmatched]
         notes += setups.notes
-    changes += [*_of_jobs(a, b, with_request=bool(reasons)), *rate_changes(a, b)]
+    changes += [*_of_jobs(a, b, with_request=bool(reasons)), *usage_changes(a, b), *rate_changes(a, b)]
     first, second = (Printed(run, masker, [*a.nodes, *b.nodes]) for run in (a, b))
     for run, printed in ((a, first), (b, second)):
         if not printed.is_read:
