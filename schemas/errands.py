@@ -12,7 +12,10 @@ ERRAND_SECONDS = 150
 ALARM_KINDS = ("silent", "hang", "watchdog", "notify", "divergence")
 """Notices that the user has asked for, so the job's own output has them too."""
 
-Event = Literal["check", "hang", "failure", "divergence", "end"]
+RESOURCES = ("time", "memory")
+"""What a job may be foreseen to run out of."""
+
+Event = Literal["check", "foresight", "hang", "failure", "divergence", "limit", "end"]
 Finding = Literal["quiet", "hung"]
 """Of a job without progress: something in it may be at work, or nothing is."""
 
@@ -36,7 +39,7 @@ class Hook(Struct, frozen=True):
 
 class Errand(Struct, frozen=True, kw_only=True):
     event: Event
-    """For a divergence, the errand first looks whether there is one. No hook hears of a check."""
+    """For a divergence, the errand first looks whether there is one. No hook hears of the first two."""
     backend: str
     step: StepKey
     job_name: str
@@ -50,16 +53,22 @@ class Errand(Struct, frozen=True, kw_only=True):
     """Where the journal ended when the errand was made."""
     check: Check | None = None
     """With a check or a hang."""
+    running: list[int] = []
+    seconds_left: float | None = None
+    told: list[str] = []
+    """For foresight: the job's steps, its time if the hub knows that, and the resources already told of."""
 
 
 class Remark(Struct, frozen=True):
     """An errand prints these as JSON lines. The hub makes notices of them, but for the results of a check."""
 
     kind: str
-    """Of a notice; or `progress`, `postpone`, or a Finding."""
+    """Of a notice; or `progress`, `postpone`, `left`, or a Finding."""
     text: str = ""
     seconds: float = 0
-    """Since the last progress, or until the next check."""
+    """Since the last progress, until the next check, or until the time limit."""
     step: int | None = None
     evidence: bytes = b""
     """Of that step."""
+    resource: str = ""
+    """Of which it will run out."""

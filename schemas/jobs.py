@@ -14,6 +14,8 @@ ACTIVE_STATES = frozenset({"PENDING", "RUNNING", "COMPLETING"})
 UNKNOWN = "UNKNOWN"
 """The state of a job or a step whose end nothing has recorded. Its exit says nothing."""
 DEFAULT_PARTITION = "main"
+NO_LIMIT_SECONDS = 365 * 86400
+"""Slurm expects a job without a time limit to end after so long."""
 
 
 class Share(Struct, frozen=True, array_like=True):
@@ -52,6 +54,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     slurms_start_seconds: int = 0
     """By the clock of Slurm's controller. The three before are by those of various hosts."""
     time_limit_seconds: float | None = None
+    suspended_seconds: float = 0
+    """As Slurm has last listed it, while it ran."""
     shape: Shape = Shape()
     shares: tuple[Share, ...] = ()
     array: ArrayMember | None = None
@@ -69,6 +73,17 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     @property
     def active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def finite_limit_seconds(self) -> float | None:
+        return self.time_limit_seconds if 0 < (self.time_limit_seconds or 0) < NO_LIMIT_SECONDS else None
+
+    def used_seconds(self, now_ns: int) -> float:
+        """Of its time limit. An allocation is older than its first step, with which our record starts."""
+        started = self.started_ns / 1e9
+        if self.kind == "salloc" and self.slurms_start_seconds:
+            started = min(started, self.slurms_start_seconds)
+        return max(0, now_ns / 1e9 - started - self.suspended_seconds)
 
     @property
     def known_exit(self) -> Exit | None:

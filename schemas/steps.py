@@ -23,6 +23,8 @@ class StepInfo(Struct, frozen=True, kw_only=True):
     mixed: bool = False
     """Slurm has merged the output of several tasks. It is filed under the first of them, as LAUNCHER's."""
     privacy: Privacy = Privacy()
+    time_limit_seconds: float | None = None
+    """Its own, inside a job."""
 
 
 class StreamState(Struct, array_like=True, gc=False):
@@ -90,6 +92,12 @@ class StepState(Struct, array_like=True, tag=103):
     """The number of the last batch that was recorded for tasks without a publisher."""
     workers: dict[int, WorkerState] = {}
     """By global rank, where tasks are launchers such as torchrun."""
+
+    @property
+    def met_own_limit(self) -> bool:
+        """Its record may start a little after the step."""
+        limit, ended_ns = self.info.time_limit_seconds, self.outcome.ended_ns if self.outcome else 0
+        return bool(limit and (ended_ns - self.info.started_ns) / 1e9 > limit - 5)
 
     def source_of(self, stream: int) -> int | None:
         task = task_of(stream)

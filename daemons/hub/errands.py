@@ -1,11 +1,11 @@
 """Running errands, one at a time for each job, without ever waiting for one."""
 
 import os
+import signal
 import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,19 +13,29 @@ from stepwire.daemons.host import processes
 from stepwire.schemas import limits, wire
 from stepwire.schemas.errands import ERRAND_SECONDS, Errand, Remark
 
-if TYPE_CHECKING:
-    from subprocess import Popen
-
 _MODULE = "stepwire.srun.watchdog.errand"
 _AT_ONCE = 4
 _WAITING = 4096
 _REMARK_BYTES = limits.MIB
+_FORESIGHT_SECONDS = 10.0
+"""For so long it may keep another errand waiting."""
+_SHELL = ["sh", "-c", 'cd / && exec "$@"', "sh"]
+"""Whoever starts a program waits until that is loaded, and our Python may be on a file server that hangs."""
+
+
+def _was_asked_for(errand: Errand) -> bool:
+    return errand.event != "foresight"
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True
 
 
 class _Run:
     def __init__(self, errand: Errand, environment: dict[bytes, bytes]) -> None:
-        import subprocess
-
         self.errand = errand
         self.seconds = 0.0
         self._read = 0
@@ -35,12 +45,14 @@ class _Run:
         with open(os.memfd_create("errand"), "r+b") as order:  # it holds secrets, so it is no argument
             order.write(wire.encode(errand))
             order.seek(0)
-            self.process: Popen[bytes] = subprocess.Popen(
-                [sys.executable, "-E", "-c", code],
-                stdin=order,
-                stdout=self._output,
-                env=dict(os.environb) | environment,
-                cwd="/",
+            self.pid = os.posix_spawn(
+                "/bin/sh",
+                [*_SHELL, sys.executable, "-E", "-c", code],
+                dict(os.environb) | environment | {b"PWD": b"/", b"OLDPWD": b"/"},
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, order.fileno(), 0),
+                    (os.POSIX_SPAWN_DUP2, self._output.fileno(), 1),
+                ],
             )
 
     def remarks(self) -> list[Remark]:
@@ -51,7 +63,6 @@ class _Run:
         return []
 
     def close(self) -> None:
-        self.process.kill()
         self._output.close()
 
 
@@ -60,26 +71,46 @@ class Errands:
         self._on_remark = on_remark
         self._waiting: deque[tuple[Errand, dict[bytes, bytes]]] = deque(maxlen=_WAITING)
         self._runs: dict[int, _Run] = {}
+        self._killed: list[int] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._runs)
+        """Foresight holds up no job's end, and no other errand."""
+        return any(map(_was_asked_for, self._all()))
 
-    def has(self, job: int) -> bool:
-        return job in self._runs or any(errand.step.job == job for errand, _ in self._waiting)
+    def has(self, job: int, *, of_any_kind: bool = False) -> bool:
+        return any(each.step.job == job and (of_any_kind or _was_asked_for(each)) for each in self._all())
+
+    def _all(self) -> list[Errand]:
+        return [*(run.errand for run in self._runs.values()), *(errand for errand, _ in self._waiting)]
+
+    def stop_foresight(self, job: int) -> None:
+        if job in self._runs and not _was_asked_for(self._runs[job].errand):
+            self._kill(job)
+
+    def _kill(self, job: int) -> None:
+        run = self._runs.pop(job)
+        processes.signal_all([run.pid], signal.SIGKILL)
+        self._killed.append(run.pid)
+        run.close()
 
     def add(self, errand: Errand, environment: dict[bytes, bytes]) -> None:
         self._waiting.append((errand, environment))
 
     def tick(self, seconds: float, still_wanted: Callable[[Errand], bool]) -> None:
+        self._killed = [pid for pid in self._killed if not _has_ended(pid)]
         for job, run in list(self._runs.items()):
             run.seconds += seconds
-            over = run.process.poll() is not None or run.seconds > ERRAND_SECONDS
+            over = _has_ended(run.pid)
             while remarks := run.remarks():
                 for remark in remarks:
                     self._on_remark(run.errand, remark)
             if over:
                 self._runs.pop(job).close()
+            elif run.seconds > ERRAND_SECONDS:
+                self._kill(job)
+            elif run.seconds > _FORESIGHT_SECONDS and self.busy:
+                self.stop_foresight(job)
         for _ in range(len(self._waiting)):
             errand, environment = waiting = self._waiting.popleft()
             if errand.step.job in self._runs or len(self._runs) >= _AT_ONCE:

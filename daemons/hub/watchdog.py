@@ -1,7 +1,8 @@
-"""Saving evidence when a step falls silent, and sending errands for --hang-after and --notify."""
+"""Saving evidence when a step falls silent, and sending errands: for foresight, --hang-after, --notify."""
 
 import time
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,15 +10,17 @@ from msgspec.structs import replace
 from stepwire.daemons.host import processes
 from stepwire.daemons.hub.errands import Errands
 from stepwire.daemons.hub.job_watch import JobWatch, is_heard, is_observable, watched_among
+from stepwire.daemons.hub.outlook import Outlook
 from stepwire.daemons.hub.relay import ProbeRelay
 from stepwire.daemons.hub.silence import Silence, waits_for_reader
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.sockets import new_token
-from stepwire.schemas.errands import Check, Errand, Event, Finding, Hook, Remark
+from stepwire.schemas.errands import RESOURCES, Check, Errand, Event, Finding, Hook, Remark
 from stepwire.schemas.evidence import PACKED_BYTES, Evidence, pack_evidence
 from stepwire.schemas.frames import Frame, Notice, TaskExited
 from stepwire.schemas.ids import BATCH, StepKey
+from stepwire.schemas.jobs import NO_LIMIT_SECONDS, Job
 from stepwire.schemas.messages import Done, KeepEvidence, Probe, ProbeReport
 from stepwire.schemas.text import age_text
 
@@ -28,6 +31,7 @@ _FIRST_SEARCH_SECONDS = 5.0
 _MOST_SEARCH_SECONDS = 60.0
 _RESULTS = ("progress", "postpone", "evidence", "quiet", "hung")
 _NO_FAILURE = ("COMPLETED", "CANCELLED", "REQUEUED")
+_KEPT_OUTLOOKS = 1024
 
 
 class _Watched:
@@ -53,6 +57,9 @@ class Watchdog:
         self._watched: dict[HubStep, _Watched] = {}
         self._jobs: dict[tuple[int, int], JobWatch] = {}
         """By job and attempt."""
+        self._outlooks: dict[tuple[int, int], Outlook] = {}
+        """They outlast the pauses between the steps of an allocation."""
+        self.job_record: Callable[[int], Job | None] = lambda job: None
         self._diverged: dict[StepKey, None] = {}
         self._errands = Errands(self._remark)
         self._ticked = time.monotonic()
@@ -72,6 +79,8 @@ class Watchdog:
         self._errands.tick(seconds, self._is_wanted)
 
     def _is_wanted(self, errand: Errand) -> bool:
+        if errand.event == "foresight":
+            return bool(self._running_steps(errand.step))
         return errand.event != "divergence" or errand.step not in self._diverged
 
     def _watch_steps(self, seconds: float, elapsed_seconds: float) -> None:
@@ -80,13 +89,19 @@ class Watchdog:
             step for step in self._step_table.steps.values() if step.stored.launched and not step.outcome
         ]
         with_steps = {step.key.job for step in running if step.key.step != BATCH}
-        self._watch_jobs(running, elapsed_seconds)
+        by_job: dict[tuple[int, int], list[HubStep]] = defaultdict(list)
+        for step in running:
+            by_job[step.key.job, step.key.attempt].append(step)
+        self._watch_jobs(by_job, elapsed_seconds)
+        writers = set()
         for step in running:
             watched = self._of(step)
             written = watched.written
             if watched.end != step.live.writer.end:
                 watched.end = step.live.writer.end
                 watched.written = sum(stream.size for stream in step.state.streams.values())
+            if watched.written != written:
+                writers.add(step)
             if watched.written != written or (step.key.step == BATCH and step.key.job in with_steps):
                 watched.silence, watched.look = Silence(), None
             elif watched.written and not watched.has_evidence:
@@ -97,6 +112,54 @@ class Watchdog:
                 watched.next_search_seconds = watched.search_seconds
                 watched.search_seconds = min(_MOST_SEARCH_SECONDS, watched.search_seconds * 1.25)
                 self._search(step, watched)
+        for steps in by_job.values():
+            self._look_ahead(steps, seconds, wrote=not writers.isdisjoint(steps))
+
+    def _running_steps(self, key: StepKey) -> list[HubStep]:
+        """Of the same job."""
+        return [
+            step for step in self._step_table.steps.values() if step.key.job == key.job and not step.outcome
+        ]
+
+    def _look_ahead(self, steps: list[HubStep], seconds: float, *, wrote: bool) -> None:
+        key = steps[0].key
+        if not (outlook := self._outlooks.get((key.job, key.attempt)) or self._new_outlook(steps)):
+            return
+        own: dict[Hashable, float] = {
+            step.key: limit for step in steps if (limit := step.state.info.time_limit_seconds)
+        }
+        if outlook.advance(seconds, own, wrote=wrote) and not self._errands.has(key.job, of_any_kind=True):
+            outlook.begin_look()
+            running, left = [step.key.step for step in steps], outlook.seconds_left
+            self._send(steps[0], "foresight", running=running, seconds_left=left, told=[*outlook.told])
+
+    def _new_outlook(self, steps: list[HubStep]) -> Outlook | None:
+        key = steps[0].key
+        if not (job := self.job_record(key.job)):
+            return None
+        if limit := job.finite_limit_seconds:
+            outlook = Outlook(limit - job.used_seconds(time.time_ns()))
+        else:
+            is_unknown = steps[0].stored.run == "slurm" and not job.time_limit_seconds
+            outlook = Outlook(None if is_unknown else NO_LIMIT_SECONDS)
+        # A hub before us may have told.
+        notices = [each.text for step in steps for each in step.state.notices if each.kind == "limit"]
+        outlook.told.update(each for each in RESOURCES if any(f"out of {each}:" in text for text in notices))
+        self._outlooks[key.job, key.attempt] = outlook
+        if len(self._outlooks) > _KEPT_OUTLOOKS:
+            active = {step.key.job for step in self._step_table.steps.values()}
+            self._outlooks = {each: kept for each, kept in self._outlooks.items() if each[0] in active}
+        return outlook
+
+    def _take_forecast(self, key: StepKey, remark: Remark) -> None:
+        outlook = self._outlooks.get((key.job, key.attempt))
+        if outlook and remark.kind == "left":
+            outlook.learn(remark.seconds)
+        elif outlook and remark.kind == "limit" and remark.resource not in outlook.told:
+            for step in (step for step in self._running_steps(key) if step.key.step == remark.step):
+                outlook.told.add(remark.resource)
+                self._step_table.notice(step, "limit", remark.text)
+                self._send(step, "limit")
 
     def _of(self, step: HubStep) -> _Watched:
         if step not in self._watched:
@@ -140,10 +203,7 @@ class Watchdog:
         text = f"step {step.key} has shown no progress for {age_text(seconds)}: see `stepwire why {step.key}`"
         self._step_table.collector.note(step.live, Notice("evidence", text, now_ns, [], evidence), now_ns)
 
-    def _watch_jobs(self, running: list[HubStep], seconds: float) -> None:
-        by_job: dict[tuple[int, int], list[HubStep]] = defaultdict(list)
-        for step in running:
-            by_job[step.key.job, step.key.attempt].append(step)
+    def _watch_jobs(self, by_job: dict[tuple[int, int], list[HubStep]], seconds: float) -> None:
         before, self._jobs = self._jobs, {}
         for key, steps in by_job.items():
             if watched_among(steps):
@@ -215,6 +275,8 @@ class Watchdog:
             self._tell_of_failure(step, watched)
         self._send(step, "end")
         del self._watched[step]
+        if not self._running_steps(step.key):
+            self._errands.stop_foresight(step.key.job)
 
     def _send(self, step: HubStep, event: Event, **details: Any) -> None:
         script, facts = self._of(step).script, step.stored.facts
@@ -227,7 +289,7 @@ class Watchdog:
         }
         if event == "end" and script and script is not step:
             hooks.pop(script.spec.guard.notify, None)  # it hears of the job's end
-        if hooks or event == "check" or details.get("action", "report") != "report":
+        if hooks or event in ("check", "foresight") or details.get("action", "report") != "report":
             errand = Errand(
                 event=event,
                 backend="slurm" if step.stored.run == "slurm" else "local",
@@ -243,6 +305,8 @@ class Watchdog:
             self._errands.add(errand, step.spec.process.environment if errand.backend == "slurm" else {})
 
     def _remark(self, errand: Errand, remark: Remark) -> None:
+        if errand.event == "foresight":
+            return self._take_forecast(errand.step, remark)
         if errand.check and remark.kind in _RESULTS:
             job = self._jobs.get((errand.step.job, errand.step.attempt))
             if job and {step.key.step for step in job.steps} == errand.check.ends.keys():

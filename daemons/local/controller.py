@@ -47,6 +47,7 @@ class Controller:
         self._table = table = JobTable(home)
         cpus = dict.fromkeys([*local_node_names(config), *config.remote_nodes], config.cpus)
         self._scheduler = Scheduler(hub, home, table, cpus)
+        hub.watchdog.job_record = lambda job: table.jobs[job].job if job in table.jobs else None
         self._requests = JobRequests(hub, home, self._scheduler)
         self._retention = Retention(home.jobs, config.settings, hub.step_table.disk.trash)
         self._gauge = RoomGauge(home.jobs)

@@ -94,6 +94,7 @@ def new_step(
             started_ns=time.time_ns(),
             pty=bool(spec.pty),
             privacy=spec.privacy,
+            time_limit_seconds=spec.time_limit_seconds,
         ),
         placements=list(placements),
         spec=replace(spec, process=replace(spec.process, environment=environment)),

@@ -108,6 +108,8 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
     holds_tasks: bool = False
     """As in NodeLink. The collector lets them go."""
     invocation: Invocation | None = None
+    time_limit_seconds: float | None = None
+    """The step's own, inside a job."""
 
 
 class ScriptEnd(Struct, frozen=True):

@@ -71,6 +71,10 @@ class Catalog:
     def job(self, job: int) -> Job:
         return self.stored_job(job).job
 
+    def job_as_of_now(self, job: int) -> Job:
+        """With what its scheduler has only just changed. That may take a wait."""
+        return self.job(job)
+
     def array_task(self, array: int, index: int) -> Job:
         first = self.job(array).array
         ids = range(array, array + first.count) if first and first.job == array else range(0)

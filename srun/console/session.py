@@ -1,5 +1,6 @@
 """Printing a step on the caller's descriptors until it ends."""
 
+import os
 import signal
 from collections.abc import Callable
 from itertools import groupby
@@ -47,6 +48,8 @@ class Session:
         self.after_delivery: Callable[[Delivery], None] = lambda delivery: None
         self._causes: set[str] = set()
         self._command = command
+        self._has_reader = command != "srun" or os.isatty(2)
+        """Otherwise this is the job's own output, which gets no forecast."""
         self._screen = screen
         self._shown = stdout, stderr
         self._sinks: dict[int, Sink | None] = {}
@@ -99,6 +102,8 @@ class Session:
         )
 
     def _remark(self, state: StepState, item: Item, text: str) -> None:
+        if isinstance(item, Notice) and item.kind == "limit" and not self._has_reader:
+            return
         self.incomplete = self.incomplete or isinstance(item, Gap)
         if isinstance(item, Notice) and item.kind == "cancel":
             if not any(cause in item.text for cause in _CAUSES_THAT_SUGGEST_A_HANG):

@@ -12,6 +12,7 @@ from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.srun.diagnosis.dumps import Dumps
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
+from stepwire.srun.foresight.forecast import Forecast
 from stepwire.srun.progress.series import Slowdown
 
 
@@ -103,3 +104,5 @@ class JobCase(Struct, kw_only=True):
     """The first in a log file. All else goes by the end of each task's output."""
     history: History = History()
     """Of the step that decides."""
+    forecasts: Sequence[Forecast] = ()
+    """Of that step's job."""

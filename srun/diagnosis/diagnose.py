@@ -11,7 +11,7 @@ from stepwire.schemas.jobs import Job
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.diagnosis.case import JobCase
 from stepwire.srun.diagnosis.causes import diverged
-from stepwire.srun.diagnosis.choose import choose
+from stepwire.srun.diagnosis.choose import Choice, choose
 from stepwire.srun.diagnosis.decide import Decision, decide
 from stepwire.srun.diagnosis.gather.history import gather_history
 from stepwire.srun.diagnosis.gather.probes import keep_look
@@ -21,6 +21,8 @@ from stepwire.srun.diagnosis.read.facts import Facts
 from stepwire.srun.diagnosis.read.look import Look
 from stepwire.srun.diagnosis.render.result import Diagnosis, render
 from stepwire.srun.diagnosis.render.summary import summary_lines
+from stepwire.srun.foresight.forecast import Forecast
+from stepwire.srun.foresight.foresee import after_time_limit, foresee_steps
 from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.sendable import for_summary
 from stepwire.srun.reading.targets import Target
@@ -77,12 +79,23 @@ def _is_worth_keeping(step: Decision, look: Look) -> bool:
     return decides and not is_known
 
 
+def _forecasts(catalog: Catalog, case: JobCase, choice: Choice) -> list[Forecast]:
+    """More time is no advice for a job that failed or hung before its limit."""
+    facts = choice.decisive[0].facts
+    job, ending = facts.case.job, facts.ending
+    steps = [each.state for each in case.steps if each.job.id == job.id]
+    if ending and ending.state == "TIMEOUT" and choice.finding.kind == "ended":
+        return after_time_limit(catalog, job, steps, ending.time_ns)
+    return [] if choice.finding.kind == "hang" else foresee_steps(catalog, job, steps)
+
+
 def _explain(catalog: Catalog, case: JobCase, backend: Backend | None) -> Diagnosis:
     """People ask, and then cancel. So what was seen of a stall is kept, through the `backend`."""
     decisions = [decide(Facts(step)) for step in case.steps]
     choice = choose(decisions) if decisions else None
     if choice:  # it takes too long to read for every step
         case.history = gather_history(catalog, choice.decisive[0].state)
+        case.forecasts = _forecasts(catalog, case, choice)
         for step in choice.decisive[:_KEPT_LOOKS]:
             if backend and (look := step.facts.now) and _is_worth_keeping(step, look):
                 keep_look(backend, step.facts.case, look.waited_seconds)

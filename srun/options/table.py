@@ -122,7 +122,7 @@ TABLE = (
            values.parse_duration, of=RUNNERS, own=True, variables="STEPWIRE_HANG_AFTER"),
     Option("on-hang=ACTION", "if it is hung: report (the default), cancel or requeue",
            values.one_of("report", "cancel", "requeue"), of=RUNNERS, own=True, variables="STEPWIRE_ON_HANG"),
-    Option("notify=COMMAND", "run this on a hang, a failure, divergence and the end, with JSON on stdin",
+    Option("notify=COMMAND", "run this on a hang, failure, divergence, near limit or end; JSON on stdin",
            os.fsencode, of=RUNNERS, own=True, variables="STEPWIRE_NOTIFY"),
 
     # Life

@@ -108,8 +108,8 @@ def withheld_notes(states: Iterable[StepState]) -> list[str]:
 
 def sendable_notice(notice: Notice, privacy: Privacy, masker: Masker) -> Notice:
     """The watchdog has read all of the output, and may quote it."""
-    if privacy.withheld and notice.kind == "divergence":
-        return replace(notice, text=f"a notice of divergence is left out: it may quote output {_WITHHELD}")
+    if privacy.withheld and notice.kind in ("divergence", "limit"):
+        return replace(notice, text=f"a notice of {notice.kind} is left out: it may quote output {_WITHHELD}")
     return replace(notice, text=masker.text(notice.text))
 
 

@@ -1,4 +1,4 @@
-"""One errand of the watchdog: judge a job, or explain an event to the hooks and do what --on-hang asks."""
+"""One errand of the watchdog: judge a job, look ahead, or tell the hooks and do what --on-hang asks."""
 
 import json
 import signal
@@ -141,6 +141,13 @@ def run(errand: Errand) -> None:
     backend = backend_called(errand.backend)
     if errand.event == "check" and errand.check:
         return _check(backend, errand, errand.check)
+    if errand.event == "foresight":
+        from stepwire.srun.watchdog.foresight import look_ahead
+
+        with suppress(StepwireError, OSError):  # nobody has asked for it, so its troubles are not told
+            for remark in look_ahead(backend, errand):
+                _print(remark)
+        return
 
     def has_caught_up(state: StepState, end: int) -> bool:
         """Steps may outlast their script."""

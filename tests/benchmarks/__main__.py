@@ -15,6 +15,7 @@ PARTS = [
     "logs_views",
     "dashboard",
     "scale",
+    "foresight",
 ]
 
 

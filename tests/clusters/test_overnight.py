@@ -119,3 +119,23 @@ def test_only_a_watchdog_that_may_cancel_takes_a_step_number_to_look_into_a_cont
     cluster.run("sbatch", "-W", "-oout", "--wrap", script, check=False)
     out = cluster.read("out").decode()
     assert "could not be looked at" in out and "next is 1\n" in out and "cancelling step" in out
+
+
+def test_foresight_goes_by_a_raised_limit_and_a_steps_own_and_leaves_the_output_alone(cluster):
+    loop = "sh -c 'for i in $(seq 3000); do echo step $i/3000; sleep 0.1; done'"
+
+    def submit(name, minutes, srun):
+        words = ["--parsable", f"-t{minutes}", f"-o{name}", f"--notify=cat >>{name}.events"]
+        job = cluster.out("sbatch", *words, f"--wrap={srun} {loop}").strip()
+        cluster.await_text(name, b"step 1/")
+        return job
+
+    raised = submit("raised", 1, "srun")
+    as_operator(cluster, "update", f"JobId={raised}", "TimeLimit=60")
+    own = submit("own", 60, "srun -t1")
+    cluster.await_text("own.events", b"}\n")
+    (forecast,) = json.loads(cluster.read("own.events"))["forecasts"]
+    assert (forecast["step"], forecast["limit"]) == (f"{own}.0", 60) and forecast["needed"] > 300
+    assert json.loads(cluster.out("why", raised, "--json"))["forecasts"] == []
+    assert not cluster.read("raised.events") and b"run out" not in cluster.read("own")
+    cluster.real("scancel", raised, own)

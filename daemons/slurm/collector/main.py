@@ -76,6 +76,7 @@ class JobCollector:
         self._timer = processes.ResumeTimer()
         hub.readers[self._archiver.fd] = self._archived
         hub.on_tick.append(self._tick)
+        hub.watchdog.job_record = lambda _: self._job.job if self._job else None
         hub.step_table.on_event.append(self._recorded)
         hub.step_table.on_ended.append(self._ended)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)

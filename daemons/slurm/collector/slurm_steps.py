@@ -171,6 +171,7 @@ class SlurmSteps:
                     started_ns=time.time_ns(),
                     mixed=mixed,
                     privacy=record.privacy,
+                    time_limit_seconds=record.time_limit_seconds,
                 ),
                 placements=[Placement()] * join.source_count,
                 spec=StepSpec(

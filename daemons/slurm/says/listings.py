@@ -77,6 +77,8 @@ class Queued(Struct, frozen=True, array_like=True, gc=False):
     stdout: bytes = b""
     stderr: bytes = b""
     """These two may have patterns such as %j."""
+    suspended_seconds: int = 0
+    """Known while it runs, since Slurm puts its end off by that much."""
 
     @property
     def active(self) -> bool:
@@ -154,11 +156,14 @@ def _queued(row: list[str], details: list[str]) -> Queued:
     ended, limit, batch, host, partition, account, folder, stdout, stderr = (
         "" if each in ("N/A", "n/a", "(null)") else each for each in details
     )
-    is_batch = _number_in(batch) > 0
+    is_batch, limit_seconds = _number_in(batch) > 0, _limit_in(limit)
+    runs_out = word == "RUNNING" and limit_seconds and queued.started_seconds
+    put_off = _number_in(ended) - queued.started_seconds - int(limit_seconds or 0) if runs_out else 0
     return replace(
         queued,
         ended_seconds=0 if queued.active else _number_in(ended),
-        time_limit_seconds=_limit_in(limit),
+        time_limit_seconds=limit_seconds,
+        suspended_seconds=max(0, put_off),
         is_batch=is_batch,
         batch_host=host,
         partition=partition,

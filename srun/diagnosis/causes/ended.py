@@ -31,15 +31,22 @@ def _follows(fault: Fault, ending: Ending, limit_ns: int, timed: bool) -> bool:
     return not any(each.is_fatal or each.is_traceback for each in since if not each.consequence)
 
 
+def _twice_the_time(facts: Facts) -> list[str]:
+    """A forecast takes its place, where the output tells how much work was left."""
+    state = facts.case.state
+    limit = state.info.time_limit_seconds if state.met_own_limit else facts.case.job.finite_limit_seconds
+    return ["srun " * state.met_own_limit + f"--time={format_duration(2 * limit)}"] if limit else []
+
+
 def find(facts: Facts) -> Findings:
     if not (ending := facts.ending):
         return
-    timed = facts.timeline.timed or facts.case.has_all_ranks  # a journal has the time of each exit
+    timed = facts.timeline.timed
     limit_ns = ending.time_ns - SECOND_NS * timed  # without times, order is all there is
     errors = [each for each in facts.errors.values() if each.meaning != Meaning.TIMED_OUT]
     later: list[Hashable] = [each for each in errors if each.time_ns >= limit_ns]
     later += [each for each in facts.faults + facts.kills if _follows(each, ending, limit_ns, timed)]
-    words, before, limit = _WORDS[ending.state], ending.failure_before, facts.case.job.time_limit_seconds
+    words, before = _WORDS[ending.state], ending.failure_before
     # A task that failed, with nothing but silence after it, is the cause.
     is_cause = (
         before and before.transcript and not ordinary_lines_after(before.transcript.text, before.message.end)
@@ -67,6 +74,6 @@ def find(facts: Facts) -> Findings:
         basis=ending,
         explains=told if ending.by_itself else [*later, *told],
         fault="limit" if ending.state == "TIMEOUT" else "unknown",
-        advice=[f"--time={format_duration(2 * limit)}"] if limit and ending.state == "TIMEOUT" else [],
+        advice=_twice_the_time(facts) if ending.state == "TIMEOUT" else [],
         remark=f"then {sentence}" * (not ending.by_itself and not among(facts.statements, Event.LEFT_MPI)),
     )

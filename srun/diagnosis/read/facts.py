@@ -30,7 +30,7 @@ class Facts:
         self.case, self.outcome = case, case.state.outcome
         self.ranks = ranks = ranks_of(case)
         self.statements = since_last_restart(read_statements(case, ranks), ranks)
-        self.timeline = Timeline(ranks)
+        self.timeline = Timeline(ranks, of_journal=case.has_all_ranks)
         self.errors = last_errors([rank for rank in ranks if not rank.is_aside], self.timeline)
         """The one that each rank has ended or stopped with."""
         self.completed = self._has_completed()

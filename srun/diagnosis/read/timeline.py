@@ -79,10 +79,10 @@ def last_news(transcripts: Iterable[Transcript]) -> tuple[int, float]:
 
 
 class Timeline:
-    def __init__(self, ranks: Sequence[Rank]) -> None:
+    def __init__(self, ranks: Sequence[Rank], *, of_journal: bool) -> None:
         self.transcripts = [each for rank in ranks for each in rank.transcripts]
         self._moments = _moments([time_ns for each in self.transcripts for time_ns in each.times_ns])
-        self.timed = len(self._moments) > 1
+        self.timed = of_journal or len(self._moments) > 1
         """A log file's times only tell the order of its lines."""
         self._dying_ns = _DYING_NS if self.timed else 1
         if not self.timed and any(rank.errors for rank in ranks):

@@ -18,6 +18,7 @@ from stepwire.srun.diagnosis.render.notes import notes_on
 from stepwire.srun.diagnosis.render.quotes import quoted_lines
 from stepwire.srun.diagnosis.render.sentence import verdict_of
 from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.foresight.forecast import Forecast
 
 
 class Member(Struct, frozen=True):
@@ -39,6 +40,7 @@ class Diagnosis(Struct, kw_only=True):
     job_names: dict[int, str] = {}
     """As squeue shows them: an array's tasks go by 7_3."""
     array: ArrayResult | None = None
+    forecasts: Sequence[Forecast] = ()
 
 
 def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> Diagnosis:
@@ -52,7 +54,8 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         )
         summary = f"of the steps that have a journal: {verdict.summary}" if is_partial else verdict.summary
         slowdown = [str(case.history.slowdown)] if case.history.slowdown else []
-        result.verdict = replace(verdict, summary=summary, evidence=verdict.evidence + slowdown)
+        verdict = replace(verdict, summary=summary, evidence=verdict.evidence + slowdown)
+        result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts
         result.steps = [step.state for step in steps]
         result.job_names = {job: step.facts.case.job.display_id for job, step in choice.by_job.items()}
         result.ranks = _ranks_with_stacks(choice.decisive[0])
@@ -65,6 +68,16 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         result.array = group_members(case.members, findings)
     result.notes = [*dict.fromkeys(notes_on(case, result.verdict))]
     return result
+
+
+def _with_forecasts(verdict: Verdict, forecasts: Sequence[Forecast]) -> Verdict:
+    advice = [line for each in forecasts for line in each.advice]
+    guesses = [line for line in verdict.advice if "--time=" in line and advice]
+    return replace(
+        verdict,
+        evidence=[*verdict.evidence, *(each.text for each in forecasts)],
+        advice=[*advice, *(line for line in verdict.advice if line not in guesses)],
+    )
 
 
 def _ranks_with_stacks(step: Decision) -> list[Rank]:

@@ -58,6 +58,7 @@ def as_data(job: Job, diagnosis: Diagnosis) -> dict[str, Any]:
         "array": msgspec.to_builtins(diagnosis.array),
         "state": job.state,
         "verdict": msgspec.to_builtins(diagnosis.verdict),
+        "forecasts": msgspec.to_builtins([*diagnosis.forecasts]),
         "steps": [
             {
                 "id": str(state.info.key),

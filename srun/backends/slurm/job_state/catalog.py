@@ -130,6 +130,11 @@ class SlurmCatalog(CatalogWithFiles):
                 return self._job(job)
         return found
 
+    def job_as_of_now(self, job: int) -> Job:
+        if may_be_configured():
+            self._queue.listing_since(time.time())
+        return self.job(job)
+
     def _job(self, job: int) -> Job:
         first = job not in self._met
         self._met.add(job)

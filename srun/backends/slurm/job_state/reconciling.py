@@ -138,6 +138,8 @@ def with_facts(job: Job, queued: Queued) -> Job:
         submitted_ns=job.submitted_ns or queued.submitted_seconds * 10**9,
         ended_ns=job.ended_ns or (0 if job.active else queued.ended_seconds * 10**9),
         time_limit_seconds=queued.time_limit_seconds or job.time_limit_seconds,
+        suspended_seconds=queued.suspended_seconds,
+        slurms_start_seconds=job.slurms_start_seconds or queued.started_seconds,
         partition=queued.partition or job.partition,
         account=queued.account or job.account,
         work_dir=job.work_dir or queued.work_dir,

@@ -170,6 +170,7 @@ class Preparation:
             on_terminal=self._attached and os.isatty(2),
             holds_tasks=self.route.parented and not self.route.on_spur and _may_get_much_input(options),
             warn_silent_seconds=options.warn_silent,
+            time_limit_seconds=options.time if self._job else None,
             guard=guard,
             context=guard.context(dict(os.environb), self._cwd),
             privacy=self.privacy,
