@@ -9,13 +9,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stepwire.daemons.host import processes
-from stepwire.daemons.host.background import Background
 from stepwire.daemons.host.secrets import fingerprints, with_marks
 from stepwire.daemons.hub.hub import Hub
 from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.recording import pythons
 from stepwire.daemons.recording.concealing import Concealer
+from stepwire.daemons.recording.lane import Lane, Then
 from stepwire.daemons.recording.named_files import named_files, read_start
 from stepwire.daemons.recording.repository import Git, Unknown, find_root, read_head
 from stepwire.daemons.recording.variables import telling_variables
@@ -31,14 +30,10 @@ _LASTING_SECONDS = 30.0
 _SETTLED_SECONDS = 15.0
 """A Python of this age is the step's program, and no helper that runs before it."""
 _LAST_LOOK_SECONDS = 1800.0
-_WAITING = 256
 _SCRIPT_BYTES = 64 * 1024
 _COMMAND_BYTES = 16 * 1024
-_KEPT_JOBS = 256
+_KEPT_JOBS = 32
 _OTHER_MEMBER = "only an array's first task looks"
-
-Then = Callable[[], object]
-"""What the loop is to do with the result of a thread's work."""
 
 
 class _Job:
@@ -76,19 +71,18 @@ class Recorder:
         self._steps: dict[StepKey, _Step] = {}
         self._gits: set[Git] = set()
         self._unsaved: set[_Job] = set()
-        self._waiting = 0
         self._looking = False
-        # Each has threads of its own, so that a slow repository costs nothing else.
-        self._reading, self._asking_git = Background(2), Background(1)
-        for background in (self._reading, self._asking_git):
-            hub.readers[background.fd] = partial(self._collect, background)
+        # Apart, so that a hanging folder or a slow repository costs nothing else.
+        self._lanes = self._describing, self._reading, self._asking_git = Lane(1), Lane(3), Lane(1)
+        for lane in self._lanes:
+            hub.readers[lane.fd] = partial(self._collect, lane)
         hub.step_table.on_opened.append(self._opened)
         hub.step_table.on_ended.append(self._ended)
         hub.on_tick.append(self._tick)
 
     @property
     def busy(self) -> bool:
-        return self._waiting > 0
+        return any(lane.waiting for lane in self._lanes)
 
     def close(self) -> None:
         for git in self._gits:
@@ -123,36 +117,15 @@ class Recorder:
                 self._admit(step)
         due = [step for step in self._steps.values() if step.conceal and now >= step.look_at]
         if due and not self._looking:
-            self._looking = self._submit(self._reading, partial(self._look, due))
+            self._looking = self._reading.submit(partial(self._look, due))
 
     def _admit(self, step: _Step) -> None:
         if not step.admitted and step.job.admitted < _MOST_STEPS:
-            step.admitted = self._submit(self._reading, partial(self._describe, step))
+            step.admitted = self._describing.submit(partial(self._describe, step))
             step.job.admitted += step.admitted
 
-    def _submit(self, background: Background, work: Callable[[], Then]) -> bool:
-        def guarded() -> Then:
-            try:
-                return work()
-            except Exception as error:  # its text could quote a secret
-                return partial(processes.log, f"a run could not be recorded: {type(error).__name__}")
-
-        def counted() -> Callable[[], None]:
-            return partial(self._finish, guarded())
-
-        if self._waiting - len(self._gits) >= _WAITING:
-            return False
-        self._waiting += 1
-        with suppress(RuntimeError):  # no thread can be started
-            background.submit(counted)
-        return True
-
-    def _finish(self, then: Then) -> None:
-        self._waiting -= 1
-        then()
-
-    def _collect(self, background: Background) -> None:
-        background.collect()
+    def _collect(self, lane: Lane) -> None:
+        lane.collect()
         while self._unsaved:
             job = self._unsaved.pop()
             with suppress(OSError):
@@ -187,7 +160,7 @@ class Recorder:
             step.conceal, step.job.steps[run.step] = conceal, run
             step.job.known = conceal.known if script else step.job.known
             self._unsaved.add(step.job)
-            self._submit(self._reading, partial(self._read_files, step, conceal, script))
+            self._reading.submit(partial(self._read_files, step, conceal, script))
 
         return then
 
@@ -214,9 +187,8 @@ class Recorder:
         variables = step.invocation.environment
         if variables.get(b"SLURM_ARRAY_TASK_ID") != variables.get(b"SLURM_ARRAY_TASK_MIN"):
             checkout = replace(checkout, unknown_because=_OTHER_MEMBER)
-        elif len(self._gits) < _WAITING:
-            self._gits.add(git := Git(root, variables))
-            self._submit(self._asking_git, partial(self._ask_git, step, git, checkout))
+        elif self._asking_git.submit(partial(self._ask_git, step, git := Git(root, variables), checkout)):
+            self._gits.add(git)
         self._amend(step, checkout=checkout)
 
     def _ask_git(self, step: _Step, git: Git, checkout: Checkout) -> Then:
@@ -235,7 +207,7 @@ class Recorder:
 
     def _look(self, steps: list[_Step]) -> Then:
         found: dict[_Step, tuple[int, Python | None]] = {}
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             running = pythons.running_pythons()
             for step in steps:
                 own = [

@@ -171,7 +171,9 @@ class Setups:
         for one, other in pairs:
             yield from self._of_checkouts(one, other)
         if bool(ours) != bool(theirs):
-            yield _change("git", "repository", *(each[-1].root if each else None for each in (ours, theirs)))
+            self.notes.append(
+                f"commits are not compared: job {self._b if ours else self._a} has none on record"
+            )
 
     def _of_checkouts(self, before: Checkout, after: Checkout) -> Iterator[Change]:
         if before.commit and after.commit and before.commit != after.commit:

@@ -142,6 +142,13 @@ def test_a_follower_gets_new_steps_and_floods_while_the_state_folder_hangs(clust
     cluster.run("verify", job)
 
 
+def test_a_job_ends_while_its_record_waits_for_a_file_that_hangs(cluster, server):
+    with server.hanging():
+        cluster.run("sbatch", "-W", "--wrap", f"srun true 1 2 3 {server.mount}/new/fit.py", timeout=60)
+    cluster.run("sbatch", "-W", "--wrap", "srun true")
+    assert "new/fit.py -> true" in cluster.out("diff")
+
+
 def test_a_job_is_the_same_job(slurm_conf, server):
     site = Site(slurm_conf, server.stepwire)
     try:
