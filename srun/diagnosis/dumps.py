@@ -8,6 +8,7 @@ class Call(Struct, frozen=True):
     """It counts the collectives of its group."""
     operation: str
     sizes: str
+    """The number of elements of each input."""
     created_ns: int
     is_open: bool
     stack: list[str]

@@ -27,7 +27,8 @@ _NO_FILE = re.compile(rb"/(dev(?!/shm/)|proc|sys)/|/memfd:|[^/]")
 _LOCAL_LOCKS = re.compile(rb"\b(nolock|localflock|local_lock=all|nobrl)\b")
 _KERNEL_WAIT = re.compile(rb"lock_(inode|file)_wait|setlk|flock|nlmclnt_(block|wait|lock)")
 _POLLING_LIBRARY = re.compile(r"acquire\w* \(.*/(filelock|portalocker|fasteners)/")
-_POLLING_FUNCTION = re.compile(r"(\w*_)?f?lock(_\w*)? \(")
+_POLLING_FUNCTION = re.compile(r"(\w*_)?f?lock(_\w*)? \((?!.*/lib(64)?/)")
+"""Of the program's own. Those of libraries are mostly about threads."""
 _FLOCK, _FCNTL = {"x86_64": (b"73", b"72"), "aarch64": (b"32", b"25")}.get(os.uname().machine, (b"?", b"?"))
 _WAITING_COMMANDS = (b"0x7", b"0x26")
 """F_SETLKW and F_OFD_SETLKW."""
@@ -114,7 +115,7 @@ class _Process:
 
     def waits(self) -> Iterator[tuple[Lock, list[Lock]]]:
         """Each file for whose lock a thread waits in the kernel, with the request if the node lists it."""
-        for thread in threads(self.pid):
+        for thread in threads(self.pid) if self.files else ():
             call = processes.read_proc(self.pid, f"task/{thread}/syscall").split()
             number, fd, command = [*call, b"", b"", b""][:3]
             if number == _FLOCK or (number == _FCNTL and command in _WAITING_COMMANDS):

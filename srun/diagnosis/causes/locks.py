@@ -47,7 +47,7 @@ def _the_lock(wait: LockWait) -> str:
 def _held_by(wait: LockWait) -> str:
     if holders := _holders(wait):
         return (
-            "it holds itself"
+            ("it holds itself" if wait.is_own_process else f"its process {wait.holders[0][1].pid} holds")
             if holders == [wait.waiter]
             else f"{_names(holders)} {verb(holders, 'holds', 'hold')}"
         )
@@ -72,6 +72,11 @@ def _works(holder: Rank, look: Look) -> bool:
     if waits(holder) or spins(holder):
         return False
     return moves(holder) or (activity(holder) == "computing" and not look.pause_seconds)
+
+
+def _takes_turns(wait: LockWait) -> bool:
+    """The processes of one rank may queue behind one of them that is at work."""
+    return _holders(wait) == [wait.waiter] and not wait.is_own_process
 
 
 def _places(look: Look, ranks: Iterable[Rank]) -> list[str]:
@@ -118,10 +123,14 @@ def _of_circle(look: Look, found: Sequence[LockWait]) -> Finding:
 def find(facts: Facts) -> Findings:
     if not ((look := facts.look) and look.stalled and (found := lock_waits(facts.seen.ranks))):
         return
+    if found[0].waiter.is_script and not facts.case.holds_steps:
+        return  # it is silent while its steps work, and may run them in turns
     blocked = {each.waiter for each in found}
     roots = [each for each in found if not each.holders or not blocked.issuperset(_holders(each))]
     wait = min(roots or found, key=lambda each: (not each.holders, each.is_guess))
     if not roots:
+        if any(_takes_turns(each) for each in found):
+            return
         finding = _of_circle(look, found)
     elif guilty := [rank for rank in _holders(wait) if rank not in blocked]:
         if any(_works(rank, look) for rank in guilty):

@@ -6,6 +6,7 @@ of its own, with limits. It uses only the standard library.
 
 import io
 import json
+import math
 import os
 import pickle
 import resource
@@ -49,7 +50,7 @@ def _number(entry: dict[str, Any]) -> int:
 
 def _call(entry: dict[str, Any]) -> dict[str, object]:
     frames = entry.get("frames", [])[:_FRAMES]
-    sizes = ("x".join(str(int(each)) for each in size[:8]) for size in entry.get("input_sizes", [])[:4])
+    sizes = (str(math.prod(map(int, size[:16]))) for size in entry.get("input_sizes", [])[:4])
     return {
         "number": _number(entry),
         "operation": _text(entry["profiling_name"]).rpartition(":")[2],

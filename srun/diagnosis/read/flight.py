@@ -25,7 +25,7 @@ class Meeting(Struct, eq=False):
     group: str
     """Empty for the default one."""
     calls: dict[int, Call]
-    """By rank, of those that entered it."""
+    """By rank, of those that wait in it."""
     behind: dict[int, Call | None]
     """The last call of each rank that did not."""
     undumped: list[int]
@@ -137,7 +137,7 @@ class Flight:
                 continue
             self.waiting |= awaited.keys()
             number = min(call.number for call in awaited.values())
-            entered = {rank: call for rank in awaited for call in by_rank[rank] if call.number == number}
+            entered = {rank: call for rank, call in awaited.items() if call.number == number}
             since_ns = min(call.created_ns for call in entered.values())
             behind = {
                 rank: by_rank[rank][-1] if rank in by_rank else None

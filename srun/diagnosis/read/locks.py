@@ -20,6 +20,8 @@ class LockWait(Struct, eq=False):
     """Held on the waiter's node, by no rank."""
     is_guess: bool = False
     """That it waits is known, and for which file is inferred."""
+    is_own_process: bool = False
+    """The very process that waits holds it, through another descriptor."""
 
 
 class _Holdings:
@@ -42,7 +44,9 @@ class _Holdings:
         # The kernel lists a flock under the process that took it, which may have passed it on and ended.
         is_own = not (is_guess or (stranger and stranger.program))
         holders = others or [each for each in holders if is_own and each[1].is_flock]
-        return LockWait(rank, wanted.path, holders, None if holders else stranger, is_guess)
+        return LockWait(
+            rank, wanted.path, holders, None if holders else stranger, is_guess, bool(holders and not others)
+        )
 
 
 def _of_rank(rank: Rank, found: Locks, holdings: _Holdings) -> Iterator[LockWait]:

@@ -122,6 +122,16 @@ def test_a_holder_at_work_does_not_hang(start):
     assert verdict_with(roots, "/a, which rank 0 holds").kind != "hang"
 
 
+def test_processes_of_one_rank_that_take_turns_do_not_hang(start):
+    roots = start(("child('flock(\"a\")')", "flock('a')"))
+    assert verdict_with(roots, "/a, which its process").kind != "hang"
+
+
+def test_a_worker_is_named_and_not_its_launcher(start):
+    worker = "os.environ.update(TORCHELASTIC_RUN_ID='1', RANK='5'); child('flock(\"a\")')"
+    assert verdict_with(start((worker, ""), ("", "flock('a')")), "for which rank 1 waits").ranks == [5]
+
+
 def test_waiters_that_poll_are_told_by_their_stacks(start):
     filelock = "import filelock; lock = filelock.FileLock('x.lock')"
     roots = start(
