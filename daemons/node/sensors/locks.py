@@ -108,6 +108,20 @@ class _Process:
         self.unlocked += [] if held else [file]
         return file
 
+    def note_glimpse(self, path: bytes) -> Lock:
+        """Its fdinfo is gone by now. The path tells the mount, and a holder on this node the inode."""
+        mounts = [line.split() for line in processes.read_proc(self.pid, "mountinfo").splitlines()]
+        above = [each for each in mounts if path.startswith(each[4].rstrip(b"/") + b"/")]
+        info = b"mnt_id: %s\n" % max(reversed(above), key=lambda each: len(each[4]), default=[b""])[0]
+        holders = {
+            each.lock.pid for entries in self._table.values() for each in entries if each.lock.is_flock
+        }
+        for pid in list(holders)[:_FILES]:
+            for fd in [fd for fd, name in descriptors(pid).items() if name == path]:
+                for held in _entries(processes.read_proc(pid, f"fdinfo/{fd}")):
+                    info += b"ino: %d\n" % held.lock.inode
+        return self.note(self.free_fd, path, info)
+
     def listed(self, file: Lock, *, waits: bool) -> list[Lock]:
         """The node's entries for one of its files."""
         place = (self._devices[file], file.inode)
@@ -151,10 +165,8 @@ def _catch_attempts(pollers: Sequence[_Process]) -> dict[_Process, Lock]:
     while links and time.monotonic() < deadline:
         for each, link in list(links.items()):
             with suppress(OSError):
-                path = os.readlink(link)
-                info = processes.read_proc(each.pid, f"fdinfo/{each.free_fd}")
-                if info and not _NO_FILE.match(path):
-                    caught[each] = each.note(each.free_fd, path, info)
+                if not _NO_FILE.match(path := os.readlink(link)):
+                    caught[each] = each.note_glimpse(path)
                     del links[each]
     return caught
 

@@ -140,6 +140,12 @@ def test_waiters_that_poll_are_told_by_their_stacks(start):
     assert verdict_with(roots, "x.lock, for which ranks 1-2 wait", stacks=True).ranks == [0]
 
 
+def test_the_file_of_a_poller_is_seen_though_it_is_hardly_ever_open(start):
+    holder = start(("flock('x')", ""))[0]
+    roots = start(("import filelock", "filelock.FileLock('x').acquire(poll_interval=0.005)"))
+    assert "inferred" not in "".join(verdict_with(roots, f"/x, which process {holder} ", stacks=True).lines)
+
+
 def probes_of(*readings):
     return [
         LOCKS.added_to(TaskProbe(task=n, pid=7, activity="sleeping"), each) for n, each in enumerate(readings)
