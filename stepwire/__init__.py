@@ -29,12 +29,14 @@ __all__ = [
     "TaskExit",
     "UnknownOption",
     "Unreachable",
+    "Usage",
     "UsageError",
     "Verdict",
     "diff",
     "logs",
     "run",
     "submit",
+    "usage",
     "why",
 ]
 
@@ -50,10 +52,12 @@ if TYPE_CHECKING:
     from stepwire.srun.api.jobs import Job, submit
     from stepwire.srun.api.steps import Step, run
     from stepwire.srun.api.types import JobInfo, Outcome
+    from stepwire.srun.api.usage import usage
     from stepwire.srun.comparison.result import Comparison
     from stepwire.srun.diagnosis.verdict import Verdict
     from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
     from stepwire.srun.reading.output import Logs, logs
+    from stepwire.srun.usage.types import Usage
 else:
     _HOMES = {
         "schemas.errors": ("NotFound", "StepwireError", "UnknownOption", "Unreachable", "UsageError"),
@@ -65,6 +69,8 @@ else:
         "srun.api.jobs": ("Job", "submit"),
         "srun.api.steps": ("Step", "run"),
         "srun.api.types": ("JobInfo", "Outcome"),
+        "srun.api.usage": ("usage",),
+        "srun.usage.types": ("Usage",),
         "srun.diagnosis.verdict": ("Verdict",),
         "srun.reading.events": ("Event", "Frame", "Gap", "Line", "Notice", "StepEnd", "TaskExit"),
         "srun.reading.output": ("Logs", "logs"),

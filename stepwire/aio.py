@@ -14,17 +14,19 @@ from stepwire.srun.api import comparison, diagnosis, jobs, steps
 from stepwire.srun.api.arguments import Text
 from stepwire.srun.api.threads import in_thread
 from stepwire.srun.api.types import JobInfo, Outcome, RunOptions, SubmitOptions
+from stepwire.srun.api.usage import usage as blocking_usage
 from stepwire.srun.comparison.result import Comparison
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.reading import output
 from stepwire.srun.reading.events import Event, Frame, Gap, Line
 from stepwire.srun.reading.output import LogOptions
 from stepwire.srun.reading.targets import Name
+from stepwire.srun.usage.types import Usage
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Job", "Logs", "Step", "diff", "logs", "run", "submit", "why"]
+__all__ = ["Job", "Logs", "Step", "diff", "logs", "run", "submit", "usage", "why"]
 
 E = TypeVar("E", covariant=True)
 _BATCH_BYTES = limits.MIB
@@ -154,6 +156,13 @@ class Job(_Handle):
 
     async def wait(self, timeout: float | None = None) -> JobInfo:
         return await in_thread(lambda: self.blocking.wait(timeout))
+
+
+async def usage(
+    job: Name = None, *, step: int | str | None = None, attempt: int | None = None, backend: str | None = None
+) -> Usage:
+    """As `stepwire.usage`."""
+    return await in_thread(lambda: blocking_usage(job, step=step, attempt=attempt, backend=backend))
 
 
 async def why(

@@ -16,6 +16,7 @@ from stepwire.srun.options.parsed import Options
 if TYPE_CHECKING:  # they bring ZeroMQ, which most of Slurm's steps can be launched without
     from stepwire.daemons.host.home import Home
     from stepwire.daemons.node.source import Source
+    from stepwire.daemons.slurm.says.accounts import Account
     from stepwire.daemons.store.catalog import Catalog
     from stepwire.fabric.net.client import Client
     from stepwire.schemas.messages import FabricStatus
@@ -106,6 +107,9 @@ class Backend(Protocol):
         """Of a step whose journal says that it was cancelled."""
 
     def is_suspended(self, name: str) -> bool: ...
+
+    def accounts(self, job: Job) -> "list[Account]":
+        """What the scheduler has measured of its steps."""
 
     def probe_plain_job(
         self, job: Job, ras: tuple[int, int] | None = None

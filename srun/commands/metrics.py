@@ -3,7 +3,6 @@
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 import click
 
@@ -11,7 +10,7 @@ from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.progress.following import samples_of
-from stepwire.srun.progress.plot import Chart, draw
+from stepwire.srun.progress.plot import Chart
 from stepwire.srun.progress.scanning import Sample
 from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.progress.tables import write_csv, write_json
@@ -21,9 +20,8 @@ from stepwire.srun.reading.selection import select
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.views.colours import wants_colour
 from stepwire.srun.views.completion import complete_target
+from stepwire.srun.views.plots import legend, plot_lines
 
-_COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
-_MARKS = "●○◆◇■□▲△"
 _PLOTS = 2
 _LISTED_NAMES = 20
 
@@ -110,28 +108,12 @@ def _show(runs: dict[str, RunProgress], wanted: tuple[str, ...], running: set[st
     shown, coloured = wanted or (curves or names)[:_PLOTS], wants_colour(1, "auto")
     columns, rows = shutil.get_terminal_size((100, 32))
     height = max(7, min(20, (rows - len(runs) - 3) // len(shown) - 2))
-
-    def painted(text: str, number: int | None) -> str:
-        return (
-            click.style(text, _COLOURS[number % len(_COLOURS)]) if coloured and number is not None else text
-        )
-
-    def mark(number: int) -> str:
-        return _MARKS[number % len(_MARKS)]
-
     for name in shown:
-        click.echo(name)
-        for row in draw(Chart.of(name, [run.series(name) for run in runs.values()]), columns - 1, height):
-            if len(runs) > 1 and not coloured:  # dots would all look alike
-                row = [
-                    (text if number is None or text == "x" else mark(number), number) for text, number in row
-                ]
-            pieces = groupby(row, key=lambda piece: piece[1])
-            click.echo("".join(painted("".join(t for t, _ in same), n) for n, same in pieces).rstrip())
-        click.echo()
+        chart = Chart.of(name, [run.series(name) for run in runs.values()])
+        click.echo("\n".join([name, *plot_lines(chart, columns - 1, height, coloured), ""]))
     for number, (job, run) in enumerate(runs.items()):
         words = ", ".join(run.position().words(job in running))
-        click.echo(f"{painted(f'{mark(number)} {printable(job)}', number)}  {words}".rstrip())
+        click.echo(f"{legend(printable(job), number, coloured)}  {words}".rstrip())
         for remark in filter(None, (run.divergence_text(), run.slowdown())):
             click.echo(f"    {remark}")
     if others := [name for name in names if name not in shown]:

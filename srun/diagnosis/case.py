@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stepwire.daemons.slurm.says.messages import Message
 from stepwire.schemas.evidence import Evidence
@@ -14,6 +14,8 @@ from stepwire.srun.diagnosis.dumps import Dumps
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 from stepwire.srun.foresight.forecast import Forecast
 from stepwire.srun.progress.series import Slowdown
+from stepwire.srun.usage.history import StepUsage
+from stepwire.srun.usage.memory import Growth
 
 
 class Case(Struct, kw_only=True, eq=False):
@@ -52,6 +54,9 @@ class Case(Struct, kw_only=True, eq=False):
     """Otherwise its tasks are hosts or processes, numbered as they appeared."""
     local_ranks: Collection[int] = ()
     """Tasks that are known only by their rank within a node."""
+    usage: StepUsage = field(default_factory=StepUsage)
+    growths: Sequence[tuple[Growth, int | None]] = ()
+    """Of a step that went wrong, each with the job's own step at its start."""
     dumps: Sequence[Dumps] = ()
 
     @property

@@ -27,6 +27,8 @@ from stepwire.srun.diagnosis.causes import (
     own_error,
     quiet_abort,
     ras,
+    resources,
+    slow_rank,
     standstill,
     straggler,
     stuck,
@@ -72,9 +74,11 @@ PRECEDENCE: Sequence[Row] = (
     [timeout.find],
     [failed_task.find],
     [out_of_memory.find],
+    [slow_rank.before_a_cancel],
     [ended.find],
     [diverged.find],
     [straggler.find],
+    [slow_rank.find],
     [not_started.refused],
     [timeout.lost_peer],
     [closing.other_limit],
@@ -113,7 +117,7 @@ def decide(facts: Facts) -> Decision:
     remarks = [
         each.remark for each in rest if each.remark and not (each.source and each.source == first.source)
     ]
-    return Decision(facts, first, PRECEDENCE[index], remarks)
+    return Decision(facts, resources.with_usage(facts, first), PRECEDENCE[index], remarks)
 
 
 def _explained(findings: Sequence[Finding]) -> set[Hashable]:

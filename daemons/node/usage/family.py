@@ -80,8 +80,10 @@ class _Process:
         self.owner: Owner = task, parent.owner[1] if parent else None
         self.name = self.started = self.state = self.status = b""
         self.image: object = None
-        self.is_copy = self.worked = self.is_hidden = self.is_orphan = self.is_gone = False
+        self.is_copy = self.is_hidden = self.is_orphan = self.is_gone = False
         self.counters = _NOTHING
+        self.spells = 0
+        """In how many samples in a row it has used a CPU."""
         self.queued_ms = self.newly_queued_ms = 0
         self.anonymous_kib = self.shmem_kib = self.highest_kib = self._mapped_kib = 0
         self.inherited_kib: int | None = None
@@ -109,7 +111,8 @@ class _Process:
         if self.parent and self.owner[1] is None:
             self.owner = self.parent.owner
         before, self.counters = self.counters, _counters(pid, name, fields, self.counters)
-        self.worked, self.newly_queued_ms = self.counters[0] > before[0], 0
+        self.spells = self.spells + 1 if self.counters[0] > before[0] and not _is_ours(name) else 0
+        self.newly_queued_ms = 0
         if _is_ours(name):
             return
         if self.image != (image := (self.is_copy, fields[25])):  # the stack moves with each exec
@@ -121,7 +124,7 @@ class _Process:
         highest, self.anonymous_kib, mapped, self.shmem_kib = sizes
         self._mapped_kib = max(self._mapped_kib, mapped)
         self.highest_kib = highest - self._mapped_kib
-        if self.worked and (waits := read(f"/proc/{pid}/schedstat").split()):
+        if self.spells and (waits := read(f"/proc/{pid}/schedstat").split()):
             queued_ms = int(waits[1]) // 1_000_000
             self.queued_ms, self.newly_queued_ms = queued_ms, queued_ms - self.queued_ms
 
@@ -158,7 +161,7 @@ def _reading(members: list[_Process]) -> Reading:
         memory_kib=memory_kib,
         children_kib=sum(each.private_kib for each in children),
         peak_kib=max(memory_kib, main.highest_kib),
-        working=sum(each.worked for each in members),
+        working=sum(each.spells > 1 for each in members),
         state=_state(main),
         program=printable(main.name),
         children=printable(largest.name) if largest else "",

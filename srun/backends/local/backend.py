@@ -10,6 +10,7 @@ from stepwire.daemons.host.home import Home, host_name
 from stepwire.daemons.host.settings import local_contact, read_settings
 from stepwire.daemons.local import lifecycle
 from stepwire.daemons.local.environment import encoded
+from stepwire.daemons.slurm.says.accounts import Account
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.disk import LocalDisk, read_file
 from stepwire.fabric.net.client import Client, RemoteFiles, new_token
@@ -242,6 +243,9 @@ class LocalBackend:
 
     def is_suspended(self, name: str) -> bool:
         return False
+
+    def accounts(self, job: Job) -> list[Account]:
+        return []
 
     def probe_plain_job(
         self, job: Job, ras: tuple[int, int] | None = None

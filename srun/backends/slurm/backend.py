@@ -18,6 +18,7 @@ from stepwire.srun.options.parsed import Options
 
 if TYPE_CHECKING:
     from stepwire.daemons.host.home import Home
+    from stepwire.daemons.slurm.says.accounts import Account
     from stepwire.fabric.net.client import Client
     from stepwire.srun.backends.rank_variables import LaunchedRank
     from stepwire.srun.backends.slurm.job_state.catalog import SlurmCatalog
@@ -156,6 +157,11 @@ class SlurmBackend:
 
     def is_suspended(self, name: str) -> bool:
         return _listed(name, "State") in ("SUSPENDED", "STOPPED")
+
+    def accounts(self, job: Job) -> "list[Account]":
+        from stepwire.srun.backends.slurm.job_state.accounting import ask_for_usage
+
+        return ask_for_usage(job)
 
     def probe_plain_job(
         self, job: Job, ras: tuple[int, int] | None = None

@@ -9,6 +9,8 @@ from stepwire.srun.diagnosis.verdict import Party
 Whose = tuple[Party, tuple[str, ...]]
 
 MEMORY: Whose = ("limit", ("sacct -j {job} -o JobID,ReqMem,MaxRSS",))
+DISK = "df -h"
+"""How the advice on a full disk begins."""
 NCCL_LOG = "export NCCL_DEBUG=INFO"
 CHECK_COLLECTIVES = "export TORCH_DISTRIBUTED_DEBUG=DETAIL"
 _BLOCKING = "export CUDA_LAUNCH_BLOCKING=1"

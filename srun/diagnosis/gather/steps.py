@@ -21,6 +21,7 @@ from stepwire.srun.diagnosis.gather.history import has_lasted, start_of_divergen
 from stepwire.srun.diagnosis.gather.probes import probe_ras, probe_steps
 from stepwire.srun.diagnosis.gather.ras import add_ras
 from stepwire.srun.diagnosis.gather.tails import read_last_words, read_transcripts
+from stepwire.srun.diagnosis.gather.usage import add_usage
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.labels import LabelReader
 
@@ -53,6 +54,7 @@ def gather_steps(
         answer = answers.get(key)
         case.probes = answer if isinstance(answer, list) else (known or {}).get(key, ())
         case.probe_error = "" if isinstance(answer, list) else answer
+    add_usage(catalog, steps)
     add_dumps(steps, catalog)
     if backend and asked and stacks is not False:
         for case in sorted(steps, key=lambda each: -len(each.probes))[:_ASKED_STEPS]:

@@ -1,4 +1,4 @@
-"""Asking sacct about a job that the controller has forgotten, where the site keeps accounts."""
+"""Asking sacct, where the site keeps accounts, for a forgotten job or for what one has used."""
 
 import os
 from contextlib import suppress
@@ -6,8 +6,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwire.daemons.slurm.says import listings
+from stepwire.daemons.slurm.says.accounts import SACCT_FIELDS, SSTAT_FIELDS, Account, accounts_in
 from stepwire.daemons.slurm.says.listings import Queued
 from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.jobs import Job
 from stepwire.srun.backends.slurm.job_state.queue import CommandFailed, run_real
 
 
@@ -24,6 +26,17 @@ def ask_accounting(job: int) -> list[Queued]:
         if any(each.needs_sluid for each in jobs.values()):
             jobs = listings.with_sluids(jobs, run_real("sacct", *flags, "-o", listings.SACCT_SLUIDS))
     return list(jobs.values())
+
+
+def ask_for_usage(job: Job) -> list[Account]:
+    """sacct takes the id of an array's last member for the whole array, and sstat takes no other name."""
+    accounts = running = ""
+    with suppress(CommandFailed):
+        accounts = run_real("sacct", "-nP", "--noconvert", "-j", job.display_id, "-o", SACCT_FIELDS)
+    if job.state == "RUNNING":
+        with suppress(CommandFailed):
+            running = run_real("sstat", "-anP", "--noconvert", "-j", str(job.id), "-o", SSTAT_FIELDS)
+    return accounts_in(accounts, running)
 
 
 def with_end(seen: Queued, accounted: Queued) -> Queued:

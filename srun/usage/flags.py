@@ -1,0 +1,58 @@
+"""The flags of sbatch that fit what a job has used."""
+
+from math import ceil
+
+from msgspec import Struct
+
+from stepwire.schemas.times import format_elapsed
+from stepwire.schemas.usage import Request
+
+_MEMORY_MARGIN, _SPARE_KIB = 1.2, 100 * 1024
+"""The spare part is for the file cache, and for our own processes."""
+_TIME_MARGIN, _SPARE_SECONDS = 1.2, 60
+
+
+class Need(Struct, kw_only=True):
+    """Of the node that needed most. 0 and None are not known."""
+
+    given: Request = Request()
+    memory_kib: int = 0
+    ran_out_of_memory: bool = False
+    cpus_per_task: int = 0
+    gpus: int | None = None
+    seconds: float = 0
+    is_whole: bool = False
+    """The job has completed. Otherwise its busiest part may not have come, and nothing is lowered."""
+
+
+def _rounded_size(kib: float) -> str:
+    mib = ceil(kib / 1024)
+    return f"{ceil(mib / 1024)}G" if mib > 4000 else f"{ceil(mib / 100) * 100}M"
+
+
+def memory_flag(need: Need, cpus_per_task: int = 0) -> str:
+    """In the form of the request, since Slurm refuses the two together."""
+    given = need.given
+    kib = need.memory_kib * _MEMORY_MARGIN + _SPARE_KIB
+    if need.ran_out_of_memory:
+        kib = 2 * max(need.memory_kib, given.memory_kib)
+    elif not need.is_whole:
+        kib = max(kib, given.memory_kib)
+    if given.memory_per_cpu_kib and given.cpus:
+        cpus = given.cpus * (cpus_per_task / max(1, given.cpus_per_task) if cpus_per_task else 1)
+        return f"--mem-per-cpu={_rounded_size(kib / cpus)}"
+    return f"--mem={_rounded_size(kib)}"
+
+
+def flags_for(need: Need) -> list[str]:
+    given = need.given
+    cpus = need.cpus_per_task if need.is_whole else max(need.cpus_per_task, given.cpus_per_task)
+    flags = [memory_flag(need, cpus)] if need.memory_kib else []
+    flags += [f"--cpus-per-task={cpus}"] * bool(cpus)
+    if need.is_whole and need.gpus is not None and need.gpus < given.gpus:
+        flags.append(f"--gpus-per-node={need.gpus}")
+    if need.is_whole and need.seconds:
+        seconds = need.seconds * _TIME_MARGIN + _SPARE_SECONDS
+        unit = 60 if seconds < 1800 else 900
+        flags.append(f"--time={format_elapsed(ceil(seconds / unit) * unit)}")
+    return flags
