@@ -65,7 +65,8 @@ def _need(steps: Mapping[StepKey, StepUsage], shown: Mapping[StepKey, StepUsage]
         for node in workers
         if node.usage.knows_gpus
     ]
-    is_divided = len({node.usage.request for node in workers}) > 1  # then no one figure fits all steps
+    # Where steps share the job out unevenly, no one figure fits.
+    is_divided = len({(node.usage.request.cpus_per_task, node.usage.request.gpus) for node in workers}) > 1
     given = max((node.usage.request for node in nodes), key=lambda each: (each.cpus, each.memory_kib))
     return Need(
         given=given,

@@ -16,6 +16,7 @@ PARTS = [
     "dashboard",
     "scale",
     "foresight",
+    "usage",
 ]
 
 

@@ -10,7 +10,7 @@ from stepwire.schemas.usage import Request
 SSTAT_FIELDS = (
     "JobID,NTasks,MaxRSS,MaxRSSTask,MaxRSSNode,AveCPU,AveDiskRead,AveDiskWrite,TRESUsageInTot,TRESUsageInMax"
 )
-SACCT_FIELDS = f"{SSTAT_FIELDS},ElapsedRaw,AllocTRES,TotalCPU"
+SACCT_FIELDS = f"{SSTAT_FIELDS},ElapsedRaw,AllocTRES,TotalCPU,ReqTRES"
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)([KMGTP]?)")
 _DURATION = re.compile(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+(?:\.[0-9]+)?)")
@@ -61,7 +61,7 @@ def accounts_in(sacct: str, sstat: str = "") -> list[Account]:
     for line in [*sacct.splitlines(), *sstat.splitlines()]:
         row = dict(zip(names, line.split("|"), strict=False))
         rows.setdefault(row["JobID"].partition(".")[2], dict.fromkeys(names, "")).update(row)
-    of_job = _resources(rows.get("", {}).get("AllocTRES", ""))
+    of_job = _resources(",".join(rows.get("", {}).get(name, "") for name in ("ReqTRES", "AllocTRES")))
     nodes = max(1, _count(of_job.get("node", "")))
     given = Request(
         memory_kib=_kib(of_job.get("mem", "")) // nodes, cpus=_count(of_job.get("cpu", "")) // nodes
