@@ -12,7 +12,7 @@ _LEAST_MS = 3000
 _LEAST_KIB, _LEAST_SHARE = 32 * 1024, 0.1
 _OFF_THE_LINE = 0.12
 """As a share of the whole rise. A rise in eight even steps stays within it."""
-_NEAR_THE_PEAK = 0.98
+_NEAR_THE_PEAK, _NEARLY_FULL = 0.98, 0.9
 _LAST_MS, _LAST_SHARE = 10_000, 0.1
 _CHIEF_SHARE = 0.7
 
@@ -31,6 +31,8 @@ class Growth(Struct, frozen=True):
     in_children: bool
     goes_on: bool
     """It lasts to the newest sample."""
+    held_ms: int
+    """Until when the memory has stayed that high."""
 
     @property
     def seconds(self) -> float:
@@ -107,20 +109,19 @@ def _growers(
 
 
 def growth_on(step: StepUsage, node: NodeHistory) -> Growth | None:
+    """At its limit a job may linger for minutes, while the kernel takes its file cache back."""
     points = node.usage.points
     peak_kib = max((each.memory_kib for each in points), default=0)
-    end = max(
-        (at for at, each in enumerate(points) if each.memory_kib >= _NEAR_THE_PEAK * peak_kib), default=0
-    )
-    curve = [(each.ms, each.memory_kib) for each in points[: end + 1]]
-    if not curve or (start := _steady_start(curve)) is None:
-        return None
-    (start_ms, start_kib), last = curve[start], points[end]
-    growers, in_children = _growers(step.on(node), start_ms, last.ms, last.memory_kib - start_kib)
-    goes_on = end == len(points) - 1
-    return Growth(
-        node, start_ms, last.ms, start_kib, last.memory_kib, last.capacity_kib, growers, in_children, goes_on
-    )
+    top = [at for at, each in enumerate(points) if each.memory_kib >= _NEAR_THE_PEAK * peak_kib]
+    curve = [(each.ms, each.memory_kib) for each in points]
+    is_full = bool(top) and peak_kib >= _NEARLY_FULL * points[top[-1]].capacity_kib
+    for end in top[-1:] + top[:1] * is_full:
+        if (start := _steady_start(curve[: end + 1])) is not None:
+            (start_ms, start_kib), last = curve[start], points[end]
+            growers, in_children = _growers(step.on(node), start_ms, last.ms, last.memory_kib - start_kib)
+            figures = start_ms, last.ms, start_kib, last.memory_kib, last.capacity_kib
+            return Growth(node, *figures, growers, in_children, end == len(points) - 1, points[top[-1]].ms)
+    return None
 
 
 def growths(step: StepUsage) -> list[Growth]:
@@ -131,4 +132,4 @@ def growths(step: StepUsage) -> list[Growth]:
 
 def lasted_until(growth: Growth, time_ns: int) -> bool:
     slack_ms = max(_LAST_MS, _LAST_SHARE * (growth.end_ms - growth.start_ms))
-    return growth.node.time_ns(growth.end_ms + int(slack_ms)) >= time_ns
+    return growth.node.time_ns(growth.held_ms + int(slack_ms)) >= time_ns

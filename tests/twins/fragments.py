@@ -259,6 +259,14 @@ def quiet_job(r, f):
     return f"{r.choice(SEVERAL[:2])} sh -c '{task}' >{f}.any\n{ONE} emit short"
 
 
+@fragment()
+def sampled_family(r, f):
+    """Long enough to have its pages, descriptors and folders read, and NVML's process beside it."""
+    program = "import os, select; a = bytearray(9 << 20); c = os.fork(); select.epoll().poll(2.6)"
+    program += '; c and print(os.wait()[1], sorted(os.listdir("/proc/self/fd")))'
+    return f"{r.choice(['', 'CUDA_VISIBLE_DEVICES=0 '])}{ONE} python3 -c '{program}' {STATUS}"
+
+
 @fragment(Trait.BASH | Trait.UNTRACEABLE)
 def shell_loop(r, f):
     loop = r.choice(["x=$n", "[[ $n == *7 ]] || x=$((n * 2))", "printf -v x %05d $n"])

@@ -46,6 +46,11 @@ def test_a_leak_gives_its_rank_its_start_and_its_rate(start, noise):
     assert "rank 1 grew" in growth.words(400) and "from step 400" in growth.words(400)
 
 
+def test_a_leak_is_known_after_the_job_has_lingered_at_its_limit():
+    (growth,) = growths(step_with(lambda time: min(63.5, time / 30)))
+    assert growth.bytes_per_second == pytest.approx(2**30 / 30, rel=0.1) and growth.held_ms == 3_600_000
+
+
 @pytest.mark.parametrize(
     "curve",
     [
