@@ -153,9 +153,17 @@ def pack_usage(usage: NodeUsage) -> bytes:
     return zlib.compress(_FORMAT.dumps(_with_points(usage, _differences)), 3)
 
 
-def unpack_usage(data: bytes) -> NodeUsage:
+def _unzipped(data: bytes) -> bytes:
     try:
-        plain = zlib.decompressobj().decompress(data, _UNPACKED_BYTES)
+        return zlib.decompressobj().decompress(data, _UNPACKED_BYTES)
     except zlib.error:
         raise Malformed("a report of usage is damaged") from None
-    return _with_points(_FORMAT.loads(plain, "a report of usage"), _sums)
+
+
+def unpack_usage(data: bytes) -> NodeUsage:
+    return _with_points(_FORMAT.loads(_unzipped(data), "a report of usage"), _sums)
+
+
+def unpack_node_points(data: bytes) -> list[NodePoint]:
+    """Cheap enough for a hub, since the ranks' points stay as they are."""
+    return [*_sums(_FORMAT.loads(_unzipped(data), "a report of usage").points)]

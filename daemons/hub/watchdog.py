@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,12 +18,14 @@ from stepwire.daemons.hub.step import HubStep
 from stepwire.daemons.hub.step_table import StepTable
 from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errands import RESOURCES, Check, Errand, Event, Finding, Hook, Remark
+from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.evidence import PACKED_BYTES, Evidence, pack_evidence
-from stepwire.schemas.frames import Frame, Notice, TaskExited
+from stepwire.schemas.frames import Frame, Notice, TaskExited, Usage
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import NO_LIMIT_SECONDS, Job
 from stepwire.schemas.messages import Done, KeepEvidence, Probe, ProbeReport
 from stepwire.schemas.text import age_text
+from stepwire.schemas.usage import unpack_node_points
 
 EVIDENCE_SECONDS = 300.0
 _FAILURE_SECONDS = 3.0
@@ -244,6 +247,9 @@ class Watchdog:
         if isinstance(event, TaskExited) and event.exit.failed and not step.outcome:
             watched = self._of(step)
             watched.failed_seconds = watched.failed_seconds or 0
+        elif isinstance(event, Usage) and (outlook := self._outlooks.get((step.key.job, step.key.attempt))):
+            with suppress(StepwireError):
+                outlook.see_memory(unpack_node_points(event.data))
 
     def _watch_failure(self, step: HubStep, watched: _Watched, seconds: float) -> None:
         """The other tasks of a step may hold their nodes long after one has failed."""

@@ -10,13 +10,16 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.foresight import log_times
 from stepwire.srun.foresight.courses import Course, courses_in
 from stepwire.srun.foresight.forecast import Forecast
-from stepwire.srun.foresight.lines import telling_lines
+from stepwire.srun.foresight.lines import Line, telling_lines
 from stepwire.srun.foresight.log_times import LogTimes, Sightings
+from stepwire.srun.foresight.memory_limit import is_lasting, will_fill
 from stepwire.srun.foresight.pace import pace_of
 from stepwire.srun.foresight.time_limit import Allowance, Run, has_missed, has_missed_untimed, will_miss
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.reading.targets import Target
+from stepwire.srun.usage.history import read_usage
+from stepwire.srun.usage.memory import growths
 
 _STEPS = 4
 _LATE_SECONDS = 90.0
@@ -46,25 +49,30 @@ def foresee_steps(
         runs, _, _ = _runs_in_files(catalog, job, steps, files, sightings)
         found = will_miss(runs, Allowance(job.finite_limit_seconds, job.used_seconds(time.time_ns())))
         return [found] if found else []
-    forecasts: list[Forecast] = []
-    for state in _busiest([each for each in steps if not each.outcome]):
-        key, own_limit = state.info.key, state.info.time_limit_seconds
-        now_ns = catalog.now_ns(key)
-        runs = (
-            _runs_of(catalog, key, now_ns, job.suspended_seconds)
-            if job.finite_limit_seconds or own_limit
-            else []
-        )
-        allowances = [
-            Allowance(job.finite_limit_seconds, job.used_seconds(now_ns)),
-            _of_step(state, now_ns, runs),
-        ]
-        forecasts += filter(None, (will_miss(runs, each) for each in allowances))
+    running = _busiest([each for each in steps if not each.outcome])
+    forecasts = [each for state in running for each in _foresee_step(catalog, job, state)]
     # Of steps that run side by side, the slowest decides.
     worst = {
         (each.resource, each.limit): each for each in sorted(forecasts, key=lambda each: each.needed or 0)
     }
     return sorted(worst.values(), key=lambda each: each.seconds_left)
+
+
+def _foresee_step(catalog: Catalog, job: Job, state: StepState) -> list[Forecast]:
+    key, limit = state.info.key, job.finite_limit_seconds
+    reader = catalog.reader(key)
+    growth = next(filter(is_lasting, growths(read_usage(reader, state))), None)
+    if not (limit or state.info.time_limit_seconds or growth):
+        return []
+    writers, now_ns = telling_lines(reader), catalog.now_ns(key)
+    runs = _runs_in(writers, key, now_ns, job.suspended_seconds)
+    allowances = [Allowance(limit, job.used_seconds(now_ns)), _of_step(state, now_ns, runs)]
+    forecasts = [will_miss(runs, each) for each in allowances]
+    if growth:
+        ends = [each.limit_seconds - each.used_seconds for each in allowances if each.limit_seconds]
+        ends += sorted(each.seconds_left for each in runs)[-1:]
+        forecasts.append(will_fill(str(key), growth, writers, now_ns, min(ends, default=None)))
+    return [*filter(None, forecasts)]
 
 
 def after_time_limit(catalog: Catalog, job: Job, steps: Sequence[StepState], end_ns: int) -> list[Forecast]:
@@ -82,7 +90,8 @@ def after_time_limit(catalog: Catalog, job: Job, steps: Sequence[StepState], end
     suspended = job.suspended_seconds + max(0, job.used_seconds(end_ns) - used)
     ended = [each for each in steps if each.outcome and each.outcome.ended_ns >= end_ns - _LATE_SECONDS * 1e9]
     for state in _busiest(ended):
-        runs = _runs_of(catalog, state.info.key, end_ns, suspended)
+        key = state.info.key
+        runs = _runs_in(telling_lines(catalog.reader(key)), key, end_ns, suspended)
         allowance = _of_step(state, end_ns, runs) if state.met_own_limit else Allowance(limit, used)
         forecasts += [has_missed(run, allowance) for run in runs]
     return sorted(forecasts, key=lambda each: each.needed or 0)[-1:]
@@ -106,10 +115,12 @@ def _busiest(steps: Sequence[StepState]) -> list[StepState]:
     return sorted(written, key=lambda each: (each.info.key.step != BATCH, each.info.started_ns))[:_STEPS]
 
 
-def _runs_of(catalog: Catalog, key: StepKey, now_ns: int, suspended_seconds: float = 0) -> list[Run]:
+def _runs_in(
+    writers: Sequence[Sequence[Line]], key: StepKey, now_ns: int, suspended_seconds: float
+) -> list[Run]:
     """The counts in a step's journal that are on their way to a known total."""
-    reader, runs, now = catalog.reader(key), [], now_ns / 1e9
-    for lines in telling_lines(reader, reader.state_at()[1]):
+    runs, now = [], now_ns / 1e9
+    for lines in writers:
         for course in courses_in(lines, timed=True):
             if pace := pace_of(course.points, suspended_seconds):
                 silent, age = now - course.heard_seconds, now - (course.points[-1].seconds or now)
@@ -124,8 +135,7 @@ def _runs_in_files(
     writers = [
         (str(state.info.key), log_times.last_run(lines))
         for state in _busiest(steps)
-        for reader in [catalog.reader(state.info.key)]
-        for lines in telling_lines(reader, reader.state_at()[1], of_file=True)
+        for lines in telling_lines(catalog.reader(state.info.key), of_file=True)
     ]
     times, runs, untimed = LogTimes([lines for _, lines in writers]), [], []
     changed = max(each.changed_ns for each in files.inputs) / 1e9

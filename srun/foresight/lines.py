@@ -61,12 +61,13 @@ def _thinned(lines: list[Line]) -> list[Line]:
     return [lines[index] for index in sorted(kept)]
 
 
-def telling_lines(reader: JournalReader, end: int, *, of_file: bool = False) -> list[list[Line]]:
+def telling_lines(reader: JournalReader, *, of_file: bool = False) -> list[list[Line]]:
     """For the first writer and the few busiest. A task's stdout and stderr are one writer.
 
     A log file's first lines are among them, since one of those may have the time of its start.
     """
     lines: dict[tuple[int, int], list[Line]] = defaultdict(list)
+    end = reader.state_at()[1]
     for start, stop in [(0, end)] if of_file else _stretches(reader, end):
         cutters: dict[tuple[int, int], StateCutter] = defaultdict(StateCutter)
         last_seconds: dict[tuple[int, int], float] = {}

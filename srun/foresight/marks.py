@@ -5,9 +5,10 @@ import re
 
 from msgspec import Struct
 
+from stepwire.schemas.progress import STEP, step_in
 from stepwire.srun.progress.numbers import read_numbers
 
-HINT = re.compile(rb"(?i)/ *\d|of +\d|epoch|cancelled at")
+HINT = re.compile(rb"(?i)/ *\d|of +\d|epoch|step|iter|batch|cycle|cancelled at")
 """Other lines have no mark."""
 
 _WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
@@ -120,6 +121,14 @@ def _count_in(text: str, epoch: re.Match[str] | None) -> re.Match[str] | None:
     if found or not (epoch or "loss" in text.lower()):
         return found
     return _BRACKETED.search(text, epoch.end() if epoch else 0)
+
+
+def step_of_work(text: str) -> object:
+    """Something that differs from step to step, also without a total. None for any other line."""
+    if mark := read_mark(text):
+        return mark.epoch, mark.count and mark.count.done
+    found = STEP.search(text)
+    return step_in(text) if found and found[1] and not _is_aside(text[: found.start()]) else None
 
 
 def stamp_in(text: str) -> float | None:

@@ -72,7 +72,7 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
 
 def _with_forecasts(verdict: Verdict, forecasts: Sequence[Forecast]) -> Verdict:
     advice = [line for each in forecasts for line in each.advice]
-    guesses = [line for line in verdict.advice if "--time=" in line and advice]
+    guesses = [line for line in verdict.advice if line in advice or ("--time=" in line and advice)]
     return replace(
         verdict,
         evidence=[*verdict.evidence, *(each.text for each in forecasts)],

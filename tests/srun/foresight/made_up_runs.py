@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from stepwire.daemons.hub.outlook import Outlook
 from stepwire.fabric.journal.reader import JournalReader
-from stepwire.schemas.frames import Output
+from stepwire.schemas.frames import Batch, Output
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.srun.foresight.foresee import foresee_steps
@@ -113,6 +113,10 @@ class MadeUpJob:
         if data:
             self.journal.append([Output(0, self._size, self.now_ns(KEY), memoryview(data))], self.now_ns(KEY))
             self._size += len(data)
+
+    def report(self, usage):
+        self.journal.state.sources[0].usage_at = self.journal.end
+        self.journal._write([], Batch(KEY, 0, 0, [usage]), usage.time_ns)
 
     def reader(self, key):
         return JournalReader(self.journal, key)
