@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from stepwire.schemas.errands import ERRAND_KIB
 from stepwire.schemas.jobs import NO_LIMIT_SECONDS
 from stepwire.schemas.usage import NodePoint
 
@@ -15,8 +16,6 @@ _LEAST_GROWTH_MS = 10_000
 _LEAST_RISE = 0.005
 _FIRST_ROOM, _ROOM_FACTOR, _LEAST_ROOM = 0.85, 0.7, 0.03
 """While memory grows, there is a look whenever its free share has shrunk by that factor."""
-_ERRAND_KIB = 80 * 1024
-"""An errand counts against the job's limit, and must not be what meets it."""
 _TIGHT_SECONDS = 150.0
 """By then a node has reported again."""
 
@@ -63,7 +62,7 @@ class Outlook:
         if not (points and (last := points[-1]).capacity_kib):
             return
         room_kib, recent = last.capacity_kib - last.memory_kib, points[-_RECENT_POINTS:]
-        if room_kib < _ERRAND_KIB:
+        if room_kib < ERRAND_KIB:  # an errand must not be what meets the limit
             self._tight_seconds = _TIGHT_SECONDS
         first, middle, room = recent[0], recent[len(recent) // 2], room_kib / last.capacity_kib
         rise_kib = last.memory_kib - first.memory_kib

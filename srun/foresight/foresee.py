@@ -12,14 +12,13 @@ from stepwire.srun.foresight.courses import Course, courses_in
 from stepwire.srun.foresight.forecast import Forecast
 from stepwire.srun.foresight.lines import Line, telling_lines
 from stepwire.srun.foresight.log_times import LogTimes, Sightings
-from stepwire.srun.foresight.memory_limit import is_lasting, will_fill
+from stepwire.srun.foresight.memory_limit import lasting_growth, will_fill
 from stepwire.srun.foresight.pace import pace_of
 from stepwire.srun.foresight.time_limit import Allowance, Run, has_missed, has_missed_untimed, will_miss
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.usage.history import read_usage
-from stepwire.srun.usage.memory import growths
 
 _STEPS = 4
 _LATE_SECONDS = 90.0
@@ -61,7 +60,7 @@ def foresee_steps(
 def _foresee_step(catalog: Catalog, job: Job, state: StepState) -> list[Forecast]:
     key, limit = state.info.key, job.finite_limit_seconds
     reader = catalog.reader(key)
-    growth = next(filter(is_lasting, growths(read_usage(reader, state))), None)
+    growth = lasting_growth(read_usage(reader, state))
     if not (limit or state.info.time_limit_seconds or growth):
         return []
     writers, now_ns = telling_lines(reader), catalog.now_ns(key)

@@ -1,14 +1,17 @@
 """Whether memory that grows meets its limit before the job ends. No I/O and no clock."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
+from stepwire.schemas.errands import ERRAND_KIB
 from stepwire.schemas.text import age_text
+from stepwire.schemas.usage import NodePoint
 from stepwire.srun.foresight.forecast import Forecast
 from stepwire.srun.foresight.lines import Line
 from stepwire.srun.foresight.marks import step_of_work
 from stepwire.srun.usage.flags import Need, memory_flag
-from stepwire.srun.usage.history import pace, since
-from stepwire.srun.usage.memory import Growth
+from stepwire.srun.usage.history import StepUsage, pace, since
+from stepwire.srun.usage.memory import Growth, growths
 
 _LEAST_SECONDS = 8.0
 _SEEN_SHARE = 0.5
@@ -19,7 +22,23 @@ _LEAST_STEPS = 3
 _TOLERANCE = 1.05
 
 
-def is_lasting(growth: Growth) -> bool:
+def _without_errands(points: Sequence[NodePoint]) -> list[NodePoint]:
+    """Each errand of ours is a brief peak in the job's memory, which in a small job would hide the line."""
+    floors = [*accumulate((each.memory_kib for each in reversed(points)), min)][::-1]
+    return [
+        each._replace(memory_kib=max(floor, each.memory_kib - ERRAND_KIB))
+        for each, floor in zip(points, floors, strict=True)
+    ]
+
+
+def lasting_growth(usage: StepUsage) -> Growth | None:
+    """The one that is nearest to its limit."""
+    for node in usage.nodes:
+        node.usage.points = _without_errands(node.usage.points)
+    return next(filter(_is_lasting, growths(usage)), None)
+
+
+def _is_lasting(growth: Growth) -> bool:
     """It has gone on for long enough, and does not level off."""
     left = (growth.full_ns - growth.node.time_ns(growth.end_ms)) / 1e9
     if not growth.goes_on or growth.seconds < max(

@@ -46,6 +46,11 @@ def several_tasks(r, f):
     return f"{r.choice(SEVERAL)} {r.choice(['', '-l '])}emit short | sort"
 
 
+@fragment(Trait.SLOW)
+def foreseen_time_limit(r, f):
+    return f"{ONE} -t1 sh -c 'for i in $(seq 56); do echo step $i/5000; sleep 0.25; done'"
+
+
 @fragment()
 def odd_lines(r, f):
     return f"{ONE} {r.choice(['', '-u '])}emit {r.choice(ODD_PAYLOADS)}; echo"

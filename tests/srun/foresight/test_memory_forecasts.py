@@ -9,6 +9,8 @@ from stepwire.daemons.node.usage.history import extend
 from stepwire.schemas.frames import Usage
 from stepwire.schemas.jobs import NO_LIMIT_SECONDS
 from stepwire.schemas.usage import NodePoint, NodeUsage, Request, pack_usage
+from stepwire.srun.foresight.memory_limit import lasting_growth
+from stepwire.srun.usage.history import StepUsage, add_node
 from tests.srun.foresight.made_up_runs import KEY, MadeUpJob, bar
 
 GIB = 1 << 20
@@ -61,6 +63,12 @@ def test_a_leak_is_told_in_time_with_the_memory_that_would_last():
 )
 def test_growth_that_does_no_harm_is_not_told(details):
     assert told(**details)[0] is None
+
+
+def test_our_own_errands_do_not_hide_the_growth_of_a_small_job():
+    points = [NodePoint(n * 2000, (50 + n * 12 + 45 * (n in (9, 17))) << 10, 800 << 10) for n in range(26)]
+    add_node(step := StepUsage(), "n0", 0, NodeUsage(ms=50_000, limit_kib=800 << 10, points=points))
+    assert lasting_growth(step).bytes_per_second == pytest.approx(6 << 20, rel=0.05)
 
 
 def test_level_memory_costs_no_errand_and_a_full_job_gets_none():
