@@ -8,7 +8,7 @@ from stepwire.schemas.ids import StepKey
 
 HOOK_SECONDS = 30
 ERRAND_SECONDS = 150
-ERRAND_KIB = 80 * 1024
+ERRAND_KIB = 48 * 1024
 """More than one for foresight takes of the job's memory."""
 
 ALARM_KINDS = ("silent", "hang", "watchdog", "notify", "divergence")

@@ -73,4 +73,4 @@ def test_our_own_errands_do_not_hide_the_growth_of_a_small_job():
 
 def test_level_memory_costs_no_errand_and_a_full_job_gets_none():
     assert told(lambda second: 40 + second % 70 / 500)[2] == 0
-    assert told(lambda second: 63.95, limit=HOUR)[2] == 0 < told(lambda second: 60, limit=HOUR)[2]
+    assert told(lambda second: 63.97, limit=HOUR)[2] == 0 < told(lambda second: 60, limit=HOUR)[2]
