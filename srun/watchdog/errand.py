@@ -58,15 +58,9 @@ def _await_journal(
 
 
 def _notify(backend: Backend, errand: Errand, state: StepState | None) -> None:
-    from stepwire.srun.watchdog.payload import explanation
+    from stepwire.srun.watchdog.payload import payload_of
 
-    report = explanation(errand) | {"event": errand.event}
-    if state and state.outcome and (errand.step.step == BATCH or len(report.get("steps", ())) == 1):
-        report["state"] = state.outcome.state  # Slurm calls the job running for as long as we are
-        if state.outcome.state == "CANCELLED" and backend.was_requeued(errand.step, errand.job_name):
-            report["state"] = "REQUEUED"
-    if errand.check:
-        report["hung"] = errand.check.told == "hung"
+    report = payload_of(backend, errand, state)
     variables = {"STEPWIRE_EVENT": errand.event, "STEPWIRE_EVENT_JOB": errand.job_name}
     for hook in errand.hooks:
         if trouble := run_hook(hook, variables, json.dumps(report).encode() + b"\n"):
@@ -74,7 +68,7 @@ def _notify(backend: Backend, errand: Errand, state: StepState | None) -> None:
 
 
 def _check(backend: Backend, errand: Errand, check: Check) -> None:
-    from stepwire.srun.watchdog.check import judge_job
+    from stepwire.srun.alarms.check import judge_job
 
     for step, position in check.ends.items():
         if not _has_reached(backend, replace(errand.step, step=step), position):
@@ -92,7 +86,7 @@ def _has_reached(backend: Backend, step: StepKey, position: int) -> bool:
 
 def _is_still_hung(backend: Backend, errand: Errand) -> bool:
     """A second look, since a hook takes time, and a first one may be unlucky."""
-    from stepwire.srun.watchdog.check import is_hung
+    from stepwire.srun.alarms.check import is_hung
 
     state = backend.catalog().state(errand.step)
     evidence = saved_evidence(state.notices)

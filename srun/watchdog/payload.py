@@ -1,27 +1,25 @@
-"""What a hook is told: the verdict of `why`, as it may be sent on."""
+"""What the hooks of an errand are told."""
 
-from typing import Any
-
-from stepwire.daemons.host.masking import Masker
 from stepwire.schemas.errands import Errand
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH
-from stepwire.schemas.text import printable
-from stepwire.srun.diagnosis.diagnose import diagnose
-from stepwire.srun.diagnosis.render.screen import as_data
-from stepwire.srun.reading.sendable import masker_of, sendable, withheld_notes
+from stepwire.schemas.steps import StepState
+from stepwire.srun.alarms.payload import Occasion, Payload, explain, payload, unexplained
+from stepwire.srun.backends.base import Backend
 from stepwire.srun.reading.targets import resolve
 
 
-def explanation(errand: Errand) -> dict[str, Any]:
-    key, masker = errand.step, Masker()
+def payload_of(backend: Backend, errand: Errand, state: StepState | None) -> Payload:
+    key, environments = errand.step, [hook.environment for hook in errand.hooks]
+    name = errand.job_name if key.step == BATCH or errand.check else f"{errand.job_name}.{key.step}"
     try:
-        name = errand.job_name if key.step == BATCH or errand.check else str(key)
-        target = resolve(name, errand.backend, attempt=key.attempt)
-        masker = masker_of(target, [hook.environment for hook in errand.hooks])
-        job, diagnosis = diagnose(sendable(target, masker), asked=False)
-        diagnosis.notes += withheld_notes(diagnosis.steps)
-        data = as_data(job, diagnosis)
-    except (StepwireError, OSError) as error:  # the event is still worth telling
-        data = {"job": key.job, "notes": [printable(str(error))]}
-    return dict(masker.data(data))
+        explained = explain(resolve(name, errand.backend, attempt=key.attempt), environments)
+    except (StepwireError, OSError) as error:
+        explained = unexplained(key.job, str(error), environments)
+    ending = None
+    if state and state.outcome and (key.step == BATCH or len(explained.diagnosis.steps) == 1):
+        ending = state.outcome.state  # Slurm calls the job running for as long as we are
+        if ending == "CANCELLED" and backend.was_requeued(key, errand.job_name):
+            ending = "REQUEUED"
+    hung = errand.check.told == "hung" if errand.check else None
+    return payload(Occasion(event=errand.event, id=name, state=ending, hung=hung), explained)

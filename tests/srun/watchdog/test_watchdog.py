@@ -191,7 +191,7 @@ def act_on_hang(capfd, attempt, still_hung=True, missed_looks=0):
         action="requeue",
         check=Check(limit_seconds=9),
     )
-    with patch("stepwire.srun.watchdog.check.is_hung", return_value=still_hung):
+    with patch("stepwire.srun.alarms.check.is_hung", return_value=still_hung):
         act(backend, errand)
     return happened
 

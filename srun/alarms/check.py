@@ -1,4 +1,4 @@
-"""Judging a job as a whole, once the hub knows of no progress for as long as --hang-after allows."""
+"""Judging a job as a whole, once no progress is known for as long as --hang-after allows."""
 
 import time
 from collections.abc import Collection
@@ -71,17 +71,19 @@ def _output_progress_ns(reader: JournalReader, state: StepState, since_ns: int) 
 class _Job:
     """It is looked at no closer than it must be: first its output, then its files, and last its stacks."""
 
-    def __init__(self, backend: Backend, step: StepKey, check: Check) -> None:
+    def __init__(self, backend: Backend, step: StepKey, check: Check, *, alone: bool = False) -> None:
         self._backend, self._check, catalog = backend, check, backend.catalog()
         self._job = catalog.job(step.job)
-        states = {key: catalog.state(key) for key in catalog.steps(step.job) if key.attempt == step.attempt}
+        keys = [step] if alone else [key for key in catalog.steps(step.job) if key.attempt == step.attempt]
+        states = {key: catalog.state(key) for key in keys}
         self._running = running = {key: state for key, state in states.items() if not state.outcome}
-        since_ns = time.time_ns() - int((check.limit_seconds + check.paused_seconds) * SECOND_NS)
+        now_ns = catalog.now_ns(next(iter(running), step))
+        since_ns = now_ns - int((check.limit_seconds + check.paused_seconds) * SECOND_NS)
         times_ns = [state.outcome.ended_ns for state in states.values() if state.outcome]
         times_ns += [_output_progress_ns(catalog.reader(key), running[key], since_ns) for key in running]
         streams = (each for state in running.values() for each in state.streams.values())
         self._repeats = any(each.last_output_ns > since_ns for each in streams)
-        self.seconds = max(0, time.time_ns() - max(times_ns)) / SECOND_NS
+        self.seconds = max(0, now_ns - max(times_ns)) / SECOND_NS
         """Since the last progress, at least."""
         self.probes: dict[StepKey, list[TaskProbe]] = {}
         self.working: list[tuple[StepKey, Rank]] = []
@@ -110,9 +112,11 @@ def _doubt(key: StepKey, rank: Rank) -> str:
     return f"{who} {'may be at work' if rank.probe else 'could not be looked at'}"
 
 
-def judge_job(backend: Backend, step: StepKey, check: Check, *, acts: bool) -> list[Remark]:
-    """What the hub is to know. `acts` says that a hang would end the job."""
-    job = _Job(backend, step, check)
+def judge_job(
+    backend: Backend, step: StepKey, check: Check, *, acts: bool, alone: bool = False
+) -> list[Remark]:
+    """What the hub is to know. `acts` says that a hang would end the job. `alone` judges one step."""
+    job = _Job(backend, step, check, alone=alone)
     asleep = [rank.probe for _, rank in job.working if rank.probe and rank.probe.activity == "sleeping"]
     if job.stalled and asleep and not (check.postponed or check.told):
         # Looks learn of a rest some time after it began, and it too must last for the limit.
