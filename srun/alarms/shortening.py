@@ -39,7 +39,8 @@ def _telling_first(data: dict[str, Any]) -> dict[str, Any]:
 
 def shortened(data: dict[str, Any]) -> dict[str, Any]:
     """Every key stays. The verdict gives way only after the details have."""
-    if _fits(short := data | {"shortened": False}):
+    short: dict[str, Any] = data | {"shortened": False}
+    if _fits(short):
         return short
     data = _telling_first(data)
     whole = {key: data[key] for key in _WHOLE} | {"shortened": True}

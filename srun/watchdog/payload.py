@@ -11,9 +11,12 @@ from stepwire.srun.reading.targets import resolve
 
 def payload_of(backend: Backend, errand: Errand, state: StepState | None) -> Payload:
     key, environments = errand.step, [hook.environment for hook in errand.hooks]
-    name = errand.job_name if key.step == BATCH or errand.check else f"{errand.job_name}.{key.step}"
+    of_job = key.step == BATCH or errand.check
+    name = errand.job_name if of_job else f"{errand.job_name}.{key.step}"
     try:
-        explained = explain(resolve(name, errand.backend, attempt=key.attempt), environments)
+        explained = explain(
+            resolve(name if of_job else str(key), errand.backend, attempt=key.attempt), environments
+        )
     except (StepwireError, OSError) as error:
         explained = unexplained(key.job, str(error), environments)
     ending = None
