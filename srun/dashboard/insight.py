@@ -13,7 +13,7 @@ from stepwire.srun.diagnosis.diagnose import examine
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.progress.journals import recent_progress
 from stepwire.srun.progress.plot import Chart
-from stepwire.srun.progress.series import Position
+from stepwire.srun.progress.result import Position
 
 _LEAST_INTERVAL_SECONDS = 1.0
 _REST_PER_SECOND_OF_WORK = 100

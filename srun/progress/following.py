@@ -13,8 +13,10 @@ from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import missing_notes
 
 
-def samples_of(following: Following, on_gap: Callable[[str], None]) -> Iterator[Sample]:
-    scanner = SampleScanner()
+def samples_of(
+    following: Following, on_gap: Callable[[str], None], mask: Callable[[bytes], bytes] = bytes
+) -> Iterator[Sample]:
+    scanner = SampleScanner(mask)
     with closing(following):
         for note in missing_notes(following.target):
             on_gap(note)

@@ -7,9 +7,9 @@ from statistics import median
 
 from msgspec import Struct
 
-from stepwire.schemas.text import age_text
 from stepwire.srun.progress.divergence import LossWatch
 from stepwire.srun.progress.numbers import is_loss
+from stepwire.srun.progress.result import Position
 from stepwire.srun.progress.scanning import Sample
 
 _LONG_TRACKS = 32
@@ -42,27 +42,6 @@ class Slowdown(Struct, frozen=True):
             f"the rate fell {self.rate_before / self.rate_after:.1f}-fold after step {self.step}, "
             f"from {self.rate_before:.3g} to {self.rate_after:.3g} steps/s"
         )
-
-
-class Position(Struct, frozen=True):
-    """Where a run is. None is not known."""
-
-    step: int | None = None
-    total: int | None = None
-    rate: float | None = None
-    loss: float | None = None
-
-    def words(self, running: bool) -> list[str]:
-        words = []
-        if self.step is not None:
-            words.append(f"step {self.step}" + (f"/{self.total}" if self.total else ""))
-        if self.loss is not None:
-            words.append(f"loss {self.loss:.4g}")
-        if self.rate:
-            words.append(f"{self.rate:.3g} it/s" if self.rate >= 1 else f"{1 / self.rate:.3g} s/it")
-            if running and self.step is not None and self.total and self.total > self.step:
-                words.append(f"{age_text((self.total - self.step) / self.rate)} left")
-        return words
 
 
 class _Track:
