@@ -120,16 +120,22 @@ class Owner(Spec, frozen=True, kw_only=True):
     started: int
 
 
+Action = Literal["report", "cancel", "requeue"]
+MOST_REQUEUES = 3
+
+
 class Guard(Spec, frozen=True, kw_only=True):
     """What the user has asked of the watchdog."""
 
     hang_seconds: Seconds | None = None
-    on_hang: Literal["report", "cancel", "requeue"] = "report"
+    on_hang: Action = "report"
+    on_failure: Action = "report"
+    max_requeues: Natural = MOST_REQUEUES
     notify: bytes = b""
 
     def context(self, environment: dict[bytes, bytes], cwd: bytes) -> Process:
         """What the watchdog's errands need of a step that another launcher starts."""
-        sends_errands = self.notify or self.on_hang != "report"
+        sends_errands = self.notify or {self.on_hang, self.on_failure} != {"report"}
         return Process(environment=environment, cwd=cwd) if sends_errands else Process()
 
 

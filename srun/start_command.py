@@ -11,7 +11,7 @@ _LAUNCHES = frozenset(("os.posix_spawn", "subprocess.Popen", "stepwire.detach"))
 OWN_SWITCHES = ("--carry", "--forward-ray")
 OWN_WITH_VALUE = (
     *("--label-format", "--forward-files", "--warn-silent", "--hang-after", "--on-hang", "--notify"),
-    *("--set-env", "--on-disconnect", "--backend"),
+    *("--on-failure", "--max-requeues", "--set-env", "--on-disconnect", "--backend"),
 )
 _LOCAL_BACKEND = "stepwire.srun.backends.local.backend"
 _GIVEN = "SLURM_STEPWIRE_GIVEN"

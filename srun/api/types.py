@@ -86,6 +86,8 @@ class _CommonOptions(TypedDict, total=False):
     hang_after: Any
     notify: Any
     on_hang: Any
+    on_failure: Any
+    max_requeues: int | None
     warn_silent: Any
     extra_options: Mapping[str, object] | None
     nodefile: Any

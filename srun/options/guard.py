@@ -10,4 +10,10 @@ def guard_of(options: Options) -> Guard:
     # A script's steps may set the limit themselves.
     if asked_here and options.hang_after is None and options.command == "srun":
         raise UsageError(f"--on-hang={options.on_hang} needs to know what a hang is: add --hang-after")
-    return Guard(hang_seconds=options.hang_after or None, on_hang=options.on_hang, notify=options.notify)
+    return Guard(
+        hang_seconds=options.hang_after or None,
+        on_hang=options.on_hang,
+        on_failure=options.on_failure,
+        max_requeues=options.max_requeues,
+        notify=options.notify,
+    )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from xxhash import xxh32_hexdigest
 
+from stepwire.schemas.specs import MOST_REQUEUES
 from stepwire.srun.options.parsed import Options
 from stepwire.srun.options.script import for_real_sbatch
 from stepwire.srun.options.table import options_of
@@ -19,6 +20,8 @@ def option_variables(options: Options) -> dict[bytes, bytes]:
         b"STEPWIRE_WARN_SILENT": options.warn_silent and f"{options.warn_silent:f}",
         b"STEPWIRE_HANG_AFTER": options.hang_after is not None and f"{options.hang_after:f}",
         b"STEPWIRE_ON_HANG": options.on_hang != "report" and options.on_hang,
+        b"STEPWIRE_ON_FAILURE": options.on_failure != "report" and options.on_failure,
+        b"STEPWIRE_MAX_REQUEUES": options.max_requeues != MOST_REQUEUES and str(options.max_requeues),
         b"STEPWIRE_CARRY": options.carry and "1",
         b"STEPWIRE_NOTIFY": os.fsdecode(options.notify),
     }

@@ -14,7 +14,7 @@ from stepwire.srun.options.script import HETEROGENEOUS, directives, has_other_di
 from stepwire.srun.options.table import Option, options_of, scanner_of
 
 _OF_THE_OUTER_JOB = frozenset({"nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_task"})
-_OF_THE_WATCHDOG = ("warn_silent", "hang_after", "on_hang", "notify")
+_OF_THE_WATCHDOG = ("warn_silent", "hang_after", "on_hang", "on_failure", "max_requeues", "notify")
 _GIVEN_BYTES = 8192
 _ONLY_FOR_NEW_JOBS = ("dependency", "signal")
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stepwire.schemas.specs import Dependency, WarningSignal
+from stepwire.schemas.specs import MOST_REQUEUES, Action, Dependency, WarningSignal
 
 
 class JobArray(Struct, frozen=True):
@@ -69,7 +69,9 @@ class Options(Struct, frozen=True, kw_only=True):
     warn_silent: float | None = None
     hang_after: float | None = None
     """0 turns an inherited limit off."""
-    on_hang: Literal["report", "cancel", "requeue"] = "report"
+    on_hang: Action = "report"
+    on_failure: Action = "report"
+    max_requeues: int = MOST_REQUEUES
     notify: bytes = b""
 
     job_name: str | None = None

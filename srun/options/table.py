@@ -122,6 +122,11 @@ TABLE = (
            values.parse_duration, of=RUNNERS, own=True, variables="STEPWIRE_HANG_AFTER"),
     Option("on-hang=ACTION", "if it is hung: report (the default), cancel or requeue",
            values.one_of("report", "cancel", "requeue"), of=RUNNERS, own=True, variables="STEPWIRE_ON_HANG"),
+    Option("on-failure=ACTION", "if it fails: report (the default), cancel ranks that only wait, or requeue",
+           values.one_of("report", "cancel", "requeue"), of=RUNNERS, own=True,
+           variables="STEPWIRE_ON_FAILURE"),
+    Option("max-requeues=N", "how often --on-failure and --on-hang may requeue a job (default: 3)",
+           values.parse_offset, of=RUNNERS, own=True, variables="STEPWIRE_MAX_REQUEUES"),
     Option("notify=COMMAND", "run this on a hang, failure, divergence, near limit or end; JSON on stdin",
            os.fsencode, of=RUNNERS, own=True, variables="STEPWIRE_NOTIFY"),
 
