@@ -41,7 +41,9 @@ _ASIDE = re.compile(
     r"|pre-?process\w*|prepar\w+|warm(?:ing)?.?up|scanning|compiling|capturing|resolving|indexing|copying"
     r"|waiting|retry\w*|resum\w+|skipping)(?![a-z])"
 )
-_NO_TITLE = re.compile(r"[\w/.-]+\s*[=:]\s*[-+]?[\d.]+(?![\d.]*[%/])|\S*\.py\S*|\S*/[a-z]\S*/\S*")
+_NO_TITLE = re.compile(
+    r"(?<![\w/.-])[\w/.-]+ ?[=:] *[-+]?[\d.]{1,20}(?![\d.]*[%/])|(?<!\S)(?=\S*\.py|[^\s/]*/[a-z][^\s/]*/)\S+"
+)
 """Values such as `val_loss=0.3`, and the paths that loggers print."""
 _WORD_AFTER = re.compile(r"[\s:\](\[-]*[a-z]+(?![\w ]{0,12}[=:]|[\w]* [\d.]+|[\w]* (?:loss|acc))", re.I)
 _BAR_TIMES = re.compile(r"\[(\d[\d:]{3,12})<(\d[\d:]{3,12})?|(\d+:\d\d:\d\d) • (\d+:\d\d:\d\d)?")
@@ -56,6 +58,7 @@ _STAMPS = [
         rf"^[\[(]?(?:[A-Z]+[ :\]]+\[?)?(?:[IWE]?\d\d[-/]?\d\d |[A-Z][a-z]{{2}} +\d\d? )?{_CLOCK}",
     )
 ]
+_TITLE_CHARACTERS = 200
 DAY_SECONDS = 86400
 
 
@@ -83,7 +86,7 @@ def _seconds(clock: str | None) -> float | None:
 
 
 def _is_aside(title: str) -> bool:
-    return bool(_ASIDE.search(_NO_TITLE.sub(" ", title)))
+    return bool(_ASIDE.search(_NO_TITLE.sub(" ", title[-_TITLE_CHARACTERS:])))
 
 
 def read_mark(text: str) -> Mark | None:

@@ -74,10 +74,8 @@ def _faster_parts(parts: Sequence[float]) -> int:
 def pace_of(points: Sequence[Point], suspended_seconds: float = 0) -> Pace | None:
     """The first third is left out, as the warm-up."""
     moments = _moments(points)
-    if len(moments) < 3 or any(a[0] >= b[0] for a, b in pairwise(moments)):
-        moments = [b for a, b in pairwise([(float("-inf"), 0.0), *moments]) if b[0] > a[0]]
-        if len(moments) < 3:
-            return None
+    if len(moments) < 3:
+        return None
     ended = moments[-1][0]
     if suspended_seconds:
         moments = _without_suspension(moments, suspended_seconds)
