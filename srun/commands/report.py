@@ -15,10 +15,11 @@ from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection
-from stepwire.srun.reading.sendable import masker_of, sendable
+from stepwire.srun.reading.sendable import masker_of
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.report.page import ReportPage
 from stepwire.srun.report.survey import Survey
+from stepwire.srun.report.usage import sendable_with_usage, usage_to_show
 from stepwire.srun.views.completion import complete_target
 
 
@@ -30,7 +31,8 @@ from stepwire.srun.views.completion import complete_target
 def report(target: tuple[str, ...], output: str | None, attempt: int | None, backend: str | None) -> None:
     """Write one HTML file that explains a run, and needs no server.
 
-    It has the verdict, a timeline, plots, errors, stacks, and the ends of each log. Default: the latest job.
+    It has the verdict, a timeline, plots, errors, stacks, usage, and the ends of each log.
+    Default: the latest job.
     """
     target = target or piped_log()
     with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +45,9 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         if path != "-":
             _check_place(path)
         masker = masker_of(found)
-        job, diagnosis = diagnose(sendable(found, masker))
+        screened = sendable_with_usage(found, masker)
+        job, diagnosis = diagnose(screened)
+        usage = usage_to_show(screened, diagnosis)
         examined = {state.info.key for state in diagnosis.steps}
         finals = diagnosis.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
         if of_files:  # the diagnosis has skipped to their ends
@@ -52,7 +56,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
             diagnosis.notes[:1] = [instead_note(found, files)]
             found = files
         survey = Survey(Following(found, Selection(), follow=False), finals, masker)
-    page = ReportPage(job, diagnosis, survey, masker).html().encode()
+    page = ReportPage(job, diagnosis, survey, masker, usage).html().encode()
     if path == "-":
         click.echo(page, nl=False)
         return

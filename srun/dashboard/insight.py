@@ -1,9 +1,10 @@
-"""The verdict and the progress of the job on show. They take long to find, so they have a thread."""
+"""The verdict, progress and usage of the job on show. They take long to find, so they have a thread."""
 
 import time
 
 from msgspec import Struct
 
+from stepwire.schemas.errors import UsageError
 from stepwire.schemas.evidence import saved_evidence
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.status import TaskProbe
@@ -14,18 +15,36 @@ from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.progress.journals import recent_progress
 from stepwire.srun.progress.plot import Chart
 from stepwire.srun.progress.result import Position
+from stepwire.srun.reading.targets import Target
+from stepwire.srun.usage.jobs import usage_of
+from stepwire.srun.views.usage import Table, charts, gpu_table, rank_table, totals
 
 _LEAST_INTERVAL_SECONDS = 1.0
 _REST_PER_SECOND_OF_WORK = 100
 _HEADER_BYTES = 16 * 1024
 _PLOT_BYTES = 4 << 20
 _STEPS_WITH_PROGRESS = 4
+_TABLE_ROWS = 128
+_REMARKS = 8
 
 
 class InsightRequest(Struct, frozen=True):
     steps: tuple[StepKey, ...] = ()
     overlay: str = ""
     troubled: bool = False
+    attempt: int = 0
+
+
+class UsageSheet(Struct, frozen=True):
+    """Small enough to draw at each key, whatever the size of the job."""
+
+    totals: Table = []
+    findings: list[str] = []
+    notes: list[str] = []
+    advice: list[str] = []
+    charts: list[tuple[str, list[str], Chart]] = []
+    tables: list[tuple[Table, int, str]] = []
+    """Each with how many it has chosen from, and of what."""
 
 
 class Insight(Struct, frozen=True):
@@ -34,6 +53,26 @@ class Insight(Struct, frozen=True):
     remarks: list[str] = []
     charts: dict[str, Chart] = {}
     diagnosis: Diagnosis | None = None
+    usage: UsageSheet | None = None
+
+
+def _usage_sheet(target: Target, *, ask_slurm: bool) -> UsageSheet:
+    try:
+        usage = usage_of(target, ask_slurm=ask_slurm)
+    except UsageError as error:
+        return UsageSheet(notes=[str(error)])
+    tables = [
+        (rank_table(usage, _TABLE_ROWS), len(usage.ranks), "rank"),
+        (gpu_table(usage, _TABLE_ROWS), len(usage.gpus), "GPU"),
+    ]
+    return UsageSheet(
+        totals(usage),
+        usage.findings[:_REMARKS],
+        usage.notes[:_REMARKS],
+        usage.advice,
+        charts(usage),
+        [each for each in tables if each[1]],
+    )
 
 
 def _saved_probes(state: StepState) -> list[TaskProbe]:
@@ -48,12 +87,14 @@ class InsightModel:
 
     busy = awaited = False
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, job: int, step: int | None) -> None:
         self.insight = Insight()
         self.request = InsightRequest()
         self._backend = backend
         self._catalog = backend.catalog()
+        self._job, self._step = job, step
         self._due = 0.0
+        self._usage_mark: object = None
 
     def poll(self) -> None:
         """It goes by the clock and by the request."""
@@ -66,6 +107,8 @@ class InsightModel:
         looks = request.overlay in ("findings", "stacks")
         if request == self.insight.request and (looks or time.monotonic() < self._due):
             return
+        if request.steps != self.insight.request.steps:
+            self._catalog.steps(self._job)  # only so does this catalog find the files of a plain job
         states = {key: self._catalog.state(key) for key in request.steps}
         newest = sorted(states, key=lambda key: (key.step != BATCH, not states[key].outcome, key))
         size = _PLOT_BYTES if request.overlay == "plot" else _HEADER_BYTES
@@ -84,7 +127,20 @@ class InsightModel:
             [str(each) for each in (run.divergence_text(), run.slowdown()) if each] if run else [],
             {name: Chart.of(name, [run.series(name)]) for name in plotted if run},
             diagnosis,
+            self._usage(request, states) if request.overlay == "usage" else None,
         )
         rest = max(_LEAST_INTERVAL_SECONDS, (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK)
         over = all(state.outcome for state in states.values())
         self._due = float("inf") if over else time.monotonic() + rest
+
+    def _usage(self, request: InsightRequest, states: dict[StepKey, StepState]) -> UsageSheet:
+        """Read again only when a node has reported, so Slurm is asked once for each opening."""
+        job = self._catalog.job(self._job)
+        reports = [(key, each.outcome, [s.usage_at for s in each.sources]) for key, each in states.items()]
+        if self.insight.usage and self._usage_mark == (job.state, reports):
+            return self.insight.usage
+        is_sampled = any(source.usage_at >= 0 for each in states.values() for source in each.sources)
+        target = Target(self._backend, self._catalog, job, self._step, request.attempt)
+        sheet = _usage_sheet(target, ask_slurm=not (job.active and is_sampled))
+        self._usage_mark = job.state, reports
+        return sheet

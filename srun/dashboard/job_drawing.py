@@ -6,7 +6,7 @@ from rich.style import Style
 from textual.strip import Strip
 
 from stepwire.schemas.hostlist import compress
-from stepwire.schemas.ids import StepKey, rank_of
+from stepwire.schemas.ids import BATCH, StepKey, rank_of
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import age_text, printable
 from stepwire.srun.dashboard import theme
@@ -16,6 +16,7 @@ from stepwire.srun.dashboard.job_model import PanePicture, Picture
 from stepwire.srun.dashboard.journal import Place
 from stepwire.srun.dashboard.layout import NAME_WIDTH, STATUS_WIDTH, Box
 from stepwire.srun.dashboard.tiles import Tile
+from stepwire.srun.dashboard.usage_drawing import gauge_strip
 
 _THIN = tuple("╭╮╰╯─│")
 _THICK = tuple("┏┓┗┛━┃")
@@ -62,12 +63,12 @@ def mute_row(tiles: list[Tile]) -> Strip:
     for health, (mark, style) in theme.HEALTH.items():
         own = [tile for tile in tiles if tile.health == health]
         nodes = compress([tile.name for tile in own if tile.scope.stream is None])
-        tasks = {
-            rank_of(each.scope.stream, each.scope.worker) for each in own if each.scope.stream is not None
-        }
+        members = [each.scope for each in own if each.scope.step and each.scope.step.step != BATCH]
+        tasks = {rank_of(each.stream, each.worker) for each in members if each.stream is not None}
         ranks = format_ranks(sorted(task for task in tasks if task is not None))
         if own:
-            words.append((f"  {mark} {nodes or (f'rank {ranks}' if ranks else 'files')} {health}", style))
+            rest = "files" if members else "batch script"
+            words.append((f"  {mark} {nodes or (f'rank {ranks}' if ranks else rest)} {health}", style))
     return strip(*words)
 
 
@@ -104,6 +105,10 @@ def pane_rows(
     notes: list[Words] = [(" failed first ", theme.BAD + Style(reverse=True))] if tile.failed_first else []
     if pane and (pane.reading or not pane.following):
         notes.append((" reading… " if pane.reading else " paused ", theme.WARNING))
+    below = facts if crowded else strip()
+    if pane and pane.gauge:
+        room = width - strip(*notes).cell_length
+        below = Strip.join([gauge_strip(pane.gauge, room - below.cell_length), below])
     side = strip((upright, edge))
     lines = [
         fit(row.strip, width).apply_style(theme.CHOSEN) if row.place[:-1] == hit else fit(row.strip, width)
@@ -113,7 +118,7 @@ def pane_rows(
     return [
         border(top_left, title, facts, top_right),
         *(Strip.join([side, line, side]) for line in lines),
-        border(bottom_left, strip(*notes), facts if crowded else strip(), bottom_right),
+        border(bottom_left, strip(*notes), below, bottom_right),
     ][: box.height]
 
 

@@ -12,6 +12,7 @@ from stepwire.schemas.steps import Outcome, StepInfo
 from stepwire.srun.dashboard.bar_search import first_state_with
 from stepwire.srun.dashboard.escapes import plain
 from stepwire.srun.dashboard.findings import Finding, LiveFindings
+from stepwire.srun.dashboard.gauges import Gauge, LiveUsage
 from stepwire.srun.dashboard.journal import FIRST, LAST, LineRun, Place
 from stepwire.srun.dashboard.layout import Box, Grid
 from stepwire.srun.dashboard.pane import LineFilter, Pane, Row, Work
@@ -48,6 +49,7 @@ class PanePicture(Struct, frozen=True):
     rows: list[Row]
     following: bool
     reading: bool
+    gauge: Gauge | None
 
 
 class Hit(Struct, frozen=True):
@@ -87,6 +89,7 @@ class JobModel:
         self._steps = steps
         self._findings = LiveFindings(steps)
         self._tiler = Tiler(steps, self._findings)
+        self._usage = LiveUsage(steps)
         self._pulse = Pulse(steps)
         self._request: ViewRequest | None = None
         self._nodes: list[Tile] = []
@@ -123,6 +126,7 @@ class JobModel:
         self._tiler.sample()
         if time.monotonic() >= self._findings.due:
             self._chores.setdefault("findings", self._find())
+            self._chores.setdefault("usage", self._usage.update())
         self._tile()
 
     def _find(self) -> Work:
@@ -229,10 +233,14 @@ class JobModel:
             self._tiles,
             self._mute,
             {
-                pane.scope: PanePicture(list(pane.rows), pane.following, pane.busy and pane.awaited)
+                pane.scope: PanePicture(
+                    list(pane.rows), pane.following, pane.busy and pane.awaited, self._usage.gauge(pane.scope)
+                )
                 for pane in self._shown
             },
-            [Finding("lost", text) for text in problems if text] + self._findings.listed,
+            [Finding("lost", text) for text in problems if text]
+            + self._findings.listed
+            + self._usage.findings,
             self._activity(),
             self._hit,
             self._message,

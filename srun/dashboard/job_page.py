@@ -12,7 +12,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import StepKey
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.base import Backend
-from stepwire.srun.dashboard import job_drawing, job_keys, overlays, theme
+from stepwire.srun.dashboard import job_drawing, job_keys, overlays, theme, usage_drawing
 from stepwire.srun.dashboard.drawing import Sheet, spread, strip
 from stepwire.srun.dashboard.findings import Finding
 from stepwire.srun.dashboard.host import Host
@@ -48,7 +48,7 @@ class JobPage:
         self._backend = backend
         self._job = job
         self._worker = Worker(lambda: JobModel(Steps(backend.catalog(), job, step, attempt)), host.news)
-        self._insights = Worker(lambda: InsightModel(backend), host.news)
+        self._insights = Worker(lambda: InsightModel(backend, job, step), host.news)
         self._insight_request = InsightRequest()
         self._overlay_top = 0
         self._levels = [_Level(View("nodes"))]
@@ -81,6 +81,7 @@ class JobPage:
             "d": partial(self._open, "findings"),
             "x": partial(self._open, "stacks"),
             "v": partial(self._open, "plot"),
+            "u": partial(self._open, "usage"),
             "? f1": partial(self._open, "help"),
             "left h shift+tab": partial(self._move, -1),
             "right l tab": partial(self._move, 1),
@@ -350,7 +351,7 @@ class JobPage:
                 self._go_to(picture.hit)
 
     def _insight(self, picture: Picture) -> Insight:
-        request = InsightRequest(picture.steps, self._overlay, bool(picture.findings))
+        request = InsightRequest(picture.steps, self._overlay, bool(picture.findings), picture.attempt)
         if request != self._insight_request:
             self._insight_request = request
             self._insights.order(lambda model: setattr(model, "request", request))
@@ -365,6 +366,8 @@ class JobPage:
             rows = overlays.wrapped(self._insights.trouble or "looking…", theme.FAINT, sheet.width)
         elif self._overlay == "plot":
             rows = overlays.plot_rows(insight, sheet.width, height)
+        elif insight.usage:
+            rows = usage_drawing.usage_rows(insight.usage, sheet.width)
         elif insight.diagnosis is None:
             rows = overlays.wrapped("Nothing has run yet.", theme.FAINT, sheet.width)
         else:

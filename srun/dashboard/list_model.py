@@ -1,8 +1,10 @@
 """The reading side of the list of jobs: which rows there are, and the selected job's steps and last lines."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,6 +23,7 @@ from stepwire.srun.dashboard.tiles import exit_text
 from stepwire.srun.reading.targets import known_ids, members_sharing_id
 
 _RELIST_SECONDS = 1.0
+_NO_JOB = -1
 _STATES = ("RUNNING", "COMPLETING", "PENDING", "FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT", "CANCELLED")
 
 
@@ -109,7 +112,12 @@ class ListModel:
         self._sharing_id: dict[int, list[Job]] = {}
         self._jobs: dict[int, Job] = {}
         self._unread: list[int] = []
-        self._relist_at = 0.0
+        self._listed_at = self._looked_at = -math.inf
+        self._attended: tuple[ListRequest, float] = self.request, time.monotonic()
+        self._rereads = 0
+        self._steps: tuple[int | None, list[StepKey]] = None, []
+        self._has_news = True
+        """The selected job's steps are due to be read again."""
         self._journals: dict[StepKey, StepJournal] = {}
         self._preview: tuple[tuple[int, StepKey | None], Steps, Pane] | None = None
 
@@ -122,15 +130,28 @@ class ListModel:
         return self.picture is None
 
     def poll(self) -> None:
-        if not self._unread and time.monotonic() >= self._relist_at:
-            self._relist_at = time.monotonic() + _RELIST_SECONDS
-            ids = known_ids(self._catalog)
-            # An ended job may be requeued, so the rows on show are read again too.
-            shown = self.picture.rows if self.picture else {}
-            self._jobs = {job: self._jobs[job] for job in ids if job in self._jobs}
-            self._unread = [
-                job for job in ids if job not in self._jobs or self._jobs[job].active or job in shown
-            ]
+        """While no key is pressed, a file server is asked less and less often."""
+        now = time.monotonic()
+        if self._attended[0] != self.request:
+            self._attended = self.request, now
+        pause = partial(self._catalog.pause_seconds, waited_seconds=now - self._attended[1])
+        if not self._unread and now - self._listed_at >= max(_RELIST_SECONDS, pause(_NO_JOB)):
+            self._listed_at = now
+            self._relist()
+        if now - self._looked_at >= pause(self._steps[0] or _NO_JOB):
+            self._looked_at, self._has_news = now, True
+            self._refresh_preview()
+
+    def _relist(self) -> None:
+        ids, shown = known_ids(self._catalog), self.picture.rows if self.picture else {}
+        self._jobs = {job: self._jobs[job] for job in ids if job in self._jobs}
+        self._unread = [job for job in ids if job not in self._jobs or self._jobs[job].active]
+        # An ended job may be requeued, so those on show are read again in turn.
+        if ended := [job for job, known in self._jobs.items() if job in shown and not known.active]:
+            self._rereads += 1
+            self._unread.append(ended[self._rereads % len(ended)])
+
+    def _refresh_preview(self) -> None:
         if self._preview:
             try:
                 self._preview[1].refresh()
@@ -155,7 +176,9 @@ class ListModel:
         items = list(entries)
         index = items.index(request.job) if request.job in entries else 0
         job = min(entries[items[index]], key=_urgency).id if items else None
-        steps = [] if job is None else self._catalog.steps(job)
+        if self._has_news or job != self._steps[0]:
+            self._steps = job, [] if job is None else self._catalog.steps(job)
+        steps = self._steps[1]
         shown = steps[_page(steps.index(request.step) if request.step in steps else 0, request.step_rows)]
         self._journals = {key: self._journals[key] for key in shown if key in self._journals}
         rows: dict[Item, ListRow] = {
@@ -166,6 +189,7 @@ class ListModel:
                 rows[key] = self._step_row(key)
             except (NotFound, Malformed) as error:
                 rows[key] = ListRow(str(key), str(error), "UNKNOWN", "", "", "", "")
+        self._has_news = False
         self.picture = ListPicture(items, steps, rows, self._last_lines(job) if job and steps else [])
 
     def _entries(self) -> dict[int | WholeArray, list[Job]]:
@@ -194,7 +218,8 @@ class ListModel:
 
     def _step_row(self, key: StepKey) -> ListRow:
         journal = self._journals[key] = self._journals.get(key) or StepJournal(self._catalog.reader(key))
-        journal.refresh()
+        if self._has_news:
+            journal.refresh()
         state, outcome = journal.state, journal.state.outcome
         nodes = [*dict.fromkeys(source.node for source in state.sources if source.node)]
         return ListRow(

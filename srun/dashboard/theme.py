@@ -33,12 +33,17 @@ HEALTH = {
 TROUBLE = ("lost", "failed", "silent")
 REMARKS = {"gap": WARNING + Style(reverse=True), "failure": BAD + Style(bold=True), "notice": WARNING}
 _STATES = {"PENDING": "starting", "RUNNING": "running", "COMPLETING": "running", "COMPLETED": "done"}
+_CURVES = [Style(color=each) for each in ("#7aa2f7", "#ff9e64", "#73daca", "#bb9af7", "#f78fb3", "#b5ce6a")]
 _LABELS = [Style(color=each) for each in ("#7aa2f7", "#73daca", "#bb9af7", "#9ece6a", "#7dcfff", "#d7a6c8")]
 
 
 def state_style(state: str) -> Style:
     """For the state of a job or step."""
     return HEALTH[_STATES.get(state, "failed")][1]
+
+
+def curve_style(number: int) -> Style:
+    return _CURVES[number % len(_CURVES)]
 
 
 def label_style(label: str) -> Style:

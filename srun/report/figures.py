@@ -4,13 +4,12 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.text import age_text, size_text
 from stepwire.srun.progress.plot import Chart, Curve, drawable
-from stepwire.srun.progress.series import RunProgress
 from stepwire.srun.report.markup import Html, tag
 from stepwire.srun.report.survey import SLOTS, Log, Survey
 
@@ -133,7 +132,7 @@ def timeline(
         middle, end = "in each file's order", size_text(max(survey.file_bytes.values()))
     cells += [tag("div"), tag("div.scale", tag("span", start), tag("span.middle", middle), tag("span", end))]
     drawn = "".join(cells)
-    legend = tag(
+    keys = tag(
         "p.legend",
         *(
             tag("span", tag(f"i.{kind}"), text)
@@ -141,7 +140,7 @@ def timeline(
             if f'class="{kind.replace(".", " ")}"' in drawn
         ),
     )
-    return [tag("div.lanes", *cells), legend]
+    return [tag("div.lanes", *cells), keys]
 
 
 def curve_class(number: int) -> str:
@@ -177,8 +176,12 @@ def bars(name: str, values: dict[str, float]) -> Html:
     return tag("div", tag("h3", name), tag("div.lanes", *cells))
 
 
-def plot(name: str, runs: list[RunProgress]) -> Html:
-    chart = Chart.of(name, [run.series(name) for run in runs])
+def legend(names: Iterable[str]) -> Html:
+    keys = (tag("span", tag(f"i.curve.{curve_class(number)}"), name) for number, name in enumerate(names))
+    return tag("p.legend", *keys)
+
+
+def plot(name: str, chart: Chart) -> Html:
     left, right, bottom, top = bounds = chart.bounds()
     shapes = [tag("path.grid", d="".join(f"M0 {y}H{_PLOT_COLUMNS}" for y in (0, 50, 100)))]
     for number, curve in enumerate(chart.curves):

@@ -1,4 +1,4 @@
-"""The page: a verdict, a timeline, plots, groups of tasks, logs, and what it leaves out."""
+"""The page: a verdict, a timeline, plots, groups of tasks, usage, logs, and what it leaves out."""
 
 import base64
 import hashlib
@@ -20,10 +20,13 @@ from stepwire.srun.diagnosis.render.groups import job_list, node_list, task_list
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.diagnosis.render.screen import headline_of
 from stepwire.srun.logfiles.inputs import LogInput
+from stepwire.srun.progress.plot import Chart
 from stepwire.srun.reading.sendable import withheld_notes
 from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, block, masked, tag
 from stepwire.srun.report.survey import Log, Survey
+from stepwire.srun.report.usage import section as usage_section
+from stepwire.srun.usage.types import Usage
 
 _LOGS_BYTES = 7_500_000
 _LOGS = 2048
@@ -44,7 +47,10 @@ def _items(lines: list[str]) -> Html:
 
 
 class ReportPage:
-    def __init__(self, job: Job, diagnosis: Diagnosis, survey: Survey, masker: Masker) -> None:
+    def __init__(
+        self, job: Job, diagnosis: Diagnosis, survey: Survey, masker: Masker, usage: Usage | None
+    ) -> None:
+        self._usage = usage
         self._masker = masker
         self._job = job
         self._diagnosis = diagnosis
@@ -74,7 +80,8 @@ class ReportPage:
         script = _asset("page.js")
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-        sections = [self._verdict(), self._timeline(), self._plots(), self._groups(), self._notices()]
+        sections = [self._verdict(), self._timeline(), self._plots(), self._groups()]
+        sections += [usage_section(self._usage, self._left_out) if self._usage else Html(), self._notices()]
         body = tag("main", self._header(), *sections, self._logs(), self._omissions())
         title, body = (masked(each, self._masker.text) for each in (tag("title", self._title()), body))
         return (
@@ -201,10 +208,7 @@ class ReportPage:
             return Html()
         labels = {job: f"{survey.jobs[job].display_id}: " if len(runs) > 1 else "" for job in runs}
         single = {name for name in names if all(len(run.series(name)) <= 1 for run in runs.values())}
-        legend = [
-            tag("span", tag(f"i.curve.{figures.curve_class(number)}"), survey.jobs[job].display_id)
-            for number, job in enumerate(runs if len(runs) > 1 and len(single) < len(names) else ())
-        ]
+        curves = runs if len(runs) > 1 and len(single) < len(names) else ()
         remarks = [
             f"{labels[job]}{remark}"
             for job, run in runs.items()
@@ -214,7 +218,7 @@ class ReportPage:
 
         def figure(name: str) -> Html:
             if name not in single:
-                return figures.plot(name, [*runs.values()])
+                return figures.plot(name, Chart.of(name, [run.series(name) for run in runs.values()]))
             points = ((job, point) for job, run in runs.items() for point in run.series(name))
             return figures.bars(name, {survey.jobs[job].display_id: point.value for job, point in points})
 
@@ -222,7 +226,7 @@ class ReportPage:
             "section",
             tag("h2", "Progress"),
             tag("div.plots", *map(figure, names[: figures.PLOTS])),
-            tag("p.legend", *legend),
+            figures.legend(survey.jobs[job].display_id for job in curves),
             _items(remarks),
         )
 

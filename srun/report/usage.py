@@ -1,0 +1,103 @@
+"""The section on usage: use against request, findings, flags, charts and tables."""
+
+from io import BytesIO
+
+from msgspec.structs import replace
+
+from stepwire.daemons.host.masking import Masker
+from stepwire.fabric.journal.reader import JournalReader
+from stepwire.schemas import frames
+from stepwire.schemas.errors import Malformed, UsageError, VersionError
+from stepwire.schemas.text import clip, counted
+from stepwire.schemas.usage import pack_usage, unpack_usage
+from stepwire.srun.diagnosis.render.result import Diagnosis
+from stepwire.srun.reading.sendable import SendableScreen, _SendableReader, sendable
+from stepwire.srun.reading.targets import Target
+from stepwire.srun.report import figures
+from stepwire.srun.report.markup import Html, tag
+from stepwire.srun.usage.jobs import usage_of
+from stepwire.srun.usage.types import Usage
+from stepwire.srun.views.usage import Table, charts, gpu_table, rank_table, totals
+
+_REMARKS = 12
+_REMARK_CHARACTERS = 600
+
+
+class _Reader(_SendableReader):
+    def _frame(self, frame: frames.Frame, masked: dict[int, BytesIO]) -> frames.Frame:
+        if not isinstance(frame, frames.Usage):
+            return super()._frame(frame, masked)
+        try:
+            usage = unpack_usage(frame.data)
+        except (Malformed, VersionError):
+            return frame
+        text = self._masker.text
+        hidden = replace(
+            usage,
+            ranks=[replace(r, program=text(r.program), children=text(r.children)) for r in usage.ranks],
+            rooms=[replace(each, path=self._masker.mask(each.path)) for each in usage.rooms],
+            notes=[text(each) for each in usage.notes],
+        )
+        return frame if hidden == usage else replace(frame, data=pack_usage(hidden))
+
+
+class _Screen(SendableScreen):
+    def reader(self, reader: JournalReader) -> JournalReader:
+        return _Reader(reader, self._masker, self._withholds)
+
+
+def sendable_with_usage(target: Target, masker: Masker) -> Target:
+    """Paths and programs are masked as they are read: once a secret is cut short, it is not recognised."""
+    return replace(sendable(target, masker), catalog=target.catalog.behind(_Screen(masker)))
+
+
+def usage_to_show(target: Target, diagnosis: Diagnosis) -> Usage | None:
+    """None for log files."""
+    job = target.job
+    if job.kind == "file":
+        return None
+    try:
+        target.require_one_job()
+    except UsageError as error:
+        return Usage(job=job.display_id, state=job.state, notes=[str(error)])
+    usage = usage_of(target)
+    usage.advice += [each for each in diagnosis.verdict.advice if each.startswith("--time=")][:1]
+    return usage
+
+
+def _table(table: Table) -> Html:
+    headings, *rows = table
+    lines = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    return tag("div.table", tag("table", tag("tr", *(tag("th", cell) for cell in headings)), *lines))
+
+
+def section(usage: Usage, left_out: list[str]) -> Html:
+    """Adds to `left_out`."""
+    notes = [tag("p.faint", clip(f"Note: {text}", _REMARK_CHARACTERS)) for text in usage.notes[:_REMARKS]]
+    if not usage.ranks:
+        left_out += [clip(f"Usage: {text}.", _REMARK_CHARACTERS) for text in usage.notes[:1]]
+        return Html()
+    if rest := len(usage.findings[_REMARKS:]) + len(usage.notes[_REMARKS:]):
+        left_out.append(f"{counted(rest, 'more remark')} on usage.")
+    tables = []
+    for table, count, noun in (
+        (rank_table(usage), len(usage.ranks), "rank"),
+        (gpu_table(usage), len(usage.gpus), "GPU"),
+    ):
+        tables += [_table(table)] if count else []
+        if count >= len(table) > 0:
+            rest_text = counted(count + 1 - len(table), f"more {noun}")
+            left_out.append(f"The usage of {rest_text}: `stepwire usage --json` has all.")
+    plots = [
+        tag("div", figures.plot(title, chart), figures.legend(names)) for title, names, chart in charts(usage)
+    ]
+    return tag(
+        "section.usage",
+        tag("h2", "Usage"),
+        tag("dl.facts", *(tag("div", tag("dt", name), tag("dd", text)) for name, text in totals(usage))),
+        tag("ul", *(tag("li", clip(text, _REMARK_CHARACTERS)) for text in usage.findings[:_REMARKS])),
+        *([tag("p", "Next time: ", tag("code", " ".join(usage.advice)))] if usage.advice else []),
+        *tables,
+        tag("div.plots", *plots),
+        *notes,
+    )
