@@ -32,11 +32,13 @@ __all__ = [
     "Usage",
     "UsageError",
     "Verdict",
+    "Waited",
     "diff",
     "logs",
     "run",
     "submit",
     "usage",
+    "wait",
     "why",
 ]
 
@@ -53,11 +55,13 @@ if TYPE_CHECKING:
     from stepwire.srun.api.steps import Step, run
     from stepwire.srun.api.types import JobInfo, Outcome
     from stepwire.srun.api.usage import usage
+    from stepwire.srun.api.wait import wait
     from stepwire.srun.comparison.result import Comparison
     from stepwire.srun.diagnosis.verdict import Verdict
     from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
     from stepwire.srun.reading.output import Logs, logs
     from stepwire.srun.usage.types import Usage
+    from stepwire.srun.waiting.request import Waited
 else:
     _HOMES = {
         "schemas.errors": ("NotFound", "StepwireError", "UnknownOption", "Unreachable", "UsageError"),
@@ -70,6 +74,8 @@ else:
         "srun.api.steps": ("Step", "run"),
         "srun.api.types": ("JobInfo", "Outcome"),
         "srun.api.usage": ("usage",),
+        "srun.api.wait": ("wait",),
+        "srun.waiting.request": ("Waited",),
         "srun.usage.types": ("Usage",),
         "srun.diagnosis.verdict": ("Verdict",),
         "srun.reading.events": ("Event", "Frame", "Gap", "Line", "Notice", "StepEnd", "TaskExit"),

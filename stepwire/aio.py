@@ -3,8 +3,9 @@
 Cancelling `run` or `submit` leaves no job behind. Cancelling a wait or a read does not affect the job.
 """
 
+import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar, overload
@@ -15,6 +16,7 @@ from stepwire.srun.api.arguments import Text
 from stepwire.srun.api.threads import in_thread
 from stepwire.srun.api.types import JobInfo, Outcome, RunOptions, SubmitOptions
 from stepwire.srun.api.usage import usage as blocking_usage
+from stepwire.srun.api.wait import wait as blocking_wait
 from stepwire.srun.comparison.result import Comparison
 from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.reading import output
@@ -22,11 +24,12 @@ from stepwire.srun.reading.events import Event, Frame, Gap, Line
 from stepwire.srun.reading.output import LogOptions
 from stepwire.srun.reading.targets import Name
 from stepwire.srun.usage.types import Usage
+from stepwire.srun.waiting.request import Duration, Waited
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Job", "Logs", "Step", "diff", "logs", "run", "submit", "usage", "why"]
+__all__ = ["Job", "Logs", "Step", "diff", "logs", "run", "submit", "usage", "wait", "why"]
 
 E = TypeVar("E", covariant=True)
 _BATCH_BYTES = limits.MIB
@@ -176,6 +179,23 @@ async def why(
     """As `stepwire.why`."""
     return await in_thread(
         lambda: diagnosis.why(job, step=step, attempt=attempt, stacks=stacks, backend=backend)
+    )
+
+
+async def wait(
+    job: Name = None,
+    *,
+    events: str | Iterable[str] | None = None,
+    grep: str | re.Pattern[str] | None = None,
+    hang_after: Duration = None,
+    timeout: Duration = None,
+    backend: str | None = None,
+) -> Waited:
+    """As `stepwire.wait`."""
+    return await in_thread(
+        lambda: blocking_wait(
+            job, events=events, grep=grep, hang_after=hang_after, timeout=timeout, backend=backend
+        )
     )
 
 

@@ -19,6 +19,12 @@ def waits_for_reader(probes: Sequence[TaskProbe]) -> bool:
     return all(each.suspended for each in probes) or any(each.activity == "back-pressure" for each in probes)
 
 
+def look_seconds(limit: float, *, writing: bool) -> float:
+    """Between two looks. Output does not spare a job the looks: it may be a heartbeat."""
+    interval = min(_MOST_SECONDS_BETWEEN_LOOKS, limit / _LOOKS_PER_LIMIT)
+    return max(_LEAST_SECONDS_BETWEEN_LOOKS, limit / _LOOKS_WHILE_WRITING if writing else interval)
+
+
 class Silence:
     """Nothing announces a suspension. It shows in missing heartbeats, or to a look at the tasks."""
 
@@ -53,11 +59,7 @@ class Silence:
         return counts and not frozen
 
     def wants_look(self, limit: float, *, writing: bool) -> bool:
-        """Output does not spare a job the looks: it may be a heartbeat."""
-        interval = min(_MOST_SECONDS_BETWEEN_LOOKS, limit / _LOOKS_PER_LIMIT)
-        if writing and not self._waits_for_reader:
-            interval = limit / _LOOKS_WHILE_WRITING
-        return self._since_look_seconds >= max(_LEAST_SECONDS_BETWEEN_LOOKS, interval)
+        return self._since_look_seconds >= look_seconds(limit, writing=writing and not self._waits_for_reader)
 
     def looked(self, waits_for_reader: bool) -> None:
         self._waits_for_reader, self._since_look_seconds = waits_for_reader, 0

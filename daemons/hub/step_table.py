@@ -58,6 +58,9 @@ class StepTable:
         dispatcher.on(Steer, self._steer, once=True)
 
     def open(self, stored: StoredStep) -> HubStep:
+        guard = stored.spec.guard
+        acts_on = tuple(event for event, action in [("hang", guard.on_hang)] if action != "report")
+        stored.info = msgspec.structs.replace(stored.info, hang_seconds=guard.hang_seconds, acts_on=acts_on)
         self._write(stored)
         try:
             step = self._add(stored, self.collector.open(stored.info, stored.placements))

@@ -24,7 +24,7 @@ from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.foresight.forecast import Forecast
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.progress.journals import recent_progress
-from stepwire.srun.progress.series import Position
+from stepwire.srun.progress.result import Position
 from stepwire.srun.reading.sendable import masker_of, sendable, withheld_notes
 from stepwire.srun.reading.targets import Target
 

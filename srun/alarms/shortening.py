@@ -39,14 +39,15 @@ def _telling_first(data: dict[str, Any]) -> dict[str, Any]:
 
 def shortened(data: dict[str, Any]) -> dict[str, Any]:
     """Every key stays. The verdict gives way only after the details have."""
-    short: dict[str, Any] = data | {"shortened": False}
-    if _fits(short):
-        return short
+    if _fits(data := data | {"shortened": False}):
+        return data
+    short = data
     data = _telling_first(data)
     whole = {key: data[key] for key in _WHOLE} | {"shortened": True}
     for verdicts_limits in _LIMITS:
         foremost = {key: _cut(data[key], *verdicts_limits) for key in ("verdict", "line") if key in data}
         for each in _LIMITS[:-1] if verdicts_limits != _LIMITS[-1] else _LIMITS:
-            if _fits(short := _cut(data, *each) | foremost | whole):
+            short = {**_cut(data, *each), **foremost, **whole}
+            if _fits(short):
                 return short
     return short

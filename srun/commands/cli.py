@@ -8,7 +8,8 @@ from stepwire import __version__
 from stepwire.srun.command_names import SLURM_COMMANDS
 
 _OWN = (
-    "up down status doctor env jobs logs forward dashboard why usage diff metrics report verify tap agent key"
+    "up down status doctor env jobs logs forward dashboard why wait usage diff metrics report verify "
+    "tap agent key"
 ).split()
 _MODULES = {"up": "lifecycle", "down": "lifecycle"}
 """Every other command has a module of its own name."""

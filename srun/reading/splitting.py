@@ -23,6 +23,13 @@ _MOST_HELD_BYTES = limits.LINE_BYTES + limits.BATCH_BYTES
 _ONLY_LINE_BY_LINE = re.compile(r"[*+{]|\\[ABZz]|\(\?[^:i]")
 
 
+def bulk_pattern(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
+    """One that tells whether any of many lines may match."""
+    if _ONLY_LINE_BY_LINE.search(pattern.pattern):
+        return None
+    return re.compile(pattern.pattern, pattern.flags | re.MULTILINE)
+
+
 class OpenLine(Struct):
     """The start of a line."""
 
@@ -77,9 +84,7 @@ class Splitter:
         self._cursor = cursor
         self._tail_end = subscriber.position
         self._pattern = pattern = selection.pattern
-        self._in_bulk = None
-        if pattern and not _ONLY_LINE_BY_LINE.search(pattern.pattern):
-            self._in_bulk = re.compile(pattern.pattern, pattern.flags | re.MULTILINE)
+        self._in_bulk = pattern and bulk_pattern(pattern)
         if mark.start and not (mark.in_tail or scope.frames):
             self._read_back(subscriber.reader, scope.since_ns)
 

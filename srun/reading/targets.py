@@ -40,6 +40,15 @@ class NumbersAtStart(Protocol):
     def array_members(self, array: int) -> list[Job]: ...
 
 
+@runtime_checkable
+class ListsJobs(Protocol):
+    """The catalog of a scheduler that knows of jobs and steps without their records."""
+
+    def listed_activity(self) -> dict[int, bool]: ...
+
+    def listed_steps(self, job: int) -> list[tuple[int, int, int]]: ...
+
+
 def known_ids(catalog: Catalog, ended: bool = False) -> list[int]:
     """Of all jobs that can be read, with or without a journal."""
     return catalog.known_ids(ended) if isinstance(catalog, NumbersAtStart) else catalog.job_ids()

@@ -29,6 +29,7 @@ SQUEUE_COLUMNS = "|,".join(f"{field}:" for field in _FIELDS.split()) + "".join(
 SPUR_COLUMNS = "%i|||%T||%V|%S||%N|%r|%j"
 """Those of `_FIELDS` that Spur can print."""
 SQUEUE_SLUIDS = "JobID:|,Sluid:"
+SQUEUE_STEPS = "%i %S %A"
 SQUEUE_SUBMISSION = "%A %V"
 _ACCOUNTS = "JobIDRaw,JobID,State,ExitCode,Submit,Start,End,Timelimit,NodeList,Partition,WorkDir,JobName"
 SACCT_FIELDS = (f"{_ACCOUNTS},StdOut,StdErr", _ACCOUNTS)
@@ -184,6 +185,12 @@ def jobs_in_queue(answer: str) -> dict[int, Queued]:
     if not jobs and (rest := re.sub(r"(?m)^CLUSTER: .*", "", answer).strip()):
         raise StepwireError(f"squeue's answer cannot be read: {printable(rest[:80])}")
     return jobs
+
+
+def steps_in_queue(answer: str) -> list[tuple[int, int, int]]:
+    """Without the script's and the extern step."""
+    rows = re.findall(r"(?m)^ *\S+\.([0-9]+) +([0-9]+) +([0-9]+) *$", answer)
+    return [(int(step), int(started), int(tasks)) for step, started, tasks in rows]
 
 
 def jobs_in_accounts(answer: str) -> dict[int, Queued]:

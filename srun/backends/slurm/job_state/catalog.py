@@ -16,7 +16,7 @@ from stepwire.daemons.slurm.archive import local_collectors
 from stepwire.daemons.slurm.archive.reuse import postdates
 from stepwire.daemons.slurm.clusters import StateFolder
 from stepwire.daemons.slurm.records import HubAddress, merged, read_address, read_job
-from stepwire.daemons.slurm.says.listings import Queued
+from stepwire.daemons.slurm.says.listings import SQUEUE_STEPS, Queued, steps_in_queue
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Segment
@@ -83,6 +83,16 @@ class SlurmCatalog(CatalogWithFiles):
         for head in self._facts.heads():
             known.update(job for job, each in self._facts.get(head, listing).jobs.items() if each.is_batch)
         return sorted({*known, *self.job_ids()})
+
+    def listed_activity(self) -> dict[int, bool]:
+        """Whether each job of the shared listing is active."""
+        return {job: each.active for job, each in self._queue.listing(needed=False).jobs.items()}
+
+    def listed_steps(self, job: int) -> list[tuple[int, int, int]]:
+        """A call of its own: the number, the start in seconds and the count of tasks of each that runs."""
+        with suppress(StepwireError):
+            return steps_in_queue(run_real("squeue", "-h", "-s", "-j", str(job), "-o", SQUEUE_STEPS))
+        return []
 
     def job_ids(self) -> list[int]:
         running = (each.stored.job.id for each in local_collectors.collectors(self._state))
@@ -213,7 +223,8 @@ class SlurmCatalog(CatalogWithFiles):
                 )
             raise NotFound(f"no job {job} is known: `stepwire jobs` lists the jobs")
         found, head = reconciling.unrecorded(queued), self._facts.head_of(job, listing)
-        if found.active and job not in listing.jobs:
+        # A controller that does not answer has not forgotten it.
+        if found.active and job not in listing.jobs and (listing.asked or not may_be_configured()):
             found = replace(found, state=UNKNOWN, reason=reconciling.FORGOTTEN)
         if queued.is_batch and not (found.active and self._disk.names(str(head))):
             self._facts.save(head)

@@ -1,0 +1,1 @@
+"""`stepwire wait`: watching a job from outside until something happens that matters."""
