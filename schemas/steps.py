@@ -26,8 +26,9 @@ class StepInfo(Struct, frozen=True, kw_only=True):
     time_limit_seconds: float | None = None
     """Its own, inside a job."""
     hang_seconds: float | None = None
-    acts_on: tuple[str, ...] = ()
-    """What the watchdog was asked for: its limit, and the events on which it cancels or requeues."""
+    on_hang: str = "report"
+    on_failure: str = "report"
+    """These three are what the watchdog was asked for."""
 
 
 class StreamState(Struct, array_like=True, gc=False):

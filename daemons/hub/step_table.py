@@ -59,8 +59,9 @@ class StepTable:
 
     def open(self, stored: StoredStep) -> HubStep:
         guard = stored.spec.guard
-        acts_on = tuple(event for event, action in [("hang", guard.on_hang)] if action != "report")
-        stored.info = msgspec.structs.replace(stored.info, hang_seconds=guard.hang_seconds, acts_on=acts_on)
+        stored.info = msgspec.structs.replace(
+            stored.info, hang_seconds=guard.hang_seconds, on_hang=guard.on_hang, on_failure=guard.on_failure
+        )
         self._write(stored)
         try:
             step = self._add(stored, self.collector.open(stored.info, stored.placements))

@@ -45,7 +45,9 @@ def shortened(data: dict[str, Any]) -> dict[str, Any]:
     data = _telling_first(data)
     whole = {key: data[key] for key in _WHOLE} | {"shortened": True}
     for verdicts_limits in _LIMITS:
-        foremost = {key: _cut(data[key], *verdicts_limits) for key in ("verdict", "line") if key in data}
+        foremost: dict[str, Any] = {
+            key: _cut(data[key], *verdicts_limits) for key in ("verdict", "line") if key in data
+        }
         for each in _LIMITS[:-1] if verdicts_limits != _LIMITS[-1] else _LIMITS:
             short = {**_cut(data, *each), **foremost, **whole}
             if _fits(short):

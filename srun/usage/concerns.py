@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stepwire.schemas import limits
-from stepwire.schemas.text import clip, counted, printable, size_text
+from stepwire.schemas.text import counted, printable, size_text
 from stepwire.schemas.usage import GpuSeries, Room
 from stepwire.srun.usage.history import (
     NodeHistory,
@@ -58,7 +58,7 @@ def full_rooms(step: StepUsage) -> Iterator[Concern]:
             elif room.free_bytes < min(_FULL_BYTES, room.total_bytes // 20) or room.free_files == 0:
                 found[room.path, "files" if room.free_files == 0 else "bytes"].append((node, room))
     for (path, what), places in found.items():
-        nodes, room, name = [node for node, _ in places], places[0][1], clip(printable(path), 80)
+        nodes, room, name = [node for node, _ in places], places[0][1], printable(path)
         where = f"{name} on {node_names([each.name for each in nodes])}"
         text, command = {
             "quota": (f"your quota is used up in {name}", "quota -s"),

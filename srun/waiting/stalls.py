@@ -17,7 +17,7 @@ DEFAULT_SECONDS = 1800.0
 def own_limit(states: Sequence[StepState]) -> float | None:
     """A watchdog that cancels or requeues has the first turn."""
     limit = max((state.info.hang_seconds or 0 for state in states), default=0)
-    acts = any("hang" in state.info.acts_on for state in states)
+    acts = any(state.info.on_hang != "report" for state in states)
     return 2 * limit + ERRAND_SECONDS if limit and acts else limit or None
 
 

@@ -109,7 +109,7 @@ class Troubles:
         catalog = self.target.catalog
         for state in states if not self._failures.seconds_left else ():
             key, failed_ns = state.info.key, _failed_ns(state)
-            seconds = ERRAND_SECONDS if "failure" in state.info.acts_on else FAILURE_SECONDS
+            seconds = FAILURE_SECONDS if state.info.on_failure == "report" else ERRAND_SECONDS
             if failed_ns and catalog.now_ns(key) - failed_ns >= seconds * 1e9:
                 with self._failures.turn():
                     if examine(catalog, [key]).verdict.kind != "ended":  # as by scancel or a requeue

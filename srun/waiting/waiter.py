@@ -7,10 +7,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwire.daemons.host.masking import Masker
-from stepwire.schemas.errands import ERRAND_SECONDS
 from stepwire.schemas.errors import Malformed, NotFound, StepwireError, Unreachable, UsageError
-from stepwire.schemas.ids import StepKey
+from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
+from stepwire.schemas.text import counted
 from stepwire.srun.alarms.payload import Explained, Occasion, explain, payload, unexplained
 from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.targets import Target
@@ -33,6 +33,14 @@ NO_ANSWER = "the job could not be read in time"
 
 def without_verdict(exit_code: int, occasion: Occasion, job: int, reason: str = NO_ANSWER) -> Waited:
     return Waited(exit_code, payload(occasion, unexplained(job, reason)))
+
+
+def _may_be_requeued(target: Target, step: StepKey, ended_ns: int) -> bool:
+    """A job counts as running until its script has ended too, and the watchdog has ruled on that."""
+    if (script := replace(step, step=BATCH)) not in target.catalog.steps(step.job):
+        return False
+    has_exited = any(task.exit for task in target.catalog.state(script).tasks.values())
+    return has_exited or time.time() - ended_ns / 1e9 < FAILURE_SECONDS
 
 
 class Waiter:
@@ -126,7 +134,7 @@ class Waiter:
         for job in [each for each in failed if now - self._failed_since[each.id] >= FAILURE_SECONDS][:1]:
             if self._members.read(job.id).state in _FAILURES:
                 target, others = afresh(self._target_of(job)), name_of(self._target)
-                note = f"array {others} goes on, and {len(failed)} of its jobs have failed so far"
+                note = f"array {others} goes on, with {counted(len(failed), 'failed job')} so far"
                 return Trouble(Occasion(event="failure", id=job.display_id, notes=[note]), target)
         return None
 
@@ -142,9 +150,10 @@ class Waiter:
             return "" if not ended else UNKNOWN if ended.state == "COMPLETED" else ended.state
         if ended or outcome.state == "COMPLETED":
             return outcome.state
-        if outcome.state == "REQUEUED" or key in self._requeued:
+        if outcome.state == "REQUEUED" or key in self._requeued or target.job.state != "RUNNING":
             return ""
-        if "failure" in state.info.acts_on and time.time() - outcome.ended_ns / 1e9 < ERRAND_SECONDS:
+        may_return = outcome.state == "CANCELLED" or state.info.on_failure == "requeue"
+        if may_return and _may_be_requeued(target, key, outcome.ended_ns):
             return ""
         if target.backend.was_requeued(key, target.job.display_id):
             self._requeued.add(key)

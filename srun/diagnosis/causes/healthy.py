@@ -38,7 +38,8 @@ def find(facts: Facts) -> Findings:
         return
     silence = age_text(look.silent_seconds)
     if look.saving:
-        yield Finding("healthy", [], f"the step runs, and writes {clip(look.saving, 120)}")
+        # The path stays whole: half of a secret in it could not be masked.
+        yield Finding("healthy", [], f"the step runs, and writes {look.saving}")
     elif fallen := _fallen_silent(facts, look):
         numbers = clip(format_ranks(rank.number for rank in fallen if rank.number is not None), 32)
         yield Finding("unknown", [], "most ranks write, but not all", evidence=[f"look at rank {numbers}"])
