@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stepwire.schemas.ids import StepKey
+from stepwire.schemas.specs import MOST_REQUEUES, Action
 
 HOOK_SECONDS = 30
 ERRAND_SECONDS = 150
@@ -17,7 +18,7 @@ ALARM_KINDS = ("silent", "hang", "watchdog", "notify", "divergence")
 RESOURCES = ("time", "memory")
 """What a job may be foreseen to run out of."""
 
-Event = Literal["check", "foresight", "hang", "failure", "divergence", "limit", "end"]
+Event = Literal["check", "foresight", "ruling", "hang", "failure", "divergence", "limit", "end"]
 Finding = Literal["quiet", "hung"]
 """Of a job without progress: something in it may be at work, or nothing is."""
 
@@ -31,6 +32,8 @@ class Check(Struct, frozen=True, kw_only=True):
     told: Finding | None = None
     """What the user has already heard about this lack of progress."""
     postponed: bool = False
+    after_failure: bool = False
+    """A task of the errand's step has failed. If the rest only wait, the errand ends that step."""
 
 
 class Hook(Struct, frozen=True):
@@ -41,13 +44,15 @@ class Hook(Struct, frozen=True):
 
 class Errand(Struct, frozen=True, kw_only=True):
     event: Event
-    """For a divergence, the errand first looks whether there is one. No hook hears of the first two."""
+    """For a divergence, the errand first looks whether there is one. No hook hears of the first three."""
     backend: str
     step: StepKey
     job_name: str
     """As commands take it: 12, or 7_3. To Slurm, one member's own id means the whole array."""
     hooks: list[Hook]
-    action: Literal["report", "cancel", "requeue"] = "report"
+    action: Action = "report"
+    max_requeues: int = MOST_REQUEUES
+    tries: int = 1
     whole_job: bool = False
     """The action was asked of sbatch."""
     ended: bool = False
@@ -65,7 +70,7 @@ class Remark(Struct, frozen=True):
     """An errand prints these as JSON lines. The hub makes notices of them, but for the results of a check."""
 
     kind: str
-    """Of a notice; or `progress`, `postpone`, `left`, or a Finding."""
+    """Of a notice; or `progress`, `postpone`, `left`, `requeued`, or a Finding."""
     text: str = ""
     seconds: float = 0
     """Since the last progress, until the next check, or until the time limit."""

@@ -168,6 +168,9 @@ class Cancel(Message):
 class Requeue(Message):
     token: int
     job: int
+    attempt: int | None = None
+    """The watchdog's: only while that attempt runs, and nobody else is ending it."""
+    without: tuple[str, ...] = ()
 
 
 class StartStep(Message):

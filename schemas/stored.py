@@ -12,6 +12,11 @@ from stepwire.schemas.specs import JobSpec, LoggerSpec, Owner, StepSpec
 from stepwire.schemas.steps import Placement, StepInfo
 from stepwire.schemas.wire import FileFormat
 
+OVER = "OVER"
+"""The state of a local job's EarlyEnd once its own work has ended. Its exit code then decides."""
+ENDED_BY_SLURM = "ended by Slurm"
+"""A reason. Only Slurm knows what has become of such a job."""
+
 
 class Settings(Struct, frozen=True, kw_only=True):
     """What every hub can be told through STEPWIRE_* variables."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from stepwire.daemons.host import processes
 from stepwire.schemas import limits, wire
@@ -15,6 +16,7 @@ from stepwire.schemas.errands import ERRAND_SECONDS, Errand, Remark
 
 _MODULE = "stepwire.srun.watchdog.errand"
 _AT_ONCE = 4
+_TRIES = 3
 _WAITING = 4096
 _REMARK_BYTES = limits.MIB
 _FORESIGHT_SECONDS = 10.0
@@ -27,16 +29,17 @@ def _was_asked_for(errand: Errand) -> bool:
     return errand.event != "foresight"
 
 
-def _has_ended(pid: int) -> bool:
+def _exit_code(pid: int) -> int | None:
     try:
-        return os.waitpid(pid, os.WNOHANG)[0] != 0
+        ended, status = os.waitpid(pid, os.WNOHANG)
     except ChildProcessError:
-        return True
+        return 0
+    return os.waitstatus_to_exitcode(status) if ended else None
 
 
 class _Run:
     def __init__(self, errand: Errand, environment: dict[bytes, bytes]) -> None:
-        self.errand = errand
+        self.errand, self.environment = errand, environment
         self.seconds = 0.0
         self._read = 0
         self._output = open(os.memfd_create("remarks"), "r+b")
@@ -67,8 +70,10 @@ class _Run:
 
 
 class Errands:
-    def __init__(self, on_remark: Callable[[Errand, Remark], None]) -> None:
-        self._on_remark = on_remark
+    def __init__(
+        self, on_remark: Callable[[Errand, Remark], None], on_over: Callable[[Errand], None]
+    ) -> None:
+        self._on_remark, self._on_over = on_remark, on_over
         self._waiting: deque[tuple[Errand, dict[bytes, bytes]]] = deque(maxlen=_WAITING)
         self._runs: dict[int, _Run] = {}
         self._killed: list[int] = []
@@ -93,20 +98,30 @@ class Errands:
         processes.signal_all([run.pid], signal.SIGKILL)
         self._killed.append(run.pid)
         run.close()
+        self._on_over(run.errand)
+
+    def _follow_up(self, run: _Run, code: int) -> None:
+        """A requeue whose errand was killed may be half done."""
+        errand, killed = run.errand, code < 0 and code != -signal.SIGALRM
+        if killed and errand.action == "requeue" and errand.event != "check" and errand.tries < _TRIES:
+            self._waiting.appendleft((replace(errand, hooks=[], tries=errand.tries + 1), run.environment))
+        else:
+            self._on_over(errand)
 
     def add(self, errand: Errand, environment: dict[bytes, bytes]) -> None:
         self._waiting.append((errand, environment))
 
     def tick(self, seconds: float, still_wanted: Callable[[Errand], bool]) -> None:
-        self._killed = [pid for pid in self._killed if not _has_ended(pid)]
+        self._killed = [pid for pid in self._killed if _exit_code(pid) is None]
         for job, run in list(self._runs.items()):
             run.seconds += seconds
-            over = _has_ended(run.pid)
+            code = _exit_code(run.pid)
             while remarks := run.remarks():
                 for remark in remarks:
                     self._on_remark(run.errand, remark)
-            if over:
+            if code is not None:
                 self._runs.pop(job).close()
+                self._follow_up(run, code)
             elif run.seconds > ERRAND_SECONDS:
                 self._kill(job)
             elif run.seconds > _FORESIGHT_SECONDS and self.busy:
@@ -120,3 +135,4 @@ class Errands:
                     self._runs[errand.step.job] = _Run(errand, environment)
                 except (OSError, ValueError) as error:
                     processes.log(f"cannot run the watchdog's errand for step {errand.step}: {error}")
+                    self._on_over(errand)

@@ -1,4 +1,4 @@
-"""One job under --hang-after: when to look at its steps, and when to have an errand judge it."""
+"""One job under --hang-after or --on-failure: when to look at it, and when to have an errand judge it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +13,9 @@ from stepwire.schemas.messages import Probe, ProbeReport, Waiting
 
 _AWAY_SECONDS = 5.0
 _PROBES_AT_ONCE = 16
+_FIRST_STRANDED_SECONDS = 15.0
+_MOST_STRANDED_SECONDS = 300.0
+"""For how long all must have waited, after a task has failed, before its step is ended."""
 _MPI_DAEMON = re.compile(r"(orted|prted)$|hydra_")
 
 
@@ -45,10 +48,11 @@ def watched_among(steps: Sequence[HubStep]) -> list[HubStep]:
 class JobWatch:
     """It lasts for as long as the same steps run: the start or the end of one is progress."""
 
-    def __init__(self, steps: Sequence[HubStep]) -> None:
-        self.steps = steps
+    def __init__(self, steps: Sequence[HubStep], *, after_failure: bool = False) -> None:
+        self.steps, self.after_failure = steps, after_failure
         self.watched = watched_among(steps)
-        self.limit = max(step.spec.guard.hang_seconds or 0 for step in self.watched)
+        limits = (step.spec.guard.hang_seconds or 0 for step in self.watched)
+        self.limit = _FIRST_STRANDED_SECONDS if after_failure else max(limits)
         self.silence = Silence()
         self.told: Finding | None = None
         self._postponed = False
@@ -86,11 +90,16 @@ class JobWatch:
             ends={step.key.step: step.live.writer.end for step in self.steps},
             told=self.told,
             postponed=self._postponed,
+            after_failure=self.after_failure,
         )
 
     def progressed(self, seconds_ago: float) -> None:
         self.silence.progressed(seconds_ago)
         self._check_at_seconds, self.told, self._postponed = self.limit, None, False
+
+    def be_patient(self) -> None:
+        """Tasks that go on working without the failed one are checked ever less often."""
+        self.limit = min(_MOST_STRANDED_SECONDS, self.limit * 1.25)
 
     def postpone(self, seconds: float) -> None:
         self._check_at_seconds, self._postponed = self.silence.seconds + seconds, True

@@ -8,6 +8,7 @@ from stepwire.daemons.hub.dispatch import Call
 from stepwire.fabric.collector import LiveStep
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.frames import Exit
+from stepwire.schemas.ids import BATCH
 from stepwire.schemas.status import DaemonStatus, StepStatus
 from stepwire.schemas.steps import Outcome
 from stepwire.schemas.stored import StoredStep
@@ -70,6 +71,16 @@ class HubStep:
         """Whoever set this has more to record before the end."""
         self.exit: Exit | None = None
         """Set where the launcher knows better than the journal."""
+        self.requeues = stored.spec.guard if stored.spec.guard.on_failure == "requeue" else None
+        """Of a script: the options by which its failure may be requeued, until that has been ruled on."""
+
+    @property
+    def awaits_ruling(self) -> bool:
+        """A script has failed by itself. Until its journal ends, nobody takes its job for ended."""
+        if not self.requeues or self.key.step != BATCH or self.outcome:
+            return False
+        verdict, task = self.stored.verdict, self.state.tasks.get(0)
+        return bool(task and task.exit and task.exit.failed and (not verdict or verdict.state == "FAILED"))
 
     def enter(self, phase: Phase) -> bool:
         """False, with no change, where that phase cannot follow the present one."""

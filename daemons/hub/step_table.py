@@ -154,7 +154,7 @@ class StepTable:
 
     def try_end(self, step: HubStep) -> None:
         """Syncs the journal once every source is through, and only then records the end."""
-        if step.outcome or step.kept_open or not step.live.complete:
+        if step.outcome or step.kept_open or step.awaits_ruling or not step.live.complete:
             return
         if step.phase is Phase.SYNCED:
             step.sealed_at = step.live.writer.end

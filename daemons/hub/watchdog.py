@@ -1,4 +1,4 @@
-"""Saving evidence when a step falls silent, and sending errands: for foresight, --hang-after, --notify."""
+"""Saving evidence when a step falls silent, and sending errands: for foresight, hangs, failures, hooks."""
 
 import time
 from collections import defaultdict
@@ -20,10 +20,11 @@ from stepwire.fabric.net.sockets import new_token
 from stepwire.schemas.errands import RESOURCES, Check, Errand, Event, Finding, Hook, Remark
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.evidence import PACKED_BYTES, Evidence, pack_evidence
-from stepwire.schemas.frames import Frame, Notice, TaskExited, Usage
+from stepwire.schemas.frames import Frame, Notice, SourceJoined, TaskExited, Usage
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import NO_LIMIT_SECONDS, Job
 from stepwire.schemas.messages import Done, KeepEvidence, Probe, ProbeReport
+from stepwire.schemas.stored import ENDED_BY_SLURM, EarlyEnd
 from stepwire.schemas.text import age_text
 from stepwire.schemas.usage import unpack_node_points
 
@@ -37,6 +38,11 @@ _NO_FAILURE = ("COMPLETED", "CANCELLED", "REQUEUED")
 _KEPT_OUTLOOKS = 1024
 
 
+def _name_of(step: HubStep) -> str:
+    facts = step.stored.facts
+    return str(facts.id) if facts.array_job is None else f"{facts.array_job}_{facts.array_index}"
+
+
 class _Watched:
     def __init__(self, step: HubStep, script: HubStep | None) -> None:
         self.script = script
@@ -46,7 +52,8 @@ class _Watched:
         self.look: Probe | None = None
         self.end = self.written = 0
         self.failed_seconds: float | None = None
-        self.failure_told = False
+        self.failure_told = self.ruling_asked = False
+        self.greets = False
         self.searched_written = 0
         self.search_seconds = self.next_search_seconds = _FIRST_SEARCH_SECONDS
 
@@ -59,12 +66,13 @@ class Watchdog:
         self._probes = probes
         self._watched: dict[HubStep, _Watched] = {}
         self._jobs: dict[tuple[int, int], JobWatch] = {}
-        """By job and attempt."""
+        self._stranded: dict[tuple[int, int], JobWatch] = {}
+        """Both by job and attempt. The second has those in which a task has failed."""
         self._outlooks: dict[tuple[int, int], Outlook] = {}
         """They outlast the pauses between the steps of an allocation."""
         self.job_record: Callable[[int], Job | None] = lambda job: None
         self._diverged: dict[StepKey, None] = {}
-        self._errands = Errands(self._remark)
+        self._errands = Errands(self._remark, self._errand_over)
         self._ticked = time.monotonic()
         step_table.on_event.append(self._event)
         step_table.on_ended.append(self._ended)
@@ -96,6 +104,7 @@ class Watchdog:
         for step in running:
             by_job[step.key.job, step.key.attempt].append(step)
         self._watch_jobs(by_job, elapsed_seconds)
+        self._watch_stranded(by_job, elapsed_seconds)
         writers = set()
         for step in running:
             watched = self._of(step)
@@ -110,6 +119,10 @@ class Watchdog:
             elif watched.written and not watched.has_evidence:
                 self._watch_silence(step, watched, elapsed_seconds)
             self._watch_failure(step, watched, seconds)
+            if watched.greets:
+                self._greet(step, watched)
+            if step.awaits_ruling and not watched.ruling_asked:
+                self._ask_for_ruling(step, watched)
             watched.next_search_seconds -= seconds
             if watched.next_search_seconds <= 0 and not self._errands.has(step.key.job):
                 watched.next_search_seconds = watched.search_seconds
@@ -218,6 +231,45 @@ class Watchdog:
                     step = next(acting, job.watched[0])
                     self._send(step, "check", action=step.spec.guard.on_hang, check=job.begin_check())
 
+    def _watch_stranded(self, by_job: dict[tuple[int, int], list[HubStep]], seconds: float) -> None:
+        """Ranks may also wait for another step, so nothing in the whole job may be at work."""
+        before, self._stranded = self._stranded, {}
+        for key, steps in by_job.items():
+            if step := next(filter(self._may_be_stranded, steps), None):
+                is_same = key in before and before[key].steps == steps
+                job = self._stranded[key] = before[key] if is_same else JobWatch(steps, after_failure=True)
+                if job.advance(seconds, self._probes.gather) and not self._errands.has(key[0]):
+                    self._send(step, "check", action=step.spec.guard.on_failure, check=job.begin_check())
+
+    def _may_be_stranded(self, step: HubStep) -> bool:
+        acts = step.spec.guard.on_failure != "report" and step.key.step != BATCH
+        return acts and self._of(step).failed_seconds is not None
+
+    def _take_result_after_failure(self, job: JobWatch, remark: Remark) -> None:
+        if remark.kind == "quiet" or (remark.kind == "progress" and remark.seconds < job.limit / 2):
+            job.be_patient()
+        if remark.kind == "progress":
+            job.progressed(remark.seconds)
+        elif remark.kind == "postpone":
+            job.postpone(remark.seconds)
+
+    def _greet(self, script: HubStep, watched: _Watched) -> None:
+        """Slurm has emptied the job's output file, and with it our reason for the requeue."""
+        watched.greets, job, attempt = False, _name_of(script), script.key.attempt
+        earlier = f"`stepwire why {job}` and `stepwire logs {job} --attempt {attempt - 1}` tell of the last"
+        self._step_table.notice(script, "watchdog", f"this is attempt {attempt} of job {job}: {earlier}")
+
+    def _ask_for_ruling(self, script: HubStep, watched: _Watched) -> None:
+        assert script.requeues
+        watched.ruling_asked = True
+        self._tell_of_failure(script, watched)
+        self._send(script, "ruling", action="requeue", max_requeues=script.requeues.max_requeues)
+
+    def _errand_over(self, errand: Errand) -> None:
+        if errand.event == "ruling" and (script := self._step_table.steps.get(errand.step)):
+            script.requeues = None
+            self._step_table.try_end(script)
+
     def _take_result(self, job: JobWatch, check: Check, remark: Remark) -> None:
         if remark.kind == "progress":
             job.progressed(remark.seconds)
@@ -241,12 +293,18 @@ class Watchdog:
             words = f"step {step.key} is {finding}: {text}; see `stepwire why {step.key.job}`"
             self._step_table.notice(step, "hang" if finding == "hung" else "silent", words)
             action = guard.on_hang if finding == "hung" else "report"
-            self._send(step, "hang", action=action, whole_job=whole_job, check=replace(check, told=finding))
+            asked = {"action": action, "max_requeues": guard.max_requeues, "whole_job": whole_job}
+            self._send(step, "hang", check=replace(check, told=finding), **asked)
 
     def _event(self, step: HubStep, event: Frame) -> None:
         if isinstance(event, TaskExited) and event.exit.failed and not step.outcome:
             watched = self._of(step)
             watched.failed_seconds = watched.failed_seconds or 0
+            if (script := watched.script) and not self._of(script).ruling_asked:
+                script.requeues = script.requeues or step.requeues  # the option may be this srun's alone
+        elif isinstance(event, SourceJoined) and step.key.step == BATCH and step.key.attempt:
+            actions = step.spec.guard.on_failure, step.spec.guard.on_hang
+            self._of(step).greets = step.stored.run == "slurm" and "requeue" in actions
         elif isinstance(event, Usage) and (outlook := self._outlooks.get((step.key.job, step.key.attempt))):
             with suppress(StepwireError):
                 outlook.see_memory(unpack_node_points(event.data))
@@ -285,7 +343,7 @@ class Watchdog:
             self._errands.stop_foresight(step.key.job)
 
     def _send(self, step: HubStep, event: Event, **details: Any) -> None:
-        script, facts = self._of(step).script, step.stored.facts
+        script = self._of(step).script
         hooks = {
             each.spec.guard.notify: Hook(
                 each.spec.guard.notify, each.spec.process.environment, each.spec.process.cwd
@@ -300,11 +358,9 @@ class Watchdog:
                 event=event,
                 backend="slurm" if step.stored.run == "slurm" else "local",
                 step=step.key,
-                job_name=str(facts.id)
-                if facts.array_job is None
-                else f"{facts.array_job}_{facts.array_index}",
-                hooks=list(hooks.values()),
-                ended=step.outcome is not None,
+                job_name=_name_of(step),
+                hooks=[] if event == "ruling" else list(hooks.values()),
+                ended=step.outcome is not None or step.awaits_ruling,
                 end=step.live.writer.end,
                 **details,
             )
@@ -314,9 +370,17 @@ class Watchdog:
         if errand.event == "foresight":
             return self._take_forecast(errand.step, remark)
         if errand.check and remark.kind in _RESULTS:
-            job = self._jobs.get((errand.step.job, errand.step.attempt))
+            jobs = self._stranded if errand.check.after_failure else self._jobs
+            job = jobs.get((errand.step.job, errand.step.attempt))
             if job and {step.key.step for step in job.steps} == errand.check.ends.keys():
+                if job.after_failure:
+                    return self._take_result_after_failure(job, remark)
                 self._take_result(job, errand.check, remark)
+            return
+        if remark.kind == "requeued":
+            script = self._step_table.steps.get(replace(errand.step, step=BATCH))
+            if script and script.awaits_ruling:  # a local scheduler has said so itself
+                script.stored.verdict = EarlyEnd("REQUEUED", ENDED_BY_SLURM)
             return
         if remark.kind == "divergence":
             self._diverged = dict.fromkeys([*self._diverged, errand.step][-1024:])

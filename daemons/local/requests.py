@@ -139,7 +139,9 @@ class JobRequests:
             raise UsageError(f"job {job.id} cannot be requeued: only batch jobs without --no-requeue can")
         if job.id not in self._table.jobs:
             raise NotFound(f"job {job.id} ended too long ago to be requeued: submit it again")
-        if job.state != "PENDING":
+        if request.attempt is not None:
+            self._scheduler.requeue_attempt(stored, request.attempt, request.without)
+        elif job.state != "PENDING":
             self._scheduler.requeue(stored)
         return Done()
 

@@ -23,11 +23,9 @@ from stepwire.schemas.frames import Exit, Frame, SourceLost, TaskExited
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job, Share
 from stepwire.schemas.messages import Order
-from stepwire.schemas.stored import EarlyEnd, StoredJob, StoredStep
+from stepwire.schemas.stored import OVER, EarlyEnd, StoredJob, StoredStep
 
 REQUEUED = "REQUEUED"
-_OVER = "OVER"
-"""The job's own work has ended, and its exit code decides."""
 _UNUSED_ALLOCATION_SECONDS = 120.0
 
 
@@ -129,9 +127,12 @@ class Scheduler:
     def end(self, stored: StoredJob, verdict: EarlyEnd) -> None:
         """The first verdict stands, except that a cancellation overrules a requeue."""
         earlier = stored.verdict
-        overrules = earlier and earlier.state == REQUEUED and verdict.state == "CANCELLED"
+        may_return = earlier and (
+            earlier.state == REQUEUED or any(step.awaits_ruling for step in self.steps_of(stored.job))
+        )
+        overrules = may_return and verdict.state == "CANCELLED"
         if stored.job.active and (
-            earlier is None or overrules or (earlier.state == _OVER and verdict.state == REQUEUED)
+            earlier is None or overrules or (earlier.state == OVER and verdict.state == REQUEUED)
         ):
             stored.verdict = verdict
             stored.job.state = "COMPLETING"
@@ -147,15 +148,25 @@ class Scheduler:
         self.end(stored, EarlyEnd(state, "TimeLimit" if state == "TIMEOUT" else why.lower(), notice))
 
     def release(self, stored: StoredJob, exit: Exit) -> None:
-        if not stored.verdict or stored.verdict.state != _OVER:
+        if not stored.verdict or stored.verdict.state != OVER:
             stored.job.exit = exit
-        self.end(stored, EarlyEnd(_OVER))
+        self.end(stored, EarlyEnd(OVER))
 
     def requeue(self, stored: StoredJob) -> None:
         if stored.job.active:
             self.cancel(stored, REQUEUED, "JOB REQUEUE")
         else:
             self._queue_again(stored)
+
+    def requeue_attempt(self, stored: StoredJob, attempt: int, without: tuple[str, ...]) -> None:
+        """Asking twice does no harm."""
+        job, ending = stored.job, stored.verdict and stored.verdict.state
+        if job.attempt > attempt or ending == REQUEUED:
+            return
+        if not job.active or ending not in (None, OVER):
+            raise StepwireError("it is no longer running")
+        job.shape = replace(job.shape, exclude=tuple(dict.fromkeys([*job.shape.exclude, *without])))
+        self.requeue(stored)
 
     def signal_job(self, job: Job, number: int, scope: str) -> None:
         for step in self.steps_of(job):
@@ -233,7 +244,7 @@ class Scheduler:
                 result = outcome or step.decide_outcome()
                 job.exit = result.exit
                 early = result.state not in ("COMPLETED", "FAILED") or result.reason
-                self.end(stored, EarlyEnd(result.state, result.reason) if early else EarlyEnd(_OVER))
+                self.end(stored, EarlyEnd(result.state, result.reason) if early else EarlyEnd(OVER))
         self._settle(stored)
 
     def _launch_or_fail(self, step: HubStep) -> None:
@@ -257,7 +268,7 @@ class Scheduler:
             if step.key.step != BATCH:
                 why = "TIME LIMIT" if verdict.state == "TIMEOUT" else ""
                 self._step_table.cancel(step, signal.SIGTERM, self.grace_seconds, why)
-            elif verdict.state != _OVER:
+            elif verdict.state != OVER:
                 self._step_table.terminate(step, verdict, signal.SIGTERM, self.grace_seconds)
         self._settle(stored)
 
@@ -280,7 +291,7 @@ class Scheduler:
             return
         if stored.file_error and not job.exit.failed:
             job.exit = Exit(code=1)
-        job.state = verdict.state if verdict.state != _OVER else "FAILED" if job.exit.failed else "COMPLETED"
+        job.state = verdict.state if verdict.state != OVER else "FAILED" if job.exit.failed else "COMPLETED"
         job.reason = (
             stored.file_error or verdict.reason or ("NonZeroExitCode" if job.state == "FAILED" else "")
         )

@@ -1,6 +1,7 @@
 """The files in which a job's folder says what the watchdog decided, one for each attempt."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from stepwire.daemons.host.deadline import do_with_deadline
@@ -28,7 +29,7 @@ def rulings_on(files: Files, job: int) -> list[Ruling]:
     return [ruling for attempt in attempts if (ruling := ruling_on(files, job, attempt))]
 
 
-def keep_ruling(home: Home, job: int, ruling: Ruling) -> None:
+def keep_ruling(home: Callable[[], Home], job: int, ruling: Ruling) -> None:
     """A state folder that is full or frozen loses it, and holds nobody up."""
-    path = f"{home.jobs}/{job}/ruling-{ruling.attempt}"
-    do_with_deadline(lambda: replace_file(path, RULING_FORMAT.dumps(ruling)), _WRITE_SECONDS)
+    name, data = f"{job}/ruling-{ruling.attempt}", RULING_FORMAT.dumps(ruling)
+    do_with_deadline(lambda: replace_file(f"{home().jobs}/{name}", data), _WRITE_SECONDS)

@@ -18,6 +18,7 @@ from stepwire.schemas.text import age_text
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.diagnosis.case import Case
 from stepwire.srun.diagnosis.gather.probes import probe_steps
+from stepwire.srun.diagnosis.gather.steps import gather_steps
 from stepwire.srun.diagnosis.read.ranks import Rank
 from stepwire.srun.diagnosis.read.roster import ranks_of
 from stepwire.srun.diagnosis.read.timeline import SECOND_NS
@@ -154,3 +155,12 @@ def is_hung(backend: Backend, step: StepKey, check: Check) -> bool:
     if job.working:  # only stacks tell waiting from work
         job.look(stacks=True, asked=True)
     return job.stalled and not job.working
+
+
+def has_idle_launcher(backend: Backend, step: StepKey) -> bool:
+    """Such as a torchrun that has no workers just now, and may be about to start them again."""
+    ranks = ranks_of(gather_steps(backend.catalog(), [step], backend, stacks=False, asked=False).steps[0])
+    busy = {
+        rank.task for rank in ranks if rank.number is not None and rank.probe and rank.probe.rank is not None
+    }
+    return any(rank.number is None and rank.state == "running" and rank.task not in busy for rank in ranks)

@@ -1,6 +1,6 @@
 """The one interface behind which the back ends stand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # they bring ZeroMQ, which most of Slurm's steps can be launc
     from stepwire.daemons.store.catalog import Catalog
     from stepwire.fabric.net.client import Client
     from stepwire.schemas.messages import FabricStatus
+    from stepwire.schemas.story import Standing
     from stepwire.srun.backends.rank_variables import LaunchedRank
 
 Summarize = Callable[["Catalog", StepKey], list[str]]
@@ -101,7 +102,13 @@ class Backend(Protocol):
     def cancel_named(self, job: int, name: str, signal: int | None = None) -> None:
         """Here and below, `name` is as in 7_3. An array's task may have the id of the whole array."""
 
-    def requeue(self, step: StepKey, name: str) -> None: ...
+    def standing(self, step: StepKey, name: str) -> "Standing": ...
+
+    def objection(self, step: StepKey, name: str, without: Sequence[str]) -> str:
+        """Why the job could never run without those nodes. Empty if it could."""
+
+    def requeue(self, step: StepKey, name: str, without: Sequence[str]) -> str:
+        """Only while that attempt runs, and only once. Returns why the nodes are not left out, if so."""
 
     def was_requeued(self, step: StepKey, name: str) -> bool:
         """Of a step whose journal says that it was cancelled."""

@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 from typing import get_args
 
 import click
+import msgspec
 
 from stepwire.daemons.store.retention import REMOVAL_MARK
 from stepwire.schemas.errors import UsageError
@@ -26,9 +27,12 @@ from stepwire.srun.reading.arrays import as_one, indexes_text
 from stepwire.srun.reading.overview import all_jobs
 from stepwire.srun.reading.selection import parse_since
 from stepwire.srun.reading.targets import Target
+from stepwire.srun.story.attempts import Attempt, story_lines, story_of
 
 _HEADER = ("ID", "NAME", "STATE", "EXIT", "SUBMITTED", "ELAPSED", "NODES", "NOTE", "CAUSE")
 _WIDEST_CELL = 40
+_STORY_LINES = 5
+_STORY_SECONDS = 5.0
 _SPARED = ("NODES", "EXIT", "ELAPSED")
 """On a narrow terminal, in this order."""
 
@@ -111,7 +115,7 @@ def _lines(columns: Collection[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def _print_table(rows: list[list[str]], stories: list[list[Attempt]]) -> None:
     table = [_HEADER, *([printable(cell) for cell in row] for row in rows)]
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     shown = dict(zip(_HEADER, map(list, zip(*table, strict=True)), strict=True))
@@ -122,8 +126,9 @@ def _print_table(rows: list[list[str]]) -> None:
     for spared in _SPARED:
         if max(map(len, _lines(shown.values()))) > columns:
             del shown[spared]
-    for line in _lines(shown.values()):
-        click.echo(clip(line, columns))
+    for line, story in zip(_lines(shown.values()), [[], *stories], strict=True):
+        for each in [line, *(f"  {told}" for told in story_lines(story, _STORY_LINES))]:
+            click.echo(clip(each, columns))
 
 
 @click.command()
@@ -144,6 +149,7 @@ def jobs(
     """List the jobs that are kept, queued or running, oldest first.
 
     An array has one row, which is shown if any of its tasks is in a state that you ask for.
+    The attempts of a job that was requeued are listed below it.
     """
     states, now_ns = _states(state), time.time_ns()
     until_ns = None if until is None else parse_since(until, now_ns)
@@ -156,11 +162,13 @@ def jobs(
     ]
     causes, unread = causes_of(listed)
     rows = [(*job, cause) for job, cause in zip(listed, causes, strict=True)]
+    deadline = time.monotonic() + _STORY_SECONDS
+    stories = [story_of(target, members, deadline) for target, members in reversed(listed)][::-1]
     if as_json:
-        for row in rows:
-            click.echo(json.dumps(_as_data(*row)))
+        for row, story in zip(rows, stories, strict=True):
+            click.echo(json.dumps(_as_data(*row) | {"story": msgspec.to_builtins(story)}))
     else:
-        _print_table([_row(*row) for row in rows])
+        _print_table([_row(*row) for row in rows], stories)
     if unread:
         click.echo(
             f"stepwire: the causes of {counted(unread, 'older job')} are not read yet: ask again", err=True

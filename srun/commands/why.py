@@ -4,16 +4,20 @@ import json
 import shutil
 
 import click
+import msgspec
 
+from stepwire.schemas.text import clip
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.comparison.compare import changes_since_good_run
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.screen import as_data, screen
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.targets import resolve
+from stepwire.srun.story.attempts import story_lines, story_of
 from stepwire.srun.views.completion import complete_target
 
 _SMALLEST_SCREEN = (80, 24)
+_STORY_LINES = 5
 _WITHOUT_A_TERMINAL = (200, 40)
 
 
@@ -34,8 +38,10 @@ def why(
     job, diagnosis = diagnose(found, stacks=stacks)
     if diagnosis.verdict.kind != "healthy":
         diagnosis.notes += changes_since_good_run(found, job)
+    story = story_of(found)
     if as_json:
-        click.echo(json.dumps(as_data(job, diagnosis)))
+        click.echo(json.dumps(as_data(job, diagnosis) | {"story": msgspec.to_builtins(story)}))
     else:
         columns, rows = map(max, shutil.get_terminal_size(_WITHOUT_A_TERMINAL), _SMALLEST_SCREEN)
-        click.echo("\n".join(screen(job, diagnosis, rows - 2, columns)))
+        told = [clip(line, columns * 2) for line in story_lines(story, _STORY_LINES)]
+        click.echo("\n".join([*screen(job, diagnosis, rows - 2 - len(told), columns), *told]))

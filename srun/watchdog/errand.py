@@ -1,4 +1,4 @@
-"""One errand of the watchdog: judge a job, look ahead, or tell the hooks and do what --on-hang asks."""
+"""One errand of the watchdog: judge a job, look ahead, or tell the hooks and act on a hang or a failure."""
 
 import json
 import signal
@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +24,13 @@ from stepwire.srun.backends.base import Backend
 from stepwire.srun.backends.choice import backend_called
 from stepwire.srun.watchdog.hooks import run_hook
 
-MOST_REQUEUES = 3
+if TYPE_CHECKING:
+    from stepwire.srun.watchdog.acting import Actor
+
+_RULING_SECONDS = 60
+"""For so long a failed job keeps its nodes, if the state folder or the controller does not answer."""
+_REGROUPING_SECONDS = 90.0
+"""An elastic torchrun notices a lost node after 15 s, and waits 30 s for others before it goes on."""
 _JOURNAL_SECONDS = 10.0
 
 
@@ -36,7 +44,7 @@ def _remark(kind: str, text: str) -> None:
 
 def _has_running_steps(backend: Backend, errand: Errand) -> bool:
     key, catalog = errand.step, backend.catalog()
-    keys = catalog.steps(key.job) if key.step == BATCH else []
+    keys = [each for each in catalog.steps(key.job) if each != key] if key.step == BATCH else []
     return any(not catalog.state(each).outcome for each in keys if each.attempt == key.attempt)
 
 
@@ -75,9 +83,21 @@ def _check(backend: Backend, errand: Errand, check: Check) -> None:
             return  # what is missing may be progress
     remarks = judge_job(backend, errand.step, check, acts=errand.action != "report")
     alarms = any(remark.kind in ("quiet", "hung") for remark in remarks)
-    if not (alarms and backend.is_suspended(errand.job_name)):
-        for remark in remarks:
-            _print(remark)
+    if alarms and backend.is_suspended(errand.job_name):
+        return
+    if check.after_failure and any(remark.kind == "hung" for remark in remarks):
+        return _end_if_stranded(backend, errand, check)
+    for remark in remarks:
+        _print(remark)
+
+
+def _end_if_stranded(backend: Backend, errand: Errand, check: Check) -> None:
+    from stepwire.srun.alarms.check import has_idle_launcher, is_hung
+
+    if check.limit_seconds < _REGROUPING_SECONDS and has_idle_launcher(backend, errand.step):
+        check = replace(check, limit_seconds=_REGROUPING_SECONDS)
+    if is_hung(backend, errand.step, check):
+        _actor(backend, errand).end_stranded_step(errand.step)
 
 
 def _has_reached(backend: Backend, step: StepKey, position: int) -> bool:
@@ -107,28 +127,23 @@ def _announce(backend: Backend, errand: Errand, text: str) -> None:
     _await_journal(backend, errand.step, is_recorded)
 
 
+def _actor(backend: Backend, errand: Errand) -> "Actor":
+    from stepwire.srun.watchdog.acting import Actor
+
+    return Actor(backend, errand, partial(_announce, backend, errand), _remark)
+
+
 def act(backend: Backend, errand: Errand) -> None:
-    key, reason = errand.step, f"--on-hang={errand.action}"
-    if not _is_still_hung(backend, errand):
-        _remark(
-            "watchdog",
-            f"step {key} is left alone: the job may be at work again, or its evidence is not saved",
-        )
+    actor = _actor(backend, errand)
+    if errand.action == "requeue" and actor.resume():
         return
-    if errand.action == "requeue" and key.attempt >= MOST_REQUEUES:
-        reason = f"it has been requeued {key.attempt} times already"
-    elif errand.action == "requeue":
-        _announce(backend, errand, f"requeueing job {errand.job_name} ({reason})")
-        try:
-            return backend.requeue(key, errand.job_name)
-        except StepwireError as error:
-            reason = f"it cannot be requeued: {error}"
-    target = f"job {errand.job_name}" if errand.whole_job else f"step {key}"
-    _announce(backend, errand, f"cancelling {target} ({reason})")
-    if errand.whole_job:
-        backend.cancel_named(key.job, errand.job_name)
+    if errand.event == "ruling":
+        actor.on_failure()
+    elif _is_still_hung(backend, errand):
+        actor.on_hang()
     else:
-        backend.cancel(key.job, key.step)
+        doubt = "the job may be at work again, or its evidence is not saved"
+        _remark("watchdog", f"step {errand.step} is left alone: {doubt}")
 
 
 def run(errand: Errand) -> None:
@@ -162,8 +177,8 @@ def run(errand: Errand) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(ERRAND_SECONDS)  # the hub may be gone
     errand = wire.Codec[Errand](Errand).decode(sys.stdin.buffer.read())
+    signal.alarm(_RULING_SECONDS if errand.event == "ruling" else ERRAND_SECONDS)  # the hub may be gone
     try:
         run(errand)
     except (StepwireError, OSError) as error:

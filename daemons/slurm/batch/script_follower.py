@@ -31,6 +31,7 @@ from stepwire.schemas.wire import Buffer
 
 _CHECK_SECONDS = 0.5
 _JOIN_SECONDS = 2.0
+_LAST_ALARMS_SECONDS = 0.02
 _IN_FLIGHT_SECONDS = 0.3
 
 
@@ -136,6 +137,9 @@ def follow_script(folder: JobFolder) -> None:
                     check_at = None
                     output.when_read(partial(_script_ended, source, end.exit))
             source.turn(time.monotonic() + _CHECK_SECONDS)
+        while os.path.isdir(folder.path):  # the ruling on a failure comes after the script's end
+            alarms.copy()
+            time.sleep(_LAST_ALARMS_SECONDS)
     signal.pause()  # or the keeper would start another
 
 

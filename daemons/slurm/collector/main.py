@@ -34,9 +34,9 @@ from stepwire.schemas.jobs import ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.messages import FabricStatus, GetStatus, JoinStep
 from stepwire.schemas.runs import Invocation
 from stepwire.schemas.status import DaemonStatus
-from stepwire.schemas.stored import JOB_FORMAT, EarlyEnd, StoredJob
+from stepwire.schemas.stored import ENDED_BY_SLURM, JOB_FORMAT, EarlyEnd, StoredJob
 
-ENDED_BY_SLURM = EarlyEnd("CANCELLED", "ended by Slurm")
+_BY_SLURM = EarlyEnd("CANCELLED", ENDED_BY_SLURM)
 _SCRIPT_ENDED = EarlyEnd("CANCELLED", "the job's script ended")
 _STEP_CUT = "the job's script ended while this step ran on {}: as under plain Slurm, later output is not kept"
 _SCRIPT_CUT = "the end of the script's output on {} could not be read: the job's output file has it"
@@ -182,9 +182,7 @@ class JobCollector:
                 # The signals are those of scancel. Only Slurm's line in the script's output differs.
                 lines = Catalog(self._hub.step_table.disk).last_lines(step.key)
                 requeued = messages_in(lines, Event.REQUEUED)
-                step.stored.verdict = (
-                    replace(ENDED_BY_SLURM, state="REQUEUED") if requeued else ENDED_BY_SLURM
-                )
+                step.stored.verdict = replace(_BY_SLURM, state="REQUEUED") if requeued else _BY_SLURM
 
     def _ended(self, step: HubStep) -> None:
         if self._setup.kind != "srun" and step.key.step != BATCH:
@@ -193,7 +191,7 @@ class JobCollector:
         if self._job:
             job, outcome = self._job.job, step.outcome
             # REQUEUED is no job's state.
-            job.state = ENDED_BY_SLURM.state if outcome.state == "REQUEUED" else outcome.state
+            job.state = _BY_SLURM.state if outcome.state == "REQUEUED" else outcome.state
             job.reason = outcome.reason
             job.exit, job.ended_ns = outcome.exit, outcome.ended_ns
             placements = step.state.placements()
@@ -230,7 +228,7 @@ class JobCollector:
                 self._steps.end(_SCRIPT_ENDED, _STEP_CUT, Exit(signal=15), script=False)
             if self._script_over_seconds > _FOLLOWER_SECONDS:
                 state = "FAILED" if end.exit.failed else "COMPLETED"
-                verdict = ENDED_BY_SLURM if end.by_slurm else EarlyEnd(state)
+                verdict = _BY_SLURM if end.by_slurm else EarlyEnd(state)
                 self._steps.end(verdict, _SCRIPT_CUT, end.exit, script=True)
 
     def _may_leave(self) -> bool:

@@ -1,7 +1,7 @@
 """The back end whose own agents launch the tasks: on this host, or on hosts reached by ssh."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -43,7 +43,8 @@ from stepwire.schemas.messages import (
 )
 from stepwire.schemas.specs import LoggerSpec
 from stepwire.schemas.status import TaskProbe
-from stepwire.schemas.stored import FabricConfig
+from stepwire.schemas.stored import OVER, FabricConfig
+from stepwire.schemas.story import Standing
 from stepwire.srun.backends.base import Check, Summarize, Tap
 from stepwire.srun.backends.rank_variables import LaunchedRank
 from stepwire.srun.console.wiring import Wiring, plan_streams
@@ -234,9 +235,34 @@ class LocalBackend:
     def cancel_named(self, job: int, name: str, signal: int | None = None) -> None:
         self.cancel(job, None, signal)
 
-    def requeue(self, step: StepKey, name: str) -> None:
+    def standing(self, step: StepKey, name: str) -> Standing:
+        stored = self.catalog().stored_job(step.job)
+        job, ending = stored.job, stored.verdict and stored.verdict.state
+        refusal = "" if job.requeue else "--no-requeue forbids it"
+        return Standing(
+            attempt=job.attempt,
+            is_running=job.state in ("RUNNING", "COMPLETING") and ending in (None, OVER),
+            refusal=refusal if job.kind == "sbatch" else "it is no batch job",
+            nodes=tuple(job.nodes),
+            required=job.shape.nodelist,
+            excluded=job.shape.exclude,
+        )
+
+    def objection(self, step: StepKey, name: str, without: Sequence[str]) -> str:
+        from stepwire.daemons.local.placement import place_job
+
+        shape, status = self.catalog().job(step.job).shape, self.status()
+        cpus = {node.name: node.cpus for node in status.nodes} if status else {}
+        try:
+            place_job(replace(shape, exclude=(*shape.exclude, *without)), cpus, cpus)
+        except StepwireError:
+            return "the other nodes have no room for it"
+        return ""
+
+    def requeue(self, step: StepKey, name: str, without: Sequence[str]) -> str:
         with self.client(step) as client:
-            client.call(Requeue(new_token(), step.job), Done)
+            client.call(Requeue(new_token(), step.job, step.attempt, tuple(without)), Done)
+        return ""
 
     def was_requeued(self, step: StepKey, name: str) -> bool:
         return False  # its journal would say so

@@ -1,6 +1,6 @@
 """The Backend interface, for a real Slurm. What only some commands need is loaded when they need it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,11 +15,13 @@ from stepwire.schemas.status import TaskProbe
 from stepwire.srun.backends.base import Check, Summarize, Tap
 from stepwire.srun.console.wiring import Wiring
 from stepwire.srun.options.parsed import Options
+from stepwire.srun.site import is_spur
 
 if TYPE_CHECKING:
     from stepwire.daemons.host.home import Home
     from stepwire.daemons.slurm.says.accounts import Account
     from stepwire.fabric.net.client import Client
+    from stepwire.schemas.story import Standing
     from stepwire.srun.backends.rank_variables import LaunchedRank
     from stepwire.srun.backends.slurm.job_state.catalog import SlurmCatalog
 
@@ -148,8 +150,29 @@ class SlurmBackend:
     def cancel_named(self, job: int, name: str, signal: int | None = None) -> None:
         _run_real("scancel", *([] if signal is None else [f"--signal={int(signal)}"]), name)
 
-    def requeue(self, step: StepKey, name: str) -> None:
-        _run_real("scontrol", "requeue", name)
+    def standing(self, step: StepKey, name: str) -> "Standing":
+        from stepwire.schemas.story import Standing
+        from stepwire.srun.backends.slurm.job_state import requeueing
+
+        if is_spur():  # which lists no attempts
+            is_running = _run_real("squeue", "-h", "-o", "%T", "-j", name).strip() == "RUNNING"
+            return Standing(
+                attempt=step.attempt, is_running=is_running, nodes=tuple(self.job(step.job).nodes)
+            )
+        return requeueing.standing(name)
+
+    def objection(self, step: StepKey, name: str, without: Sequence[str]) -> str:
+        from stepwire.srun.backends.slurm.job_state import requeueing
+
+        return "that is not tried on Spur" if is_spur() else requeueing.objection(name, without)
+
+    def requeue(self, step: StepKey, name: str, without: Sequence[str]) -> str:
+        from stepwire.srun.backends.slurm.job_state import requeueing
+
+        if is_spur():
+            _run_real("scontrol", "requeue", name)
+            return ""
+        return requeueing.requeue(name, step.attempt, without)
 
     def was_requeued(self, step: StepKey, name: str) -> bool:
         restarts = _listed(name, "RestartCnt")  # Slurm's signals are those of a cancellation

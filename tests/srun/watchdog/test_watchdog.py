@@ -12,6 +12,7 @@ import pytest
 from stepwire.daemons.hub.silence import Silence, waits_for_reader
 from stepwire.daemons.hub.watchdog import Watchdog
 from stepwire.fabric.journal import ledger
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.schemas import wire
 from stepwire.schemas.errands import Check, Errand, Hook
 from stepwire.schemas.evidence import Evidence, pack_evidence, saved_evidence
@@ -21,6 +22,8 @@ from stepwire.schemas.messages import ProbeReport
 from stepwire.schemas.specs import Guard
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import SourceState, StepInfo, StreamState
+from stepwire.schemas.story import Ruling, Standing, Trouble
+from stepwire.srun.watchdog import acting
 from stepwire.srun.watchdog.errand import act
 from stepwire.srun.watchdog.hooks import run_hook
 from tests.support import wait_until
@@ -181,6 +184,9 @@ def act_on_hang(capfd, attempt, still_hung=True, missed_looks=0):
     backend.catalog().state.return_value = state
     backend.catalog().reader().state_at = look
     backend.requeue = lambda *_: happened.append("requeued")
+    backend.standing.return_value = Standing(attempt=attempt, is_running=True)
+    backend.catalog().files = LocalDisk("/nonexistent")
+    earlier = [Ruling(attempt=n, trouble=Trouble(kind="hang"), action="requeue") for n in range(attempt)]
     backend.cancel = backend.cancel_named = lambda *_: happened.append("cancelled")
     errand = Errand(
         event="hang",
@@ -191,7 +197,11 @@ def act_on_hang(capfd, attempt, still_hung=True, missed_looks=0):
         action="requeue",
         check=Check(limit_seconds=9),
     )
-    with patch("stepwire.srun.alarms.check.is_hung", return_value=still_hung):
+    with (
+        patch("stepwire.srun.alarms.check.is_hung", return_value=still_hung),
+        patch.multiple(acting, keep_ruling=MagicMock(), rulings_on=lambda *_: earlier, signal=MagicMock()),
+        patch.object(acting.Actor, "_trouble", return_value=Trouble(kind="hang", likeness="new")),
+    ):
         act(backend, errand)
     return happened
 

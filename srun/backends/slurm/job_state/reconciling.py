@@ -17,9 +17,9 @@ from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN, ArrayMember, Job, JobFacts, Share
 from stepwire.schemas.patterns import expand_path
 from stepwire.schemas.specs import FileRoute
+from stepwire.schemas.stored import ENDED_BY_SLURM
 from stepwire.srun.backends.slurm.job_state.queue import Listing
 
-_SIGNALLED = "ended by Slurm"
 _CLOCK_SLACK_SECONDS = 2.0
 _FIRST_PAUSE_SECONDS = 1.0
 _UNDECIDED_SECONDS = 600.0
@@ -38,7 +38,7 @@ def changed_at(job: Job) -> float:
 
 def _was_signalled(job: Job) -> bool:
     """Slurm's SIGTERM or SIGKILL can end a script without its collector noticing whose signal it was."""
-    return job.reason == _SIGNALLED or (job.kind == "sbatch" and job.exit.shell_code in (137, 143))
+    return job.reason == ENDED_BY_SLURM or (job.kind == "sbatch" and job.exit.shell_code in (137, 143))
 
 
 def _knows_better(queued: Queued, job: Job) -> bool:
@@ -48,7 +48,7 @@ def _knows_better(queued: Queued, job: Job) -> bool:
 
 def needs_last_word(job: Job) -> bool:
     """Its collector saw Slurm's signal, which is the same for a time limit and for scancel."""
-    return job.kind == "sbatch" and job.reason == _SIGNALLED and not job.active
+    return job.kind == "sbatch" and job.reason == ENDED_BY_SLURM and not job.active
 
 
 def by_last_word(job: Job, output: bytes) -> Job:

@@ -35,6 +35,7 @@ _ASKS_ABOUT_ITSELF = re.compile(rb"scontrol\b.*\b(?:job|batch_script)|squeue\b.*
 _ONLY_STEPS = (
     b"sbatch: only this script's steps will be journalled; with #!/bin/bash, its own lines are too\n"
 )
+_NO_REQUEUE = b"sbatch: nor will its end be seen, so --on-failure=requeue acts as cancel\n"
 _IN_CONTAINER = (
     b"sbatch: a script in a container is journalled only if Stepwire and its state folder are mounted there\n"
 )
@@ -91,7 +92,7 @@ def _choose_start(submission: Submission, options: Options, script: bytes | None
     elif script_path and _ASKS_ABOUT_ITSELF.search(script or b""):
         submission.leave_unchanged()
         if not options.quiet:
-            os.write(2, _ONLY_STEPS)
+            os.write(2, _ONLY_STEPS + _NO_REQUEUE * (options.on_failure == "requeue"))
     else:
         submission.wrap()
     if is_given("container-image", options, script) and not options.quiet:

@@ -96,7 +96,9 @@ class Submission:
     ) -> None:
         self.token, self.time_ns = new_token(), time.time_ns()
         self.environment = _users_environment(environ)
-        self.flags: list[str] = []
+        # A site's default may forbid what was asked for. The user's own --no-requeue stands.
+        requeues = options.requeue and "requeue" in (options.on_failure, options.on_hang)
+        self.flags = ["--requeue"] if requeues and not is_spur(environ) else []
         self.script = script
         self.is_wrapped = False
         self._options = options

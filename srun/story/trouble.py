@@ -1,0 +1,72 @@
+"""Reading what has ended an attempt, and how far it had got."""
+
+import re
+from contextlib import suppress
+
+from msgspec.structs import replace
+from xxhash import xxh32_hexdigest
+
+from stepwire.schemas.errors import StepwireError
+from stepwire.schemas.ids import BATCH
+from stepwire.schemas.story import Reach, Trouble
+from stepwire.schemas.text import clip
+from stepwire.srun.diagnosis.diagnose import diagnose
+from stepwire.srun.diagnosis.read.forms import form_of
+from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.foresight.marks import read_mark
+from stepwire.srun.progress.journals import recent_progress
+from stepwire.srun.reading.sendable import masker_of, sendable, withheld_notes
+from stepwire.srun.reading.targets import Target
+
+_CHARACTERS = 300
+_SEARCHED_STEPS = 4
+_LINE_CHARACTERS = 500
+_SENT = re.compile(r"signal \d+ \(SIG(TERM|INT|HUP|QUIT|USR[12]):")
+
+
+def _epoch_in(output: bytes) -> int | None:
+    lines = reversed(output.decode(errors="replace").splitlines())
+    marks = (read_mark(line[:_LINE_CHARACTERS]) for line in lines if "epoch" in line.lower())
+    return next((mark.epoch for mark in marks if mark and mark.epoch is not None), None)
+
+
+def reach_of(target: Target) -> Reach:
+    """By the newest of the attempt's steps that counts anything. The script comes last."""
+    catalog, keys = target.catalog, target.steps()
+    launched = [key for key in keys if key.step != BATCH]
+    with suppress(StepwireError, OSError):
+        outcomes = (catalog.state(key).outcome for key in launched)
+        reach = Reach(completed_steps=sum(each.state == "COMPLETED" for each in outcomes if each))
+        for key in [*launched[::-1][:_SEARCHED_STEPS], *(key for key in keys if key.step == BATCH)]:
+            position = recent_progress(catalog.reader(key)).position()
+            epoch = _epoch_in(catalog.last_lines(key))
+            if position.step is not None or epoch is not None:
+                return replace(reach, epoch=epoch, step=position.step, total=position.total)
+        return reach
+    return Reach()
+
+
+def _likeness(verdict: Verdict) -> str:
+    cause = verdict.cause
+    for node in verdict.nodes:
+        cause = form_of(cause, node)
+    return xxh32_hexdigest(f"{verdict.kind} {form_of(cause)}".encode(errors="replace"))
+
+
+def trouble_of(target: Target) -> Trouble:
+    """All of the output decides. The words are from that which may be sent on."""
+    masker = masker_of(target)
+    diagnosis = diagnose(sendable(target, masker), stacks=False, asked=False)[1]
+    told = verdict = diagnosis.verdict
+    if withheld_notes(diagnosis.steps):
+        verdict = diagnose(target, stacks=False, asked=False)[1].verdict
+    return Trouble(
+        kind=verdict.kind,
+        summary=clip(masker.text(told.summary), _CHARACTERS),
+        fault=verdict.fault,
+        nodes=tuple(verdict.nodes),
+        advice=tuple(clip(masker.text(each), _CHARACTERS) for each in told.advice),
+        likeness=_likeness(verdict),
+        was_sent=verdict.fault == "unknown" and bool(verdict.kind == "ended" or _SENT.match(verdict.cause)),
+        reach=reach_of(target),
+    )
