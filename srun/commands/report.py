@@ -20,6 +20,7 @@ from stepwire.srun.reading.targets import resolve
 from stepwire.srun.report.page import ReportPage
 from stepwire.srun.report.survey import Survey
 from stepwire.srun.report.usage import sendable_with_usage, usage_to_show
+from stepwire.srun.story.attempts import story_of
 from stepwire.srun.views.completion import complete_target
 
 
@@ -48,6 +49,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         screened = sendable_with_usage(found, masker)
         job, diagnosis = diagnose(screened)
         usage = usage_to_show(screened, diagnosis)
+        story = story_of(found)
         examined = {state.info.key for state in diagnosis.steps}
         finals = diagnosis.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
         if of_files:  # the diagnosis has skipped to their ends
@@ -56,7 +58,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
             diagnosis.notes[:1] = [instead_note(found, files)]
             found = files
         survey = Survey(Following(found, Selection(), follow=False), finals, masker)
-    page = ReportPage(job, diagnosis, survey, masker, usage).html().encode()
+    page = ReportPage(job, diagnosis, survey, masker, usage, story).html().encode()
     if path == "-":
         click.echo(page, nl=False)
         return

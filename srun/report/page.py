@@ -5,6 +5,7 @@ import hashlib
 import os
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from importlib.resources import files
 
 from stepwire.daemons.host.masking import Masker
@@ -26,6 +27,7 @@ from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, block, masked, tag
 from stepwire.srun.report.survey import Log, Survey
 from stepwire.srun.report.usage import section as usage_section
+from stepwire.srun.story.attempts import Attempt, story_lines
 from stepwire.srun.usage.types import Usage
 
 _LOGS_BYTES = 7_500_000
@@ -34,6 +36,7 @@ _GROUPS = 16
 _STACKS = 4
 _FRAMES = 30
 _NOTICES = 30
+_ATTEMPTS = 50
 _LINE_CHARACTERS = 600
 _TONES = {"healthy": "good", "error": "bad", "killed": "bad", "hang": "bad", "diverged": "bad"}
 
@@ -48,9 +51,15 @@ def _items(lines: list[str]) -> Html:
 
 class ReportPage:
     def __init__(
-        self, job: Job, diagnosis: Diagnosis, survey: Survey, masker: Masker, usage: Usage | None
+        self,
+        job: Job,
+        diagnosis: Diagnosis,
+        survey: Survey,
+        masker: Masker,
+        usage: Usage | None,
+        story: Sequence[Attempt] = (),
     ) -> None:
-        self._usage = usage
+        self._usage, self._story = usage, story
         self._masker = masker
         self._job = job
         self._diagnosis = diagnosis
@@ -80,7 +89,7 @@ class ReportPage:
         script = _asset("page.js")
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-        sections = [self._verdict(), self._timeline(), self._plots(), self._groups()]
+        sections = [self._verdict(), self._attempts(), self._timeline(), self._plots(), self._groups()]
         sections += [usage_section(self._usage, self._left_out) if self._usage else Html(), self._notices()]
         body = tag("main", self._header(), *sections, self._logs(), self._omissions())
         title, body = (masked(each, self._masker.text) for each in (tag("title", self._title()), body))
@@ -91,6 +100,10 @@ class ReportPage:
             f"{title}<style>{_asset('page.css')}</style></head>"
             f"<body>{body}<script>{script}</script></body></html>\n"
         )
+
+    def _attempts(self) -> Html:
+        lines = story_lines(self._story, _ATTEMPTS)
+        return tag("section", tag("h2", "Attempts"), _items(lines)) if lines else Html()
 
     def _title(self) -> str:
         job, name = self._job, clip(printable(self._masker.text(self._job.name)), 80)

@@ -102,8 +102,8 @@ def story_of(
     deadline = time.monotonic() + _READING_SECONDS if deadline is None else deadline
     story: list[Attempt] = []
     for job in target.jobs() if members is None else members:
-        if job.kind == "file" or not (job.attempt or (job.started_ns and job.state != "COMPLETED")):
-            continue  # a listing is spared a look into the folder of each job that went well
+        if job.kind == "file" or not (job.attempt or job.started_ns):
+            continue
         rulings = {each.attempt: each for each in rulings_on(target.catalog.files, job.id)}
         own = replace(target, job=job, step=None, one_attempt=True, whole_array=False, all_attempts=False)
         numbers = range(job.attempt, -1, -1)[:_MOST_ATTEMPTS] if rulings or job.attempt else ()

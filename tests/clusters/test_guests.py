@@ -33,7 +33,16 @@ def env():
 
 
 @pytest.mark.parametrize(
-    "case", ["yama-reads", "clock-ahead", "clock-behind", "doctor", "few-nfs-calls", "crash-of-other"]
+    "case",
+    [
+        "yama-reads",
+        "clock-ahead",
+        "clock-behind",
+        "doctor",
+        "few-nfs-calls",
+        "crash-of-other",
+        "crash-of-scripts-node-costs",
+    ],
 )
 def test_cases(env, case):
     conform = [sys.executable, PEERS / "conform", "--timeout=400", f"-k^guest-{case}"]

@@ -1,5 +1,6 @@
 """--on-failure requeue on a real Slurm."""
 
+import importlib.util
 import itertools
 import json
 import subprocess
@@ -7,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import REPO, need, wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -112,3 +113,29 @@ def test_exclusions_are_kept_and_never_leave_a_job_without_nodes(cluster):
     assert f"{array}_1, attempt 0: requeued without n" in cluster.out("why", array)
     assert ECC in cluster.out("logs", kept, "--attempt=0", stderr=subprocess.STDOUT)
     assert b"is not requeued, as --no-requeue" in cluster.read("forbidden/out")
+
+
+@pytest.mark.parametrize("trouble", ["BROKEN_NODE", "BUG"])
+def test_pytorch_goes_on_without_a_broken_node_and_stops_at_a_bug(cluster, trouble):
+    need(importlib.util.find_spec("torch"), "needs PyTorch: pip install torch")
+    for name in ("job.sh", "train.py"):
+        cluster.write(name, (REPO / "examples/broken_node" / name).read_text())
+    env = {trouble: "n2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    job = cluster.out("sbatch", "--parsable", "job.sh", "train.py", env=env).strip()
+    run_to_their_ends(cluster)
+    story = json.loads(cluster.out("why", job, "--json"))["story"]
+    told = [(each["state"], each["fault"], each["excluded"], each["reach"]["step"]) for each in story]
+    if trouble == "BUG":
+        assert told == [("FAILED", "code", [], 11)]
+    else:
+        assert told == [("REQUEUED", "node", ["n2"], 11), ("COMPLETED", None, [], 30)]
+        assert cluster.out("logs", job, "--stream=stdout", "--grep=^step").count("\n") == 20
+
+
+def test_a_site_that_requeues_nothing_by_default(cluster):
+    """`sbatch --no-requeue` comes first, and so stands in for JobRequeue=0."""
+    site = cluster.write("bin/sbatch", '#!/bin/sh\nexec /usr/bin/sbatch --no-requeue "$@"\n').parent
+    env = {"PATH": f"{site}:{cluster.env['PATH']}"}
+    options = [[], ["--on-failure=requeue"], ["--on-failure=requeue", "--no-requeue"]]
+    jobs = [cluster.out("sbatch", "--parsable", *each, "--wrap=true", env=env).strip() for each in options]
+    assert [shown(cluster, job)["Requeue"] for job in jobs] == ["0", "1", "0"]

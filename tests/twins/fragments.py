@@ -378,3 +378,8 @@ def works_in_a_repository(r, f):
     task += f"; for n in 1 2 3; do echo $n >>fit.py; {git} commit -qam $n; done; git log --format=%s"
     steps = f"{setup}; {git} commit -qm 0; {note}; {change}; {ONE} sh -c '{task}'"
     return f"mkdir {f}.repo; (cd {f}.repo; {steps}); rm -rf {f}.repo"
+
+
+@fragment()
+def falls_back_after_a_failed_step(r, f):
+    return f"STEPWIRE_ON_FAILURE=cancel {ONE} sh -c 'exit 3' || {ONE} echo fell back"

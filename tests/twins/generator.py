@@ -10,7 +10,8 @@ ROUND = len(KINDS)
 # Seeds take these in turn. A script that does not fit its turn is submitted as a file.
 _LAUNCHES = (*[Launch.SBATCH] * 4, Launch.WRAP, Launch.SALLOC, Launch.LOGIN)
 _BASH_SHELLS = (*["/bin/bash"] * 4, "/bin/bash -l", "/usr/bin/env bash")
-_HEADERS = ("", "", "", "#SBATCH -J train -t 10", "#SBATCH --open-mode=append", "#STEPWIRE --notify true")
+_RULED = "#STEPWIRE --on-failure requeue --max-requeues 0"
+_HEADERS = ("", "", _RULED, "#SBATCH -J train -t 10", "#SBATCH --open-mode=append", "#STEPWIRE --notify true")
 
 
 def generate(seed: int) -> Script:

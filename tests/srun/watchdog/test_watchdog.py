@@ -45,7 +45,7 @@ def test_without_options_evidence_is_saved_once_unasked_and_only_of_a_step_that_
     )
     step, table, relay = MagicMock(key=StepKey(1, 0), outcome=None, silences=[0]), MagicMock(), MagicMock()
     step.spec, step.stored.verdict, step.live.writer.end = MagicMock(guard=Guard()), None, 9
-    step.live.stalled = step.live.trouble = False
+    step.live.stalled = step.live.trouble = step.awaits_ruling = False
     step.state.sources, step.state.streams = [SourceState("n1", 1)], {0: StreamState(written)}
     table.steps = {step.key: step}
     relay.gather.return_value = ProbeReport([TaskProbe(task=0, pid=1, activity="sleeping")])
@@ -178,7 +178,7 @@ def act_on_hang(capfd, attempt, still_hung=True, missed_looks=0):
         if next(looks) >= missed_looks:
             for remark in map(json.loads, capfd.readouterr().out.splitlines()):
                 state.notices.append(Notice(remark["kind"], remark["text"], time.time_ns()))
-                happened.append(remark["text"].split()[0])
+                happened.extend(remark["text"].split()[:1])
         return state, 0
 
     backend.catalog().state.return_value = state

@@ -117,7 +117,7 @@ def requeue(name: str, attempt: int, without: Sequence[str]) -> str:
     now, trouble = standing(name), "it is no longer running"
     if now.is_running and now.attempt == attempt:
         try:
-            run_real("scontrol", "requeue", "Incomplete", name)  # or one that was just cancelled would return
+            _insist("requeue", "Incomplete", name)  # or one that was just cancelled would return
         except StepwireError as error:
             trouble = str(error)
         now = standing(name)
@@ -125,7 +125,7 @@ def requeue(name: str, attempt: int, without: Sequence[str]) -> str:
         raise StepwireError(trouble)
     if set(without).issubset(now.excluded):
         return ""
-    nodes = hostlist.compress(list(dict.fromkeys([*now.excluded, *without])))
+    nodes = hostlist.compress(sorted({*now.excluded, *without}, key=hostlist.natural_key))
     try:
         _insist("update", f"JobId={name}", f"ExcNodeList={nodes}")
     except StepwireError as error:
