@@ -1,6 +1,7 @@
 """Whether memory has grown steadily, in which ranks, and when it will meet its limit."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -15,10 +16,11 @@ _OFF_THE_LINE = 0.12
 _NEAR_THE_PEAK, _NEARLY_FULL = 0.98, 0.9
 _LAST_MS, _LAST_SHARE = 10_000, 0.1
 _CHIEF_SHARE = 0.7
+_LEAST_STEP = 0.001
 
 
 class Growth(Struct, frozen=True):
-    """The memory of a node's ranks has risen along a line, up to the newest report or to a death."""
+    """The memory of a node's ranks has risen steadily, up to the newest report or to a death."""
 
     node: NodeHistory
     start_ms: int
@@ -30,7 +32,7 @@ class Growth(Struct, frozen=True):
     """Those that account for it. None do if it is in /dev/shm, or in another step."""
     in_children: bool
     goes_on: bool
-    """It lasts to the newest sample."""
+    """It is steady, and lasts to the newest sample."""
     held_ms: int
     """Until when the memory has stayed that high."""
 
@@ -91,6 +93,17 @@ def _steady_start(curve: Sequence[tuple[int, int]]) -> int | None:
     return None
 
 
+def _uneven_start(curve: Sequence[tuple[int, int]]) -> int | None:
+    """A leak follows the rate of the steps, which may change. Then it only rises, and in no one jump."""
+    start = len(curve) - 1
+    while start and curve[start - 1][1] < curve[start][1] - _LEAST_STEP * curve[-1][1]:
+        start -= 1
+    rises = [later[1] - earlier[1] for earlier, later in pairwise(curve[start:])]
+    is_large = sum(rises) >= max(_LEAST_KIB, _CHIEF_SHARE / 2 * curve[-1][1])
+    is_long = len(rises) > _LEAST_POINTS and curve[-1][0] - curve[start][0] >= _LEAST_MS
+    return start if is_large and is_long and max(rises) * 2 < sum(rises) else None
+
+
 def _rise(rank: RankHistory, start_ms: int, end_ms: int, gauge: str) -> int:
     values = [getattr(each, gauge) for each in since(rank.points, start_ms) if each.ms <= end_ms]
     return int(max(values[-2:]) - values[0]) if values else 0
@@ -115,12 +128,14 @@ def growth_on(step: StepUsage, node: NodeHistory) -> Growth | None:
     top = [at for at, each in enumerate(points) if each.memory_kib >= _NEAR_THE_PEAK * peak_kib]
     curve = [(each.ms, each.memory_kib) for each in points]
     is_full = bool(top) and peak_kib >= _NEARLY_FULL * points[top[-1]].capacity_kib
-    for end in top[-1:] + top[:1] * is_full:
-        if (start := _steady_start(curve[: end + 1])) is not None:
+    ways = [(_steady_start, end) for end in top[-1:] + top[:1] * is_full]
+    for find_start, end in [*ways, *((_uneven_start, end) for end in top[:1])]:
+        if (start := find_start(curve[: end + 1])) is not None:
             (start_ms, start_kib), last = curve[start], points[end]
             growers, in_children = _growers(step.on(node), start_ms, last.ms, last.memory_kib - start_kib)
             figures = start_ms, last.ms, start_kib, last.memory_kib, last.capacity_kib
-            return Growth(node, *figures, growers, in_children, end == len(points) - 1, points[top[-1]].ms)
+            goes_on = end == len(points) - 1 and find_start is _steady_start
+            return Growth(node, *figures, growers, in_children, goes_on, points[top[-1]].ms)
     return None
 
 

@@ -40,7 +40,7 @@ def env():
         "clock-behind",
         "doctor",
         "few-nfs-calls",
-        "crash-of-other",
+        "crash-of-other", "memory-kills",
         "crash-of-scripts-node-costs",
     ],
 )

@@ -112,7 +112,7 @@ match NAME:
         worker = ODD and loader(lambda: grow(2))
         steps(600, lambda: worker and check_loader(worker))
     case "leak-by-copying":
-        pages = bytearray(b"x" * 260 * MIB * ODD)
+        pages = bytearray(b"x") * (260 * MIB * ODD)
         touched = iter(range(0, len(pages), 2 * MIB))
 
         def touch():
@@ -193,7 +193,7 @@ match NAME:
                 mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ),
                 iter(range(0, 600 * MIB, 5 * MIB)),
             )
-            steps(12, lambda: ODD and view[(start := next(places, 0)) : start + 5 * MIB].count(b"x"))
+            steps(12, lambda: view[(start := next(places, 0)) : start + 5 * MIB].count(b"x"))
         os.remove(file.name)
     case "loads-then-trains":
         for _ in range(60):
@@ -201,7 +201,7 @@ match NAME:
             time.sleep(0.1)
         steps(10)
     case "sawtooth":
-        steps(15, lambda: kept.clear() if len(kept) > 30 else grow(6 * ODD))
+        steps(15, lambda: kept.clear() if len(kept) > 30 else grow(3))
     case "shared-with-loaders":
         grow(150)
         for _ in range(4):

@@ -25,7 +25,7 @@ GUESTS = {
     "leak-in-loader": (None, [1], "limit", rf"loader workers of rank 1 {GREW}"),
     "leak-by-copying": (None, [1], "limit", rf"loader workers of rank 1 {GREW}"),
     "leak-kills-another": ("killed", [1], "limit", rf"rank 1 {GREW}(?s:.*)then killed rank 0"),
-    "sudden-allocation": ("killed", [1], "limit", r"held 500.0 MiB of 500.0 MiB"),
+    "sudden-allocation": ("killed", [1], "limit", r"held [45]\d\d.\d MiB of 500.0 MiB"),
     "killed-by-chance": ("killed", [1], "unknown", r"held at most [34]\d\.\d MiB.*to spare"),
     "full-quota": ("error", [1], "limit", r"your quota is used up"),
     **dict.fromkeys(

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Collection
 from typing import TypeVar
 
 from stepwire.schemas import limits
@@ -14,7 +15,7 @@ _FIRST_BYTES = 96 * limits.KIB
 _BYTES_PER_SECOND = 8
 """With the first ones, 790 KB for a rank and a day."""
 _RECORD_BYTES = 100
-_CPU_SHARE, _FIRST_CPU_SECONDS = 0.0025, 0.08
+_CPU_SHARE, _EARLY_CPU_SECONDS = 0.0025, 0.02
 _FIRST_PAUSE_SECONDS, _USUAL_PAUSE_SECONDS = 0.25, 2.0
 _LEAST_SECONDS, _MOST_SECONDS = 2.0, 120.0
 
@@ -58,8 +59,12 @@ class ReportPace:
         self._spent_bytes += size_bytes + _RECORD_BYTES
 
 
-def pause_seconds(seconds: float, cpu_seconds: float) -> float:
-    """Longer for a node of many processes. Uneven, or it might always meet one moment of a training step."""
-    affordable_at = (cpu_seconds - _FIRST_CPU_SECONDS) / _CPU_SHARE
+def pause_seconds(seconds: float, costs: Collection[float]) -> float:
+    """`costs` has the CPU seconds of the last samples. One that was dear, as the first is, leaves no debt.
+
+    It is uneven, or it might always meet one moment of a training step.
+    """
+    share = _CPU_SHARE + _EARLY_CPU_SECONDS / max(1.0, seconds)
+    affordable = sorted(costs)[len(costs) // 2] / share if len(costs) > 2 else 0
     usual = max(_FIRST_PAUSE_SECONDS, min(_USUAL_PAUSE_SECONDS, seconds / 20))
-    return max(usual, affordable_at - seconds) * random.uniform(0.8, 1.2)
+    return max(usual, affordable) * random.uniform(0.8, 1.2)

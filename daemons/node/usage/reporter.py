@@ -92,6 +92,7 @@ class UsageReporter:
         is_last = False
         while not is_last:
             self._news.clear()
+            spent = time.thread_time()
             is_last, failed, asked = self._give_up_at < _NEVER, self._failed, self._asked
             self._failed = self._asked = False
             running, gone = dict(self._tasks()), set(self._gone)
@@ -103,4 +104,4 @@ class UsageReporter:
                 self._reports = [Usage(time_ns, data)]
                 self._wake()
             if not is_last:
-                self._news.wait(sampler.pause_seconds(time.thread_time()))
+                self._news.wait(sampler.pause_seconds(time.thread_time() - spent))

@@ -1,6 +1,7 @@
 """One sample of all sources, added to the node's history."""
 
 import os
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -46,13 +47,15 @@ class Sampler:
         self._amd, self._amd_calls = AmdGpus(), Slow[list[Gpu]]()
         self._has_amd = self._amd.present
         self._nvidia: NvidiaGpus | None = None
+        self._costs: deque[float] = deque(maxlen=5)
         self._pace = ReportPace()
         self._reported: tuple[NodePoint, object] = NodePoint(0), None
 
     last_counters = staticmethod(last_counters)
 
-    def pause_seconds(self, cpu_seconds: float) -> float:
-        return pause_seconds(self.usage.ms / 1000, cpu_seconds)
+    def pause_seconds(self, cost_seconds: float) -> float:
+        self._costs.append(cost_seconds)
+        return pause_seconds(self.usage.ms / 1000, self._costs)
 
     def report(self, *, asked: bool, is_last: bool) -> bytes:
         """Empty if none is due. News of the kind that comes shortly before a job's end goes at once."""
