@@ -15,11 +15,11 @@ from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.selection import Selection
-from stepwire.srun.reading.sendable import masker_of
+from stepwire.srun.reading.sendable import masker_of, sendable
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.report.page import ReportPage
 from stepwire.srun.report.survey import Survey
-from stepwire.srun.report.usage import sendable_with_usage, usage_to_show
+from stepwire.srun.report.usage import usage_to_show
 from stepwire.srun.story.attempts import story_of
 from stepwire.srun.views.completion import complete_target
 
@@ -46,7 +46,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         if path != "-":
             _check_place(path)
         masker = masker_of(found)
-        screened = sendable_with_usage(found, masker)
+        screened = sendable(found, masker)
         job, diagnosis = diagnose(screened)
         usage = usage_to_show(screened, diagnosis)
         story = story_of(found)

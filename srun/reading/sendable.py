@@ -21,12 +21,13 @@ from stepwire.fabric.journal.reader import END, Hole, JournalReader
 from stepwire.fabric.journal.records import Record, Segment
 from stepwire.fabric.journal.walk import linked_outputs
 from stepwire.schemas import limits, wire
-from stepwire.schemas.errors import StepwireError
-from stepwire.schemas.frames import Batch, Frame, Notice, Output
+from stepwire.schemas.errors import Malformed, StepwireError, VersionError
+from stepwire.schemas.frames import Batch, Frame, Notice, Output, Usage
 from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.privacy import Privacy
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.steps import StepState
+from stepwire.schemas.usage import pack_usage, unpack_usage
 from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.backends.choice import backend_called
 from stepwire.srun.logfiles.catalog import files_of
@@ -113,6 +114,22 @@ def sendable_notice(notice: Notice, privacy: Privacy, masker: Masker) -> Notice:
     return replace(notice, text=masker.text(notice.text))
 
 
+def _sendable_usage(frame: Usage, masker: Masker) -> Usage:
+    """Before a view cuts a path short, after which a secret in it would not be recognised."""
+    try:
+        usage = unpack_usage(frame.data)
+    except (Malformed, VersionError):
+        return frame
+    text = masker.text
+    hidden = replace(
+        usage,
+        ranks=[replace(r, program=text(r.program), children=text(r.children)) for r in usage.ranks],
+        rooms=[replace(each, path=masker.mask(each.path)) for each in usage.rooms],
+        notes=[text(each) for each in usage.notes],
+    )
+    return frame if hidden == usage else replace(frame, data=pack_usage(hidden))
+
+
 class SendableScreen(Screen):
     def __init__(self, masker: Masker, *, withholds: bool = True) -> None:
         self._masker, self._withholds = masker, withholds
@@ -177,6 +194,8 @@ class _SendableReader(JournalReader):
     def _frame(self, frame: Frame, masked: dict[int, BytesIO]) -> Frame:
         if isinstance(frame, Output):
             return replace(frame, data=memoryview(masked[frame.stream].read(len(frame.data))))
+        if isinstance(frame, Usage):
+            return _sendable_usage(frame, self._masker)
         return sendable_notice(frame, self._privacy, self._masker) if isinstance(frame, Notice) else frame
 
     def _outputs(self, record: Record) -> dict[int, BytesIO]:

@@ -1,17 +1,8 @@
 """The section on usage: use against request, findings, flags, charts and tables."""
 
-from io import BytesIO
-
-from msgspec.structs import replace
-
-from stepwire.daemons.host.masking import Masker
-from stepwire.fabric.journal.reader import JournalReader
-from stepwire.schemas import frames
-from stepwire.schemas.errors import Malformed, UsageError, VersionError
+from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import clip, counted
-from stepwire.schemas.usage import pack_usage, unpack_usage
 from stepwire.srun.diagnosis.render.result import Diagnosis
-from stepwire.srun.reading.sendable import SendableScreen, _SendableReader, sendable
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, tag
@@ -21,34 +12,6 @@ from stepwire.srun.views.usage import Table, charts, gpu_table, rank_table, tota
 
 _REMARKS = 12
 _REMARK_CHARACTERS = 600
-
-
-class _Reader(_SendableReader):
-    def _frame(self, frame: frames.Frame, masked: dict[int, BytesIO]) -> frames.Frame:
-        if not isinstance(frame, frames.Usage):
-            return super()._frame(frame, masked)
-        try:
-            usage = unpack_usage(frame.data)
-        except (Malformed, VersionError):
-            return frame
-        text = self._masker.text
-        hidden = replace(
-            usage,
-            ranks=[replace(r, program=text(r.program), children=text(r.children)) for r in usage.ranks],
-            rooms=[replace(each, path=self._masker.mask(each.path)) for each in usage.rooms],
-            notes=[text(each) for each in usage.notes],
-        )
-        return frame if hidden == usage else replace(frame, data=pack_usage(hidden))
-
-
-class _Screen(SendableScreen):
-    def reader(self, reader: JournalReader) -> JournalReader:
-        return _Reader(reader, self._masker, self._withholds)
-
-
-def sendable_with_usage(target: Target, masker: Masker) -> Target:
-    """Paths and programs are masked as they are read: once a secret is cut short, it is not recognised."""
-    return replace(sendable(target, masker), catalog=target.catalog.behind(_Screen(masker)))
 
 
 def usage_to_show(target: Target, diagnosis: Diagnosis) -> Usage | None:

@@ -86,7 +86,7 @@ def crowded_cores(step: StepUsage) -> Iterator[Concern]:
     """Only by their binding. Ranks that may run anywhere wait because of other people's work."""
     for node in step.nodes:
         bound: dict[str, list[RankHistory]] = defaultdict(list)
-        for rank in step.on(node):
+        for rank in node.members:
             if rank.number is not None and rank.seconds >= _LEAST_SECONDS:
                 bound[rank.series.cores].append(rank)
         for cores, ranks in bound.items():
@@ -119,8 +119,8 @@ def gpu_of(rank: RankHistory) -> GpuSeries | None:
     return next((each for each in rank.node.usage.gpus if each.index == main_gpu(rank)), None)
 
 
-def _unused_gpus(step: StepUsage, node: NodeHistory) -> int:
-    ranks = step.on(node)
+def _unused_gpus(node: NodeHistory) -> int:
+    ranks = node.members
     return node.usage.request.gpus - len({gpu for each in ranks for gpu in each.series.gpus})
 
 
@@ -128,7 +128,7 @@ def shared_gpus(step: StepUsage) -> Iterator[Concern]:
     """While others that the step was given have no rank."""
     for node in step.nodes:
         by_gpu: dict[int, list[RankHistory]] = defaultdict(list)
-        for rank in step.on(node):
+        for rank in node.members:
             if rank.number is not None and (gpu := main_gpu(rank)) is not None:
                 by_gpu[gpu].append(rank)
         spare = node.usage.request.gpus - len(by_gpu)
@@ -140,9 +140,9 @@ def shared_gpus(step: StepUsage) -> Iterator[Concern]:
 
 def idle_gpus(step: StepUsage) -> Iterator[Concern]:
     nodes = [each for each in step.nodes if each.usage.knows_gpus and each.usage.ms >= _IDLE_SECONDS * 1000]
-    if unused := [each for each in nodes if _unused_gpus(step, each) > 0]:
+    if unused := [each for each in nodes if _unused_gpus(each) > 0]:
         given = sum(each.usage.request.gpus for each in unused)
-        count = sum(_unused_gpus(step, each) for each in unused)
+        count = sum(_unused_gpus(each) for each in unused)
         names = node_names([each.name for each in unused])
         text = f"no rank has used {count} of the {counted(given, 'GPU')} on {names}"
         yield Concern("idle", text, unused)
@@ -163,7 +163,7 @@ def idle_gpus(step: StepUsage) -> Iterator[Concern]:
 def gpu_faults(step: StepUsage) -> Iterator[Concern]:
     for node in step.nodes:
         for gpu in node.usage.gpus:
-            ranks = [each for each in step.on(node) if main_gpu(each) == gpu.index]
+            ranks = [each for each in node.members if main_gpu(each) == gpu.index]
             name = f"GPU {gpu.index} of {node.name}"
             grave = {f"Xid {xid}, {_BROKEN[xid]}": ms for xid, ms in gpu.xids.items() if xid in _BROKEN}
             grave = grave or {printable(text): ms for text, ms in gpu.faults.items()}

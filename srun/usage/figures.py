@@ -19,9 +19,9 @@ def _seconds(node: NodeHistory, ms: int, zero_ns: int) -> float:
     return round((node.time_ns(ms) - zero_ns) / 1e9, 2)
 
 
-def _cores_given(step: StepUsage, rank: RankHistory, sharers: int) -> float | None:
+def _cores_given(rank: RankHistory, sharers: int) -> float | None:
     """`sharers` counts the ranks of its task."""
-    request, tasks = rank.node.usage.request, {each.series.task for each in step.on(rank.node)}
+    request, tasks = rank.node.usage.request, {each.series.task for each in rank.node.members}
     of_task = request.cpus_per_task or request.cpus / len(tasks)
     return round(min(of_task / sharers, core_count(rank.series.cores) or of_task), 2) or None
 
@@ -37,7 +37,7 @@ def rank_figures(step: StepUsage, name: str, zero_ns: int) -> list[RankUsage]:
             seconds=rank.seconds,
             memory_peak_bytes=rank.series.peak_kib * 1024,
             cpu_seconds=rank.points[-1].cpu_ms / 1000,
-            cores_given=_cores_given(step, rank, sharers[rank.series.task]),
+            cores_given=_cores_given(rank, sharers[rank.series.task]),
             read_bytes=rank.points[-1].read_kib * 1024,
             written_bytes=rank.points[-1].written_kib * 1024,
             gpus=sorted(rank.series.gpus),

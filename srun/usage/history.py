@@ -25,6 +25,7 @@ class NodeHistory(Struct, eq=False):
     began_ns: int
     """By the clock of the journal. The report's times count from here."""
     usage: NodeUsage
+    members: "list[RankHistory]" = []
 
     def time_ns(self, ms: int) -> int:
         return self.began_ns + ms * MS_NS
@@ -69,9 +70,6 @@ class StepUsage(Struct, eq=False):
     def ranks(self) -> list[RankHistory]:
         return [each for each in self.members if each.number is not None]
 
-    def on(self, node: NodeHistory) -> list[RankHistory]:
-        return [each for each in self.members if each.node is node]
-
 
 def _reports(reader: JournalReader, position: int) -> Iterator[tuple[int, NodeUsage]]:
     record = reader.read(position) if position >= 0 else None
@@ -100,7 +98,9 @@ def add_node(step: StepUsage, name: str, time_ns: int, usage: NodeUsage) -> None
     launchers = {each.task for each in usage.ranks if each.worker is not None}
     for series in (each for each in usage.ranks if each.points):
         is_rank = series.worker is None and series.task not in launchers
-        step.members.append(RankHistory(series.task if is_rank else series.worker, node, series))
+        node.members.append(RankHistory(series.task if is_rank else series.worker, node, series))
+    node.members.sort(key=lambda each: (each.number is None, each.number))
+    step.members += node.members
 
 
 def since(points: Sequence[Point], ms: float) -> list[Point]:

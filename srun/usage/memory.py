@@ -34,7 +34,7 @@ class Growth(Struct, frozen=True):
     goes_on: bool
     """It is steady, and lasts to the newest sample."""
     held_ms: int
-    """Until when the memory has stayed that high."""
+    """Until when the memory may have stayed that high."""
 
     @property
     def seconds(self) -> float:
@@ -121,7 +121,7 @@ def _growers(
     return growers, below_kib >= _CHIEF_SHARE * grown_kib
 
 
-def growth_on(step: StepUsage, node: NodeHistory) -> Growth | None:
+def growth_on(node: NodeHistory) -> Growth | None:
     """At its limit a job may linger for minutes, while the kernel takes its file cache back."""
     points = node.usage.points
     peak_kib = max((each.memory_kib for each in points), default=0)
@@ -132,16 +132,16 @@ def growth_on(step: StepUsage, node: NodeHistory) -> Growth | None:
     for find_start, end in [*ways, *((_uneven_start, end) for end in top[:1])]:
         if (start := find_start(curve[: end + 1])) is not None:
             (start_ms, start_kib), last = curve[start], points[end]
-            growers, in_children = _growers(step.on(node), start_ms, last.ms, last.memory_kib - start_kib)
+            growers, in_children = _growers(node.members, start_ms, last.ms, last.memory_kib - start_kib)
             figures = start_ms, last.ms, start_kib, last.memory_kib, last.capacity_kib
             goes_on = end == len(points) - 1 and find_start is _steady_start
-            return Growth(node, *figures, growers, in_children, goes_on, points[top[-1]].ms)
+            return Growth(node, *figures, growers, in_children, goes_on, points[top[-1] :][:2][-1].ms)
     return None
 
 
 def growths(step: StepUsage) -> list[Growth]:
     """The soonest at its limit first. Loading a data set grows too, so ask whether steps were made."""
-    found = (growth_on(step, node) for node in step.nodes)
+    found = (growth_on(node) for node in step.nodes)
     return sorted(filter(None, found), key=lambda each: each.full_ns)
 
 

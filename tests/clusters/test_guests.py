@@ -40,7 +40,8 @@ def env():
         "clock-behind",
         "doctor",
         "few-nfs-calls",
-        "crash-of-other", "memory-kills",
+        "crash-of-other",
+        "memory-kills",
         "crash-of-scripts-node-costs",
     ],
 )

@@ -66,7 +66,7 @@ def _with_memory(facts: Facts, finding: Finding) -> Finding:
     if growth and (is_short or not own or set(own) & set(growth.ranks)):
         line = growth.words(step)
     elif is_short:
-        line = f"{node.name} held {of_limit(node, node.peak_kib)}" + _largest(facts.case.usage.on(node))
+        line = f"{node.name} held {of_limit(node, node.peak_kib)}" + _largest(node.members)
     else:
         line = f"{node.name} had {size_text(_least_free_kib(node) * 1024)} of memory to spare when last seen"
         for peak_kib in sorted(each.series.peak_kib for each in own)[-1:]:

@@ -42,7 +42,10 @@ _ROWS: tuple[tuple[Whose, str], ...] = (
         r"out.?of.?memory|MemoryError|bad_alloc|(can ?not|can't|unable to|failed to|error) allocat"
         r"|(?-i:\bOOM\b)|(insufficient|not enough) (virtual )?memory|memory (exhausted|allocation)",
     ),
-    (("limit", ("df -h .", "quota -s")), r"No space left|quota exceeded|exceeded.*quota"),
+    (
+        ("limit", ("df -h .", "quota -s")),
+        r"No space left|quota exceeded|exceeded.*quota|inline_container.*(unexpected pos|failed writing)",
+    ),
     (("limit", ("ulimit -a",)), r"Too many open files|start new thread|fork: .*unavailable|size limit exc"),
     (
         ("code", (_BLOCKING,)),

@@ -9,8 +9,9 @@ from stepwire.daemons.host.masking import Masker
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.schemas.frames import Usage
 from stepwire.schemas.usage import NodeUsage, RankPoint, RankSeries, Room, pack_usage
+from stepwire.srun.reading.sendable import sendable
 from stepwire.srun.reading.targets import Target
-from stepwire.srun.report.usage import section, sendable_with_usage
+from stepwire.srun.report.usage import section
 from stepwire.srun.usage import types
 from stepwire.srun.usage.jobs import usage_of
 from tests.srun.dashboard.dashboard_support import Stage
@@ -39,9 +40,7 @@ def test_a_secret_is_masked_before_its_path_is_cut_short(tmp_path):
     catalog = stage.backend.catalog()
     target = Target(Mock(), catalog, catalog.job(1), None, 0)
     assert section(usage_of(target), []).count(SECRET[:8]) == 4
-    page = section(
-        usage_of(sendable_with_usage(target, Masker([fingerprints({b"TOKEN": SECRET.encode()})]))), []
-    )
+    page = section(usage_of(sendable(target, Masker([fingerprints({b"TOKEN": SECRET.encode()})]))), [])
     assert SECRET[:4] not in page and "<td>&lt;b&gt;****" in page and page.count("is full") == 2
 
 
