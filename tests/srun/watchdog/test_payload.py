@@ -30,7 +30,7 @@ SECRET = "tulip2424tulip"
 def test_thousands_of_ranks_with_huge_lines_fit_and_keep_every_key(inside, letter):
     def told(ranks):
         lines = [
-            f"{rank}: ValueError: {letter * (3000 if rank >= ranks - 40 else 3)}\n" for rank in range(ranks)
+            f"{rank:4}: ValueError: {letter * (3000 if rank >= ranks - 40 else 3)}\n" for rank in range(ranks)
         ]
         (inside.cwd / "log").write_text("".join(lines))
         return payload(Occasion(event="failure", id="7"), explain(resolve("./log")))
