@@ -85,7 +85,7 @@ class Waiter:
                     self._close_search()
                     self._pause(_SEARCH_SECONDS)
                 if (left := self._deadline - time.monotonic()) <= 0:
-                    return self._told(TIMED_OUT, self._occasion("timeout"), stacks=False)
+                    return self._timed_out()
                 search = (0 if self._search.is_busy else _SEARCH_SECONDS) if self._search else left
                 self._pause(min(left, search, rounds.seconds_left))
         finally:
@@ -166,11 +166,12 @@ class Waiter:
         target, notes = self._target, []
         if self._search:
             notes = ["no line has matched --grep", *self._search.notes]
-        if target.step is not None and not target.steps():
-            notes.append("the job has ended without this step")
         is_well = state == "COMPLETED" and not self._request.needs_line
-        occasion = replace(self._occasion("end"), state=state, notes=notes)
-        return self._told(WELL if is_well else BADLY, occasion)
+        if target.step is not None and not target.steps():
+            notes.append(f"it has ended without a journal of step {name_of(target)}")
+            target, state = replace(target, step=None), target.job.state
+        occasion = Occasion(event="end", id=name_of(target), state=state, notes=notes)
+        return self._told(WELL if is_well else BADLY, occasion, afresh(target))
 
     def _line(self, seconds: float = 0) -> Waited | None:
         """With `seconds`, it reads all that was written and waits so long for more: a line is told first."""
@@ -204,8 +205,9 @@ class Waiter:
             self._search.close()
         self._search = None
 
-    def _occasion(self, event: str) -> Occasion:
-        return Occasion(event=event, id=name_of(self._target))
+    def _timed_out(self) -> Waited:
+        occasion = Occasion(event="timeout", id=name_of(self._target), state=self._foretold)
+        return self._told(TIMED_OUT, occasion, afresh(self._target), stacks=False)
 
     def _foretell_timeout(self, target: Target, state: str) -> None:
         if state != self._foretold:
@@ -216,13 +218,12 @@ class Waiter:
         self,
         exit_code: int,
         occasion: Occasion,
-        target: Target | None = None,
+        target: Target,
         explained: Explained | None = None,
         *,
         stacks: bool | None = None,
         line: Callable[[Masker], dict[str, object]] | None = None,
     ) -> Waited:
-        target = target or afresh(self._target)
         bare = replace(occasion, state=occasion.state or target.job.state)
         self._foretell(without_verdict(exit_code, bare, target.job.id))
         try:

@@ -99,7 +99,9 @@ class _Run:
 
     def _ask_why(self, job: int) -> None:
         self._was_asked_why = True
+        waiting = self._start_ours("wait", job, "--hang-after=0.5", "--timeout=1", "--grep=never printed")
         self._await_ours(self._start_ours("why", job), "why", job)
+        self._await_ours(waiting, "wait", job)
 
     def _watch(self) -> None:
         """A batch job has a viewer from its submission, and another job from its first output."""

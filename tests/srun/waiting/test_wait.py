@@ -109,6 +109,8 @@ def test_a_failed_step_that_the_script_gets_over_is_no_trouble_but_a_rank_that_l
     hasty.run("scancel", job)
     assert outcome(stepwire.wait(job)) == (1, "end", "CANCELLED")
     assert stepwire.wait(f"{job}.1").exit_code == 1
+    never = stepwire.wait(f"{submit(hasty, 'sleep 1')}.0")
+    assert outcome(never) == (1, "end", "COMPLETED") and "without a journal of step" in never.text
 
 
 def test_a_member_that_fails_is_named_while_its_array_goes_on(hasty):

@@ -32,7 +32,8 @@ def test_thousands_of_ranks_with_huge_lines_fit_and_keep_every_key(inside, lette
         lines = [
             f"{rank:4}: ValueError: {letter * (3000 if rank >= ranks - 40 else 3)}\n" for rank in range(ranks)
         ]
-        (inside.cwd / "log").write_text("".join(lines))
+        steps = [f"{rank:4}: step {step}\n" for step in range(3) for rank in range(ranks)]
+        (inside.cwd / "log").write_text("".join(steps + lines))
         return payload(Occasion(event="failure", id="7"), explain(resolve("./log")))
 
     small, large = told(1), told(3000)
