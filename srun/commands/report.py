@@ -11,6 +11,7 @@ from stepwire.schemas.errors import StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.diagnosis.diagnose import diagnose
+from stepwire.srun.progress.runs import read_runs
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.piped import piped_log
@@ -57,7 +58,8 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         elif files := own_files(found):
             diagnosis.notes[:1] = [instead_note(found, files)]
             found = files
-        survey = Survey(Following(found, Selection(), follow=False), finals, masker)
+        runs = read_runs(found, mask=masker.mask)
+        survey = Survey(Following(found, Selection(), follow=False), finals, masker, runs)
     page = ReportPage(job, diagnosis, survey, masker, usage, story).html().encode()
     if path == "-":
         click.echo(page, nl=False)

@@ -96,7 +96,7 @@ def _rate(run: Run) -> float | None:
 
     def rates(key: StepKey) -> list[float]:
         with suppress(StepwireError):
-            points = recent_progress(run.catalog.reader(key)).series("rate")
+            points = recent_progress(run.catalog.reader(key)).rates()
             is_brief = points and points[-1].time_ns - points[0].time_ns < _LEAST_RATE_SECONDS * 1e9
             return [] if is_brief and not run.is_plain else [each.value for each in points]
         return []

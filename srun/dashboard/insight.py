@@ -14,7 +14,8 @@ from stepwire.srun.diagnosis.diagnose import examine
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.progress.journals import recent_progress
 from stepwire.srun.progress.plot import Chart
-from stepwire.srun.progress.result import Position
+from stepwire.srun.progress.result import Position, RunCurves
+from stepwire.srun.progress.scales import plotted_names, warnings_on
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.usage.jobs import usage_of
 from stepwire.srun.views.usage import Table, charts, gpu_table, rank_table, totals
@@ -115,17 +116,21 @@ class InsightModel:
         runs = (
             recent_progress(self._catalog.reader(key), size) for key in newest[::-1][:_STEPS_WITH_PROGRESS]
         )
-        run = next((each for each in runs if each.position() != Position() or each.names()), None)
+        found = ((each.curves(), each.has_diverged) for each in runs)
+        run, has_diverged = next(
+            (each for each in found if each[0].position != Position() or each[0].series),
+            (RunCurves(name=""), False),
+        )
         diagnosis = None
-        if request.steps and (looks or request.troubled or (run and run.loss.first)):
+        if request.steps and (looks or request.troubled or has_diverged):
             saved = {key: _saved_probes(state) for key, state in states.items()}
             diagnosis = examine(self._catalog, request.steps, self._backend if looks else None, saved)
-        plotted = run.names()[:2] if run and request.overlay == "plot" else []
+        plotted = plotted_names([run]) if request.overlay == "plot" else []
         self.insight = Insight(
             request,
-            run.position() if run else Position(),
-            [str(each) for each in (run.divergence_text(), run.slowdown()) if each] if run else [],
-            {name: Chart.of(name, [run.series(name)]) for name in plotted if run},
+            run.position,
+            [*run.remarks, *warnings_on([run], plotted)],
+            {name: Chart.of([run.series[name]]) for name in plotted},
             diagnosis,
             self._usage(request, states) if request.overlay == "usage" else None,
         )

@@ -13,7 +13,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.diagnosis.dumps import Dumps
 from stepwire.srun.diagnosis.transcript import Transcript, Writer
 from stepwire.srun.foresight.forecast import Forecast
-from stepwire.srun.progress.series import Slowdown
+from stepwire.srun.progress.slowdown import Slowdown
 from stepwire.srun.usage.history import StepUsage
 from stepwire.srun.usage.memory import Growth
 

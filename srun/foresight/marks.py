@@ -6,45 +6,12 @@ import re
 from msgspec import Struct
 
 from stepwire.schemas.progress import STEP, step_in
+from stepwire.srun.progress.counters import count_in, epoch_in, is_aside
 from stepwire.srun.progress.numbers import read_numbers
 
 HINT = re.compile(rb"(?i)/ *\d|of +\d|epoch|step|iter|batch|cycle|cancelled at")
 """Other lines have no mark."""
 
-_WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
-_REAL = r"\d{1,15}(?:\.\d{1,15})?(?:e[-+]?\d\d?)?"
-_OF = r"\s*(?:/|of|out of)\s*"
-_OUT_OF = rf"(?P<done>{_WHOLE}){_OF}(?P<total>{_WHOLE})(?![\w/]|[.:]\d)"
-_UNIT = (
-    r"(?P<unit>(?:time)?step|iter(?:ation)?|cycle|frame|round|generation|episode|update|sweep|trial|batch)"
-)
-_COUNTS = [
-    re.compile(each, re.IGNORECASE)
-    for each in (
-        rf"(?<![a-z])(?P<whole>global[_ ])?{_UNIT}(?:e?s)?['\"]?[\s:=#\[(]{{0,16}}{_OUT_OF}",
-        rf"(?<![\w./]){_OUT_OF}\]? {_UNIT}e?s\b",
-        rf"\b(?:process(?:ed|ing)|progress|completed):?(?: [a-z]+)?[\s\[(]{{1,16}}{_OUT_OF}",
-        rf"(?<![a-z])(?P<unit>t|time)\s*[=:]\s*(?P<done>{_REAL})(?: ?[a-z]{{1,5}})??{_OF}"
-        rf"(?P<total>{_REAL})(?![\d/:]|\.\d)",
-    )
-]
-_BRACKETED = re.compile(rf"[\[(]\s*{_OUT_OF}")
-_EPOCH = re.compile(
-    rf"(?i)(?<![a-z])(?<!from )(?<!best.)(?<!per.)(?<!max.)(?<!num.)epoch['\"]?[\s:=#\[(]{{0,8}}"
-    rf"(\d{{1,9}})(?![\d%]|\.\d)(?:{_OF}(\d{{1,9}}))?"
-)
-_LEADING_EPOCH = re.compile(r"\s*(\d{1,6})/(\d{1,6})\s.*%\|")
-"""As YOLO titles its bars."""
-_ASIDE = re.compile(
-    r"(?i)(?<![a-z])(?:(?:down|up|pre)?load(?:ing|ed)?|tokeni[sz]\w*|eval(?:uat\w*)?|val(?:id\w*)?"
-    r"|test(?:ing)?|sanity\w*|map|filter(?:ing)?|shards?|sav(?:ing|ed)|split|extracting|fetching|caching"
-    r"|pre-?process\w*|prepar\w+|warm(?:ing)?.?up|scanning|compiling|capturing|resolving|indexing|copying"
-    r"|waiting|retry\w*|resum\w+|skipping)(?![a-z])"
-)
-_NO_TITLE = re.compile(
-    r"(?<![\w/.-])[\w/.-]+ ?[=:] *[-+]?[\d.]{1,20}(?![\d.]*[%/])|(?<!\S)(?=\S*\.py|[^\s/]*/[a-z][^\s/]*/)\S+"
-)
-"""Values such as `val_loss=0.3`, and the paths that loggers print."""
 _WORD_AFTER = re.compile(r"[\s:\](\[-]*[a-z]+(?![\w ]{0,12}[=:]|[\w]* [\d.]+|[\w]* (?:loss|acc))", re.I)
 _BAR_TIMES = re.compile(r"\[(\d[\d:]{3,12})<(\d[\d:]{3,12})?|(\d+:\d\d:\d\d) • (\d+:\d\d:\d\d)?")
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
@@ -58,7 +25,6 @@ _STAMPS = [
         rf"^[\[(]?(?:[A-Z]+[ :\]]+\[?)?(?:[IWE]?\d\d[-/]?\d\d |[A-Z][a-z]{{2}} +\d\d? )?{_CLOCK}",
     )
 ]
-_TITLE_CHARACTERS = 200
 DAY_SECONDS = 86400
 
 
@@ -85,17 +51,13 @@ def _seconds(clock: str | None) -> float | None:
     return sum(part * 60**place for place, part in enumerate(reversed(parts))) if parts else None
 
 
-def _is_aside(title: str) -> bool:
-    return bool(_ASIDE.search(_NO_TITLE.sub(" ", title[-_TITLE_CHARACTERS:])))
-
-
 def read_mark(text: str) -> Mark | None:
     """None also for loading, evaluation and the like, whose end is not the job's."""
-    epoch = _EPOCH.search(text) or _LEADING_EPOCH.match(text)
+    epoch = epoch_in(text)
     numbers, count = read_numbers(text), None
-    if numbers and numbers.bar is not None:
+    if numbers and numbers.is_bar:
         title = re.split(r"\d+%\||[|━]", text, maxsplit=1)[0]
-        if _is_aside(title) or "B/s" in text:
+        if is_aside(title) or "B/s" in text:
             return None
         if numbers.step is not None and numbers.total:
             times = [*filter(None, found.groups())] if (found := _BAR_TIMES.search(text)) else []
@@ -103,27 +65,20 @@ def read_mark(text: str) -> Mark | None:
             unit = "epoch" if not epoch and "epoch" in title.lower() else "step"
             is_whole = unit == "epoch" or bool(epoch and epoch.start() >= len(title) and not epoch[2])
             count = Count(numbers.step, numbers.total, unit, True, is_whole, elapsed, left)
-    elif found := _count_in(text, epoch):
+    elif found := count_in(text, epoch):
         after = _WORD_AFTER.match(text, found.end())
-        if _is_aside(text[: found.start()]) or (after and _is_aside(after[0])):
+        if is_aside(text[: found.start()]) or (after and is_aside(after[0])):
             return None
         said = found.groupdict()
         unit = {"t": "time", "iter": "iteration"}.get(unit := (said.get("unit") or "step").lower(), unit)
         is_whole = bool(said.get("whole") or (epoch and epoch.start() > found.start() and not epoch[2]))
         done, total = (float(said[name].replace(",", "")) for name in ("done", "total"))
         count = Count(done, total, unit, is_whole=is_whole) if total else None
-    elif epoch and _is_aside(text[: epoch.start()]):
+    elif epoch and is_aside(text[: epoch.start()]):
         return None
     if not epoch:
         return Mark(count) if count else None
     return Mark(count, int(epoch[1]), int(epoch[2] or 0) or None)
-
-
-def _count_in(text: str, epoch: re.Match[str] | None) -> re.Match[str] | None:
-    found = next(filter(None, (each.search(text) for each in _COUNTS)), None)
-    if found or not (epoch or "loss" in text.lower()):
-        return found
-    return _BRACKETED.search(text, epoch.end() if epoch else 0)
 
 
 def step_of_work(text: str) -> object:
@@ -131,7 +86,7 @@ def step_of_work(text: str) -> object:
     if mark := read_mark(text):
         return mark.epoch, mark.count and mark.count.done
     found = STEP.search(text)
-    return step_in(text) if found and found[1] and not _is_aside(text[: found.start()]) else None
+    return step_in(text) if found and found[1] and not is_aside(text[: found.start()]) else None
 
 
 def stamp_in(text: str) -> float | None:

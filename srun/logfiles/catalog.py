@@ -37,15 +37,21 @@ def has_files_for_nodes(state: StepState) -> bool:
     return state.info.key.job == FILES_JOB and state.info.name == FILES_STEP_NAME
 
 
+def log_name(path: bytes) -> bytes:
+    """What the two streams of one log share."""
+    stem, ending = os.path.splitext(path.removesuffix(b".gz"))
+    return stem if ending in _CHANNELS else path
+
+
 class FileCatalog(CatalogWithFiles):
     """Has one job. Files that differ only in .out and .err are taken for the two streams of one log."""
 
     def __init__(self, paths: Sequence[bytes]) -> None:
         logs: dict[bytes, list[LogInput]] = {}
         for path in dict.fromkeys(paths):
-            stem, ending = os.path.splitext(path.removesuffix(b".gz"))
+            ending = os.path.splitext(path.removesuffix(b".gz"))[1]
             source = LogInput(path, _CHANNELS.get(ending, STDOUT))
-            logs.setdefault(stem if ending in _CHANNELS else path, []).append(source)
+            logs.setdefault(log_name(path), []).append(source)
         self._journals = FileJournals(
             FILES_JOB, 0, [sorted(log, key=lambda each: each.channel) for log in logs.values()]
         )

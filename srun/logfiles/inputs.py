@@ -73,6 +73,14 @@ class LogInput:
     def name(self) -> str:
         return "stdin" if self.path == STDIN else printable(self.path)
 
+    def anew(self) -> "LogInput":
+        """For another reader, from the start. A pipe has only one."""
+        return (
+            self
+            if self._is_pipe or self.path == STDIN
+            else LogInput(self.path, self.channel, awaited=self._awaited)
+        )
+
     def skip_to_last(self, size: int, *, keep_errors: bool = False) -> None:
         """What cannot seek is read to its end for this. `keep_errors` spares the parts around errors."""
         file = self._decoded()

@@ -1,6 +1,7 @@
 """The labels that launchers put before lines, read as tasks, nodes and streams. No I/O."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 from operator import itemgetter
@@ -163,6 +164,19 @@ class LabelReader:
                 )
             else:
                 yield author, b"".join([stamp + line for stamp, _, line in run])
+
+    def gather(self, text: bytes) -> Iterator[tuple[Author | None, bytes]]:
+        """All lines of each author at once, which is faster where their order among authors is of no use."""
+        if (form := self._form) is None:
+            yield None, text
+            return
+        own: dict[bytes, list[bytes]] = defaultdict(list)
+        for stamp, label, line in form.lines.findall(text):
+            own[label].append(line if form.removed else stamp + label + line)
+        for label, lines in own.items():
+            if form is _SRUN and max(map(len, lines)) > _SRUN_PIECE_BYTES:
+                lines = [line[:-1] if _is_piece(line) else line for line in lines]
+            yield self._author(form, label) if label else None, b"".join(lines)
 
     def exits(self, text: bytes) -> Iterator[tuple[Author, Exit]]:
         """What srun says of its tasks in lines without a label."""

@@ -7,7 +7,8 @@ from stepwire.fabric.journal.records import Record
 from stepwire.fabric.journal.tail import find_tail
 from stepwire.schemas import limits
 from stepwire.schemas.frames import Batch, Output
-from stepwire.srun.progress.scanning import Sample, SampleScanner
+from stepwire.srun.progress.samples import Sample
+from stepwire.srun.progress.scanning import SampleScanner
 from stepwire.srun.progress.series import RunProgress
 
 _GLIMPSES = 64
@@ -39,7 +40,7 @@ def _glimpses(reader: JournalReader, end: int, size_bytes: int) -> Iterator[Outp
                     break
 
 
-def recent_samples(reader: JournalReader, size_bytes: int = _RECENT_BYTES) -> Iterator[Sample]:
+def recent_samples(reader: JournalReader, size_bytes: int = _RECENT_BYTES) -> Iterator[list[Sample]]:
     """From the end of each task's output, after a few from earlier on. Tasks share `size_bytes`."""
     state, end = reader.state_at()
     talkers = sum(stream.size > _LEAST_TASK_BYTES for stream in state.streams.values())
@@ -47,19 +48,15 @@ def recent_samples(reader: JournalReader, size_bytes: int = _RECENT_BYTES) -> It
     tail, scanner = find_tail(reader, share, before=end, max_bytes=share), SampleScanner()
     for frame in _glimpses(reader, end, size_bytes // 4) if tail.partial else ():
         if frame.offset + len(frame.data) <= tail.starts.get(frame.stream, 0):
-            yield from scanner.feed(reader.key, frame)
+            yield scanner.feed(reader.key, frame)
     for position in tail.positions:
         for frame in frames_between(reader, position, position + 1):
             if (start := tail.starts.get(frame.stream)) is not None:
                 skipped = max(0, start - frame.offset)
                 frame.offset, frame.data = frame.offset + skipped, frame.data[skipped:]
-                yield from scanner.feed(reader.key, frame)
-    if state.outcome:
-        yield from scanner.finish()
+                yield scanner.feed(reader.key, frame)
+    yield scanner.finish(has_ended=bool(state.outcome))
 
 
 def recent_progress(reader: JournalReader, size_bytes: int = _RECENT_BYTES) -> RunProgress:
-    progress = RunProgress()
-    for sample in recent_samples(reader, size_bytes):
-        progress.add(sample)
-    return progress
+    return RunProgress(recent_samples(reader, size_bytes))

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
+from stepwire.srun.progress.names import is_evaluation
 from stepwire.srun.progress.result import Curve, RunCurves, Series
 
 _HIGHER_IS_BETTER = re.compile(
     r"(?:^|[_/])(?:acc\w*|top_?\d|f1|auc|auroc|bleu|rouge\w*|m?iou|m?ap\d*|dice|psnr|ssim|precision|prec|recall"
-    r"|rewards?|return|score|rate|tps|throughput|mfu|tflops)(?:$|[_/\d])"
+    r"|rewards?|return|score|^rate|tps|throughput|mfu|tflops)(?:$|[_/\d])"
 )
 _LOWER_IS_BETTER = re.compile(r"loss|err")
 _TAIL = 0.05
@@ -26,6 +27,52 @@ def names_of(runs: Sequence[RunCurves]) -> list[str]:
     losses = Counter(run.loss for run in runs if run.loss).most_common(1)
     curves = {name for run in runs for name, each in run.series.items() if each.is_curve}
     return sorted(names, key=lambda name: (not losses or name != losses[0][0], name not in curves))
+
+
+def plotted_names(runs: Sequence[RunCurves], most: int = 2) -> list[str]:
+    """Those that make a curve, or else a lone loss. A setting is none."""
+    names = names_of(runs)
+    curves = [name for name in names if any(name in run.series and run.series[name].is_curve for run in runs)]
+    losses = [
+        name
+        for name in names[:1]
+        if any(run.loss == name and run.series[name].axis != "sample" for run in runs)
+    ]
+    return [*dict.fromkeys(losses + curves)][:most]
+
+
+def warnings_on(runs: Sequence[RunCurves], names: Sequence[str]) -> list[str]:
+    """Each sentence once, with the series that it is about."""
+    about: dict[str, dict[str, list[str]]] = {}
+    for run in runs:
+        for name in filter(run.series.__contains__, names):
+            for text in run.series[name].warnings:
+                about.setdefault(text, {}).setdefault(name, []).append(run.name)
+    found = []
+    for text, own in about.items():
+        whose = [*dict.fromkeys(run for each in own.values() for run in each)]
+        listed = ", ".join(whose[:4]) + ", ..." * (len(whose) > 4)
+        found.append(f"{', '.join(own)}{f' of {listed}' * (len(whose) < len(runs))}: {text}")
+    return found
+
+
+def series_called(run: RunCurves, name: str, runs: Sequence[RunCurves]) -> Series | None:
+    """One member's training loss stands beside the others', whatever its name."""
+    if (
+        name not in run.series
+        and run.loss
+        and not is_evaluation(run.loss)
+        and any(each.loss == name for each in runs)
+    ):
+        name = name if is_evaluation(name) else run.loss
+    return run.series.get(name)
+
+
+def has_outlying_member(curves: Sequence[Curve]) -> bool:
+    """Whether most of them would be flat lines on a scale that shows all."""
+    spans = sorted(max(ys) - min(ys) for curve in curves if (ys := [y for _, y in curve]))
+    values = [y for curve in curves for _, y in curve]
+    return len(spans) > 1 and 0 < spans[(len(spans) - 1) // 2] * _FAR < max(values) - min(values)
 
 
 def best_of(series: Series) -> tuple[float, float] | None:

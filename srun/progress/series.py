@@ -1,195 +1,255 @@
-"""A run's samples as series, in bounded memory, and what they say about it."""
+"""A run's samples as series, in bounded memory, and what they say about it. No I/O."""
 
 import math
-from collections import Counter, deque
-from itertools import pairwise
-from statistics import median
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from stepwire.srun.progress.divergence import LossWatch
-from stepwire.srun.progress.numbers import is_loss
-from stepwire.srun.progress.result import Position
-from stepwire.srun.progress.scanning import Sample
+from stepwire.srun.progress.axes import Placement
+from stepwire.srun.progress.names import is_evaluation, is_loss, is_record, is_whole_loss
+from stepwire.srun.progress.result import Position, RunCurves, Series
+from stepwire.srun.progress.samples import Loop, Sample
+from stepwire.srun.progress.scales import higher_is_better
+from stepwire.srun.progress.scanning import is_same_total
+from stepwire.srun.progress.slowdown import Slowdown, slowdown_in
+from stepwire.srun.progress.thinning import Point
+from stepwire.srun.progress.tracks import Track
 
-_LONG_TRACKS = 32
-_LONG_SAMPLES = 2048
-_SHORT_SAMPLES = 32
-_TRACKS = 4096
+_LONG_TRACKS = 128
+_LONG_WRITERS = 2
+_LONG_ROOM = 2048
+_SHORT_ROOM = 128
+_TRACKS = 8192
+_WAITING_SAMPLES = 16_384
 _NAMES = 256
-_NOTABLE_FALL = 2.0
-_NOTABLE_SECONDS = 3.0
-_SLOW_SAMPLES = 3
-_USUAL_SAMPLES = 5
-_SAME_MOMENT_NS = 100_000
-"""The lines of a log file have made-up times, nanoseconds apart, that only keep them in order."""
-
-
-class Point(Struct, frozen=True, gc=False):
-    time_ns: int
-    step: int | None
-    value: float
-
-
-class Slowdown(Struct, frozen=True):
-    time_ns: int
-    step: int
-    rate_before: float
-    rate_after: float
-
-    def __str__(self) -> str:
-        return (
-            f"the rate fell {self.rate_before / self.rate_after:.1f}-fold after step {self.step}, "
-            f"from {self.rate_before:.3g} to {self.rate_after:.3g} steps/s"
-        )
-
-
-class _Track:
-    """One bar of one stream, or its lines. It keeps the newest samples, and an even choice of the rest."""
-
-    def __init__(self) -> None:
-        self.count = self.counted_steps = 0
-        self.names: Counter[str] = Counter()
-        self.room = _SHORT_SAMPLES
-        self._stride = 1
-        self._older: list[Sample] = []
-        self._newest: deque[Sample] = deque()
-
-    def add(self, sample: Sample) -> None:
-        self.count += 1
-        self.counted_steps += not self._newest or sample.numbers.step != self._newest[-1].numbers.step
-        if len(self.names) < _NAMES:
-            self.names.update(sample.numbers.values.keys())
-        self._newest.append(sample)
-        if len(self._newest) > self.room // 4:
-            leaving = self._newest.popleft()
-            rare = any(self.names[name] * self._stride < self.count // 8 for name in leaving.numbers.values)
-            if rare or self.count % self._stride == 0:
-                self._older.append(leaving)
-            if len(self._older) > self.room:
-                self._older, self._stride = self._older[::2], self._stride * 2
-
-    @property
-    def samples(self) -> list[Sample]:
-        return [*self._older, *self._newest]
+_NAMESAKES = 8
+_CURVE_POINTS = 3
 
 
 class RunProgress:
-    """Where several tasks or bars give a number, the one that gives it most often speaks for the run."""
+    """Add all samples, then ask. Of the writers of one loop, the one that says most speaks for the run."""
 
-    def __init__(self) -> None:
-        self.loss = LossWatch[int | None]()
-        self._tracks: dict[tuple[object, ...], _Track] = {}
-        self._long_tracks = 0
+    def __init__(self, samples: Iterable[Sequence[Sample]] = ()) -> None:
+        self._tracks: dict[object, list[Track]] = defaultdict(list)
+        """By writer and wording."""
+        self._waiting: dict[Loop, list[Sample]] = {}
+        self._writers: Counter[object] = Counter()
+        self._all: list[Track] = []
+        self._long_tracks = self._unsettled = 0
+        for each in samples:
+            self.add(each)
 
-    def add(self, sample: Sample) -> None:
-        self.loss.add((sample.stream, sample.worker), sample.numbers.values, sample.numbers.step)
-        origin = sample.key.step, sample.stream, sample.worker, sample.numbers.bar
-        if origin not in self._tracks:
-            if len(self._tracks) >= _TRACKS:
-                del self._tracks[min(self._tracks, key=lambda each: self._tracks[each].count)]
-            self._tracks[origin] = _Track()
-        track = self._tracks[origin]
-        if track.count == _SHORT_SAMPLES and self._long_tracks < _LONG_TRACKS:
-            track.room, self._long_tracks = _LONG_SAMPLES, self._long_tracks + 1
-        track.add(sample)
+    def add(self, samples: Sequence[Sample]) -> None:
+        waiting = self._waiting
+        for each in samples:
+            try:
+                waiting[each.loop].append(each)
+            except KeyError:
+                if track := self._track(each.loop):
+                    waiting[each.loop] = track.waiting
+                    track.waiting.append(each)
+        self._unsettled += len(samples)
+        if self._unsettled > _WAITING_SAMPLES:
+            self._unsettled = 0
+            waiting.clear()
+            for track in self._all:
+                track.settle()
 
-    def names(self) -> list[str]:
-        """The loss and the rate first, then those given most often."""
-        counts: Counter[str] = Counter()
-        for track in self._tracks.values():
-            counts |= track.names
-        if self._rates():
-            counts["rate"] += 1
-        loss = next((name for name, _ in counts.most_common() if is_loss(name)), None)
-        return sorted(counts, key=lambda name: (name != loss, name != "rate", -counts[name]))
-
-    def is_curve(self, name: str) -> bool:
-        """Not a setting that is printed once by each rank, nor a number that belongs to no step."""
-        if name == "rate" or is_loss(name):
-            return True
-        points = self.series(name)
-        return len({point.step for point in points}) > 2 and len({point.value for point in points}) > 1
-
-    def series(self, name: str) -> list[Point]:
-        track = self._main_track() if name == "rate" else None
-        if name == "rate" and not (track and track.names[name]) and (rates := self._rates()):
-            return rates
-        if not (track and track.names[name]):
-            track = max(self._tracks.values(), key=lambda each: each.names[name], default=None)
-        points: list[Point] = []
-        for sample in track.samples if track else ():
-            numbers = sample.numbers
-            if name in numbers.values:
-                # A bar that has just moved on still shows the numbers of the step before.
-                if numbers.bar is not None and points and points[-1].step == numbers.step:
-                    points.pop()
-                points.append(Point(sample.time_ns, numbers.step, numbers.values[name]))
-        return points
-
-    def position(self) -> Position:
-        last = next(reversed(self._counted()), None)
-        rates = self.series("rate")
-        losses = [self.series(name) for name in self.names()[:1] if is_loss(name)]
-        return Position(
-            last.numbers.step if last else None,
-            last.numbers.total if last else None,
-            rates[-1].value if rates else None,
-            losses[0][-1].value if losses and losses[0] else None,
-        )
-
-    def slowdown(self) -> Slowdown | None:
-        """A fall of the rate that lasts to the newest sample. One slow step, as for a checkpoint, is none."""
-        measured = self._rates()
-        rates = measured if len(measured) >= _USUAL_SAMPLES + _SLOW_SAMPLES else self.series("rate")
-        values = [point.value for point in rates]
-        if len(values) < _USUAL_SAMPLES + _SLOW_SAMPLES:
+    def _track(self, loop: Loop) -> Track | None:
+        alike = self._tracks[loop.stream, loop.worker, loop.wording]
+        fitting = [each for each in alike if is_same_total(each.loop.total, loop.total)]
+        same_step = [each for each in fitting if _step(each.loop) == _step(loop)]
+        # A later attempt may number its steps differently.
+        if track := next(iter(same_step or [e for e in fitting if e.loop.attempt < loop.attempt][-1:]), None):
+            track.loop = loop
+            return track
+        if len(self._all) >= _TRACKS:
+            if not alike:
+                del self._tracks[loop.stream, loop.worker, loop.wording]
             return None
-        ceiling = max(values[-_SLOW_SAMPLES:]) * math.sqrt(_NOTABLE_FALL)
-        start = len(values) - _SLOW_SAMPLES
-        while start and min(values[max(0, start - 2) : start]) <= ceiling:
-            start -= 1
-        if start < _USUAL_SAMPLES:
-            return None
-        before, after, last_fast = median(values[:start]), median(values[start:]), rates[start - 1]
-        brief = rates is measured and rates[-1].time_ns - last_fast.time_ns < _NOTABLE_SECONDS * 1e9
-        if brief or not 0 < after <= before / _NOTABLE_FALL:
-            return None
-        return Slowdown(last_fast.time_ns, last_fast.step or 0, before, after)
+        self._writers[_identity(loop)] += 1
+        is_first = self._writers[_identity(loop)] <= _LONG_WRITERS or not (loop.worker or loop.stream)
+        has_loss = is_loss(loop.wording[2]) or loop.is_bar or loop.source
+        is_long = is_first and self._long_tracks < _LONG_TRACKS * (4 if has_loss else 1)
+        self._long_tracks += is_long
+        alike.append(track := Track(loop, _LONG_ROOM if is_long else _SHORT_ROOM))
+        self._all.append(track)
+        return track
 
-    def divergence_text(self) -> str:
-        if self.loss.first is None:
-            return ""
-        name, value, step = self.loss.first
-        return f"{name} became {value}" + f" at step {step}" * (step is not None)
+    @cached_property
+    def _settled(self) -> list[Track]:
+        for track in self._all:
+            track.settle(is_last=True)
+        return [track for track in self._all if track.way.count]
 
-    def _main_track(self) -> _Track | None:
+    @cached_property
+    def _sources(self) -> dict[str, tuple[Track, str]]:
+        """For each series, its track and its name there."""
+        givers: dict[str, dict[object, Track]] = defaultdict(dict)
+        for track in self._settled:
+            for name in track.columns if len(givers) < 16 * _NAMES else ():
+                other = givers[name].setdefault(_identity(track.loop), track)
+                if _voice(track, name) > _voice(other, name):
+                    givers[name][_identity(track.loop)] = track
+        givers.pop("rate", None)
+        found = {}
+        for name, tracks in givers.items():
+            first, *others = sorted(tracks.values(), key=lambda each: _claim(each, name), reverse=True)
+            found[name] = first, name
+            for number, other in enumerate(others[:_NAMESAKES] if name != "epoch" else (), 2):
+                if other.loop.key and _step(other.loop) != _step(first.loop) and other.count(name) > 1:
+                    found.setdefault(f"{name}@{other.loop.key.step_name}", (other, name))
+                elif other.count(name) >= _CURVE_POINTS and f"{name}_{number}" not in givers:
+                    found[f"{name}_{number}"] = other, name
+        return dict(sorted(found.items(), key=lambda item: -item[1][0].count(item[1][1]))[:_NAMES])
+
+    @cached_property
+    def _main(self) -> Track | None:
         """The one that counts the run's steps, not those of loading or evaluation."""
-        counting = [track for track in self._tracks.values() if track.samples[-1].numbers.step is not None]
+        counting = [
+            track
+            for track in self._settled
+            if track.way.moves and not track.way.lent
+            if track.way.moves > 1 or track.last.total or any(map(is_loss, track.columns))
+        ]
+        counting = [each for each in counting if not each.loop.is_aside] or counting
+        busiest = max((track.way.moves for track in counting), default=0)
 
-        busiest = max((track.counted_steps for track in counting), default=0)
-
-        def merit(track: _Track) -> tuple[bool, bool, bool, int]:
-            has_end, has_loss = bool(track.samples[-1].numbers.total), any(map(is_loss, track.names))
-            return has_end and has_loss, track.counted_steps * 4 >= busiest, has_end, track.counted_steps
+        def merit(track: Track) -> tuple[float, ...]:
+            has_end, has_loss = bool(track.last.total), any(map(is_loss, track.columns))
+            is_busy = track.way.moves * 4 >= busiest
+            return has_end and has_loss, self._is_redrawn(track), is_busy, has_end, has_loss, track.way.moves
 
         return max(counting, key=merit, default=None)
 
-    def _counted(self) -> list[Sample]:
-        track = self._main_track()
-        return [sample for sample in (track.samples if track else ()) if sample.numbers.step is not None]
+    def _is_redrawn(self, track: Track) -> bool:
+        """It is the bar from which a Trainer's records have their steps."""
+        return track.loop.is_bar and track.last.total in self._totals_of_records
 
-    def _rates(self) -> list[Point]:
-        """By our clock, between the moments at which the step changed."""
-        moments: list[tuple[int, int]] = []
-        for sample in self._counted():
-            step = sample.numbers.step or 0
-            if moments and sample.time_ns - moments[-1][0] < _SAME_MOMENT_NS:
-                moments[-1] = sample.time_ns, step
-            elif not moments or step != moments[-1][1]:
-                moments.append((sample.time_ns, step))
-        return [
-            Point(time_ns, step, (step - earlier) / ((time_ns - earlier_ns) / 1e9))
-            for (earlier_ns, earlier), (time_ns, step) in pairwise(moments)
-            if step > earlier and time_ns > earlier_ns
-        ]
+    @cached_property
+    def _totals_of_records(self) -> set[float]:
+        return {each.way.total for each in self._settled if each.loop.wording[0] == "record"}
+
+    def position(self) -> Position:
+        return self.curves().position
+
+    def rates(self) -> list[Point]:
+        return (self._main.shown_rates() or self._main.measured_rates()) if self._main else []
+
+    def slowdown(self) -> Slowdown | None:
+        if not (main := self._main):
+            return None
+        start = max((turn.index for turn in main.way.turns if turn.attempt), default=0)
+        measured, shown = (
+            [p for p in each if p.index >= start] for each in (main.measured_rates(), main.shown_rates())
+        )
+        return slowdown_in(measured, shown)
+
+    @property
+    def has_diverged(self) -> bool:
+        return any(track.loss.first for track in self._settled)
+
+    def divergence_text(self) -> str:
+        found = []
+        for track in self._settled:
+            if track.loss.first:
+                name, value, (index, sample) = track.loss.first
+                placement = _placement(track)
+                x = None if placement.axis == "sample" else placement.x(index, (sample.epoch, sample.step))
+                where = "" if x is None else f" at {placement.axis} {x:.10g}"
+                found.append((placement.axis != "step", x or 0, f"{name} became {value}{where}"))
+        return min(found)[2] if found else ""
+
+    def _series(self) -> Iterator[Series]:
+        placements: dict[Track, Placement] = {}
+
+        def series(name: str, track: Track, points: Sequence[Point], count: int) -> Series:
+            placement = placements.get(track) or placements.setdefault(track, _placement(track))
+            curve = placement.curve(points)
+            is_placed = placement.axis != "sample" and (is_loss(name) or name == "rate")
+            varies = len({x for x, _ in curve}) >= _CURVE_POINTS and len({y for _, y in curve}) > 1
+            return Series(
+                name=name,
+                axis=placement.axis,
+                points=[each for each in curve if math.isfinite(each[1])],
+                not_finite=[each for each in curve if not math.isfinite(each[1])],
+                borders=placement.borders,
+                warnings=placement.warnings,
+                count=count - len(points) + len(curve),
+                is_curve=name != "epoch" and (varies or is_placed and len(curve) > 1),
+                source=track.loop.source,
+            )
+
+        for name, (track, own) in self._sources.items():
+            yield series(name, track, track.columns[own].points(), track.count(own))
+        if (main := self._main) and (rates := self.rates()):
+            shown = main.columns.get("rate")
+            yield series(
+                "rate", main, shown.points() if shown else rates, shown.count if shown else len(rates)
+            )
+
+    def curves(self, name: str = "") -> RunCurves:
+        main, rates = self._main, self.rates()
+        step, total = (
+            None if each is None else round(each)
+            for each in ((main.last.step, main.last.total) if main else (None, None))
+        )
+        remarks = [str(each) for each in (self.divergence_text(), self.slowdown()) if each]
+        run = RunCurves(
+            name=name, position=Position(step, total, rates[-1].value if rates else None), remarks=remarks
+        )
+        series = [each for each in self._series() if each.points or each.not_finite]
+        return with_series(run, [each for each in series if not self._is_setting(each)] if main else series)
+
+    def _is_setting(self, series: Series) -> bool:
+        """One value throughout, on lines that count nothing and that are no results."""
+        name = series.name
+        if name not in self._sources or is_loss(name) or is_evaluation(name) or higher_is_better(name):
+            return False
+        track = self._sources[name][0]
+        is_stepless = track.loop.wording[0] == "stepless" and "epoch" not in track.columns
+        return is_stepless and not series.not_finite and len({y for _, y in series.points}) == 1
+
+
+def with_series(run: RunCurves, series: Sequence[Series]) -> RunCurves:
+    """Chooses the training loss among them."""
+    losses = [each for each in series if is_loss(each.name)]
+
+    def merit(each: Series) -> tuple[int, ...]:
+        is_training = not is_evaluation(each.name) and not is_record(each.name)
+        is_total = "total" in each.name or each.name == "loss"
+        return each.count >= _CURVE_POINTS, is_training, is_whole_loss(each.name), each.count, is_total
+
+    loss = max(losses, key=merit, default=None)
+    ordered = sorted(series, key=lambda each: (each is not loss, each.name != "rate", -each.count))
+    return replace(
+        run,
+        series={each.name: each for each in ordered},
+        loss=loss.name if loss else None,
+        position=replace(run.position, loss=loss.last if loss else None),
+    )
+
+
+def _step(loop: Loop) -> int | None:
+    return loop.key.step if loop.key else None
+
+
+def _identity(loop: Loop) -> object:
+    """What the writers of one loop share."""
+    return _step(loop), loop.wording, loop.total
+
+
+def _voice(track: Track, name: str) -> tuple[int, ...]:
+    return track.count(name), track.room, -(track.loop.worker or 0), -track.loop.stream
+
+
+def _claim(track: Track, name: str) -> tuple[int, ...]:
+    """To a name that several loops use."""
+    is_curve = track.count(name) >= _CURVE_POINTS
+    return is_curve, not track.loop.is_aside, track.count(name), track.way.count - track.way.lent
+
+
+def _placement(track: Track) -> Placement:
+    return Placement(track.way, is_exact=bool(track.loop.source))

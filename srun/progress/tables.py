@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from stepwire.schemas.ids import task_of
-from stepwire.srun.progress.scanning import Sample
+from stepwire.srun.progress.samples import Sample
 
 _FIELDS = ("job", "job_step", "task", "rank", "timestamp", "step", "total")
 _FORMULA_STARTS = tuple("=+-@\t\r")
@@ -16,13 +16,18 @@ _COLUMNS = 1024
 
 
 def _record(job: str, sample: Sample) -> dict[str, object]:
-    numbers = sample.numbers
-    task = task_of(sample.stream)
-    rank = task if sample.worker is None else sample.worker
-    origin = (job, sample.key.step_name, task, rank, round(sample.time_ns / 1e9, 6) or None)
-    record: dict[str, object] = dict(zip(_FIELDS, (*origin, numbers.step, numbers.total), strict=True))
-    for name, value in numbers.values.items():
+    loop = sample.loop
+    task = task_of(loop.stream) if loop.key else None
+    rank = task if loop.worker is None else loop.worker
+    origin = job, loop.key.step_name if loop.key else None, task, rank, round(sample.time_ns / 1e9, 6) or None
+    counts = (None if each is None else round(each) for each in (sample.step, sample.total))
+    record: dict[str, object] = dict(zip(_FIELDS, (*origin, *counts), strict=True))
+    for name, value in sample.named().items():
         record.setdefault(name, value if math.isfinite(value) else str(value))
+    if sample.epoch is not None and len(record) > len(_FIELDS):
+        record.setdefault("epoch", sample.epoch)
+    if loop.attempt:
+        record["attempt"] = loop.attempt
     return record
 
 

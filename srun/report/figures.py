@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import UNKNOWN
 from stepwire.schemas.text import age_text, size_text
-from stepwire.srun.progress.plot import Chart, Curve, drawable
+from stepwire.srun.progress.plot import Chart, drawable
+from stepwire.srun.progress.result import Curve
 from stepwire.srun.report.markup import Html, tag
 from stepwire.srun.report.survey import SLOTS, Log, Survey
 

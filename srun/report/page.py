@@ -22,6 +22,7 @@ from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.diagnosis.render.screen import headline_of
 from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.progress.plot import Chart
+from stepwire.srun.progress.scales import names_of, warnings_on
 from stepwire.srun.reading.sendable import withheld_notes
 from stepwire.srun.report import figures
 from stepwire.srun.report.markup import Html, block, masked, tag
@@ -128,7 +129,7 @@ class ReportPage:
                 **facts,
             }
         running = not all(state.outcome for state in states)
-        if len(survey.runs) == 1 and (words := [*survey.runs.values()][0].position().words(running)):
+        if len(survey.runs) == 1 and (words := survey.runs[0].position.words(running)):
             facts["Progress"] = ", ".join(words)
         jobs = survey.jobs.values() if len(survey.jobs) > 1 else [self._job]
         tally = Counter(each.state for each in jobs if each.kind != "file")
@@ -202,44 +203,40 @@ class ReportPage:
 
     def _plots(self) -> Html:
         survey = self._survey
-        runs = dict([*survey.runs.items()][: figures.CURVES])
-        names = [*dict.fromkeys(name for run in runs.values() for name in run.names())]
-        # An array of jobs with one number each still has something to compare.
-        names = [name for name in names if sum(len(run.series(name)) for run in runs.values()) > 1]
+        runs = [run for run in survey.runs if run.series][: figures.CURVES]
+        series = {name: [run.series.get(name) for run in runs] for name in names_of(runs)}
         values = {
-            name: {point.value for run in runs.values() for point in run.series(name)} for name in names
+            name: [y for each in own if each for _, y in (*each.points, *each.not_finite)]
+            for name, own in series.items()
         }
-        constants = [name for name in names[2:] if len(values[name]) == 1]
+        # An array of jobs with one number each still has something to compare.
+        names = [name for name in series if len(values[name]) > 1 and name != "epoch"]
+        constants = [name for name in names[2:] if len(set(values[name])) == 1]
         names = [name for name in names if name not in constants]
         if names[figures.PLOTS :]:
             self._left_out.append(f"Plots of {clip(', '.join(names[figures.PLOTS :]), 200)}.")
-        if len(survey.runs) > len(runs):
+        if sum(bool(run.series) for run in survey.runs) > len(runs):
             self._left_out.append(f"The curves of all but the first {len(runs)} jobs.")
-        if survey.sampled:
-            self._left_out.append("Some numbers: there is so much output that the plots rest on samples.")
         if not names:
             return Html()
-        labels = {job: f"{survey.jobs[job].display_id}: " if len(runs) > 1 else "" for job in runs}
-        single = {name for name in names if all(len(run.series(name)) <= 1 for run in runs.values())}
-        curves = runs if len(runs) > 1 and len(single) < len(names) else ()
-        remarks = [
-            f"{labels[job]}{remark}"
-            for job, run in runs.items()
-            for remark in filter(None, (run.divergence_text(), run.slowdown()))
-        ]
-        remarks += [f"{name} stayed at {min(values[name]):g}" for name in constants[:_NOTICES]]
+        single = {name for name in names if all(each.count <= 1 for each in series[name] if each)}
+        curves = runs if len(runs) > 1 and len(single) < len(names) else []
+        remarks = [f"{run.name}: " * (len(runs) > 1) + each for run in runs for each in run.remarks]
+        remarks += warnings_on(runs, names[: figures.PLOTS])
+        remarks += [f"{name} stayed at {values[name][0]:g}" for name in constants[:_NOTICES]]
 
         def figure(name: str) -> Html:
             if name not in single:
-                return figures.plot(name, Chart.of(name, [run.series(name) for run in runs.values()]))
-            points = ((job, point) for job, run in runs.items() for point in run.series(name))
-            return figures.bars(name, {survey.jobs[job].display_id: point.value for job, point in points})
+                return figures.plot(name, Chart.of(series[name]))
+            return figures.bars(
+                name, {run.name: run.series[name].last or 0 for run in runs if name in run.series}
+            )
 
         return tag(
             "section",
             tag("h2", "Progress"),
             tag("div.plots", *map(figure, names[: figures.PLOTS])),
-            figures.legend(survey.jobs[job].display_id for job in curves),
+            figures.legend(run.name for run in curves),
             _items(remarks),
         )
 

@@ -2,10 +2,8 @@
 
 import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import closing
-
-from msgspec.structs import replace
 
 from stepwire.daemons.host.masking import Masker
 from stepwire.fabric.render.remarks import remark_on
@@ -17,8 +15,7 @@ from stepwire.schemas.ids import LAUNCHER, StepKey, is_stderr, task_of, task_str
 from stepwire.schemas.steps import StepState
 from stepwire.srun.error_lines import error_places
 from stepwire.srun.logfiles.inputs import LogInput
-from stepwire.srun.progress.scanning import SampleScanner
-from stepwire.srun.progress.series import RunProgress
+from stepwire.srun.progress.result import RunCurves
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.sendable import sendable_notice
 
@@ -27,14 +24,7 @@ _FILE_SLOTS = 8 * SLOTS
 _LOGS_BYTES = 5 * limits.MIB
 _LOG_BYTES = 96 * limits.KIB
 _LEAST_LOG_BYTES = 512
-_SCANNED_BYTES = 8 * limits.MIB
-_SAMPLED_BYTES = 2 * limits.KIB
 _REMARKS = 200
-_RUNS = 64
-_PLOTTED_LOGS = 32
-"""So many of a step's writers are searched for numbers to the end."""
-_TELLING_SAMPLES = 32
-_NOT_FINITE = re.compile(rb"\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _WAITING_BYTES = 4 * limits.KIB
 _MARGIN_BYTES = 2 * limits.KIB
 """Kept beyond each cut until the text is masked, so that no secret is seen in part only."""
@@ -139,7 +129,9 @@ class Log:
 
 
 class Survey:
-    def __init__(self, following: Following, finals: list[StepState], masker: Masker) -> None:
+    def __init__(
+        self, following: Following, finals: list[StepState], masker: Masker, runs: list[RunCurves]
+    ) -> None:
         """`finals` are the steps as they were a moment ago. They give the scale of time and of room.
 
         `following` is exact, since masking all of a long run would be slow. What is kept of it is masked.
@@ -148,12 +140,10 @@ class Survey:
         self.jobs = following.jobs
         self.states = {key: each.state for key, each in following.unfinished.items()}
         self.logs: dict[tuple[StepKey, int, int], Log] = {}
-        self.runs: dict[int, RunProgress] = {}
+        self.runs = runs
         self.remarks: list[str] = []
         self.marks: list[tuple[int, str]] = []
         """When the watchdog saved evidence."""
-        self.sampled = False
-        """There was too much output to look for numbers in all of it."""
         self.files = sum(len(each.inputs) for each in following.from_files.values())
         """How many log files stand in for journals. They have no times, so slots are places in the file."""
         self.has_several_logs = any(each.several for each in following.from_files.values())
@@ -166,9 +156,6 @@ class Survey:
         for each in finals:
             writers += len({_first_stream(stream) for stream, own in each.streams.items() if own.size})
         self._room_bytes = max(_LEAST_LOG_BYTES, min(_LOG_BYTES, _LOGS_BYTES // max(1, writers)))
-        self._scanner, self._scanned_bytes = SampleScanner(masker.mask), 0
-        self._sample_counts: defaultdict[StepKey, Counter[Log]] = defaultdict(Counter)
-        self._passed_over: set[Log] | None = None
         with closing(following):
             for news in following:
                 if isinstance(news, Delivery):
@@ -198,7 +185,6 @@ class Survey:
                 log.withheld |= (withheld := state.info.privacy.withholds(item.stream))
                 if not withheld:
                     log.add(item)
-                    self._scan(state.info.key, log, item)
                 if files := self._from_files.get(state.info.key.job):
                     self._mark_place(log, files.input_of(state.info.key, item.stream), bytes(item.data))
                 else:
@@ -225,49 +211,17 @@ class Survey:
         if log.file is None or stop > self.file_bytes[log.file]:
             log.file = file
 
-    def _scan(self, key: StepKey, log: Log, frame: Output) -> None:
-        if key.job not in self.runs and len(self.runs) >= _RUNS:
-            return
-        if self._scanned_bytes > _SCANNED_BYTES and self._passes_over(log, frame):
-            self.sampled = True
-            return
-        if self._scanned_bytes > _SCANNED_BYTES and len(frame.data) > _SAMPLED_BYTES:
-            self.sampled = True
-            end = bytes(frame.data[-max(_SAMPLED_BYTES, len(frame.data) // 64) :])
-            data = end.replace(b"\r", b"\n").partition(b"\n")[2]
-            frame = replace(frame, offset=frame.offset + len(frame.data) - len(data), data=memoryview(data))
-        self._scanned_bytes += len(frame.data)
-        for sample in self._scanner.feed(key, frame):
-            (self.runs.get(key.job) or self.runs.setdefault(key.job, RunProgress())).add(sample)
-            self._sample_counts[key][log] += 1
-
-    def _passes_over(self, log: Log, frame: Output) -> bool:
-        """A plot shows the writer that gives a number most often. The rest matter only if they diverge."""
-        if self._passed_over is None:
-            self._passed_over = {
-                each
-                for counts in self._sample_counts.values()
-                for each, count in counts.most_common()[_PLOTTED_LOGS:]
-                if count >= _TELLING_SAMPLES
-            }
-        if log in self._passed_over and _NOT_FINITE.search(frame.data):
-            self._passed_over.remove(log)
-        return log in self._passed_over
-
     def _index(self, job: int) -> int:
         array = self.jobs[job].array
         return array.index if array else 0
 
     def _finish(self) -> None:
-        for sample in self._scanner.finish():
-            self.runs.setdefault(sample.key.job, RunProgress()).add(sample)
         for state in self.states.values():
             for task in state.tasks:
                 self._log(state, task_stream(task, 0))
             for rank, worker in state.workers.items():
                 self._log(state, task_stream(worker.task, 0), rank)
         self.logs = dict(sorted(self.logs.items(), key=lambda item: (self._index(item[0][0].job), item[0])))
-        self.runs = dict(sorted(self.runs.items(), key=lambda item: self._index(item[0])))
         longest = max(self.file_bytes.values(), default=0)
         for (key, _, _), log in self.logs.items():
             log.state = self.states[key]

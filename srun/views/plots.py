@@ -22,7 +22,7 @@ def plot_lines(chart: Chart, columns: int, rows: int, coloured: bool) -> list[st
     lines = []
     for row in draw(chart, columns, rows):
         if len(chart.curves) > 1 and not coloured:  # dots would all look alike
-            row = [(text if n is None or text == "x" else _MARKS[n % len(_MARKS)], n) for text, n in row]
+            row = [(text if n is None or text in "x↑↓" else _MARKS[n % len(_MARKS)], n) for text, n in row]
         pieces = groupby(row, key=lambda piece: piece[1])
         lines.append(
             "".join(_painted("".join(t for t, _ in same), n, coloured) for n, same in pieces).rstrip()

@@ -89,8 +89,7 @@ def run_of(pauses, loss=lambda step: 1 / step):
     for step, pause in enumerate(pauses, 1):
         seconds += pause
         line = memoryview(f"step {step}/99999 loss={loss(step)}\n".encode())
-        for sample in scanner.feed(StepKey(1, 0), Output(0, 0, int(seconds * 1e9), line)):
-            progress.add(sample)
+        progress.add(scanner.feed(StepKey(1, 0), Output(0, 0, int(seconds * 1e9), line)))
     return progress
 
 
@@ -104,7 +103,7 @@ def test_a_lasting_fall_of_the_rate_is_found():
 
 def test_a_long_run_keeps_its_shape_in_little_memory():
     progress = run_of([1] * 20_000)
-    steps = [point.step for point in progress.series("loss")]
+    steps = [x for x, _ in progress.curves().series["loss"].points]
     assert len(steps) < 3000 and steps[0] < 50 and steps[-1] == 20_000
     assert max(b - a for a, b in zip(steps, steps[1:], strict=False)) <= 32
     assert progress.position().words(True) == ["step 20000/99999", "loss 5e-05", "1 it/s", "22h13m left"]
@@ -159,7 +158,8 @@ def test_a_bar_as_states_and_as_data(fabric):
     assert (rows[1]["loss"], rows[1]["acc"], rows[-1]["acc"]) == ("0.5", "", "0.5")
     assert json.loads(fabric.out("metrics", "b", "--json"))[0]["loss"] == "nan"
     plot = fabric.out("metrics", "a", "b")
-    assert "step 5000/5000, loss 0.0002, 9 it/s" in plot and "loss became nan at step 1" in plot
+    assert "step 5000/5000, loss 0.0002, 9 it/s" in fabric.out("metrics", "a")
+    assert "step 5000/5000, 9 it/s" in plot and "loss became nan at step 1" in plot
     for form in ([], ["--csv"], ["--json"]):
         refused = fabric.run("metrics", "a", "-m", "lost", *form, check=False)
         assert refused.returncode and refused.stderr.endswith(b"choose among loss, rate\n")

@@ -1,0 +1,96 @@
+"""Layouts that are found once for all lines of one shape, which is what makes reading fast."""
+
+import re
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+
+from stepwire.srun.progress.counters import Span
+from stepwire.srun.progress.layouts import LINE_CHARACTERS, Layout, layout_of
+from stepwire.srun.progress.names import is_evaluation
+
+SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
+
+_KEPT_BYTES = 1 << 20
+_LEAST_WIPE = 8
+_WORTH_READING = re.compile(rb"(?i)\d|nan|inf|loss")
+
+Cut = Callable[[bytes], Sequence[bytes]]
+
+
+def _cutter(spans: Sequence[slice]) -> Cut:
+    return itemgetter(*spans) if len(spans) > 1 else lambda line: [line[each] for each in spans]
+
+
+class Plan:
+    """`cut` gives a line's values, then its counters. `step`, `total` and `epoch` are places among those."""
+
+    def __init__(self, line: bytes, text: str, layout: Layout) -> None:
+        def in_bytes(span: Span) -> slice:
+            if len(line) == len(text):
+                return slice(*span)
+            return slice(*(len(text[:at].encode(errors="surrogateescape")) for at in span))
+
+        spans = [*layout.values]
+
+        def place(span: Span | None) -> int | None:
+            if span and span not in spans:
+                spans.append(span)
+            return spans.index(span) if span else None
+
+        self.step, self.total, self.epoch = map(place, (layout.step, layout.total, layout.epoch))
+        self.cut = _cutter([*map(in_bytes, spans)])
+        self.fixed = _cutter([*map(in_bytes, layout.fixed)]) if layout.fixed else None
+        self.expected = self.fixed(line) if self.fixed else None
+        self.end = in_bytes((0, layout.end)).stop if layout.end else None
+        self.rank = int(text[slice(*layout.rank)]) if layout.rank else None
+        self.kind, self.names, self.seconds = layout.kind, layout.names, layout.seconds
+        self.is_indented = line.startswith(b"    ")
+        self.is_nested = layout.is_nested
+        first = next((name for name in layout.names if name != "epoch"), "") if self.kind != "bar" else ""
+        self.is_aside = layout.is_aside or is_evaluation(first)
+        kind = "stepless" if self.kind == "line" and not layout.step else self.kind
+        self.wording = kind, layout.title, first
+        self.sets_epoch = not self.is_aside and self.kind != "record"
+        self.is_usual = self.kind == "line" and bool(layout.step)
+
+
+WIPE = Plan(b"", "", Layout())
+"""The spaces with which a bar makes room for a line."""
+
+
+class Plans:
+    def __init__(self, mask: Callable[[bytes], bytes]) -> None:
+        self.by_shape: dict[bytes, Plan | None] = {}
+        self._variants: dict[object, Plan | None] = {}
+        self._mask = mask
+        self._size = 0
+
+    def learn(self, line: bytes, shape: bytes) -> Plan | None:
+        if len(line) > 4 * LINE_CHARACTERS:
+            return None
+        plan = self.by_shape[shape] = self._plan(line, ())
+        return plan
+
+    def variant(self, plan: Plan, line: bytes, shape: bytes, header: tuple[str, ...] = ()) -> Plan | None:
+        """For a line with other digits in its names, or a row under a header."""
+        key = shape, tuple(plan.fixed(line)) if plan.fixed else None, header
+        if key not in self._variants:
+            found = self._plan(line, header)
+            self._variants[key] = found
+        return self._variants[key]
+
+    def _plan(self, line: bytes, header: tuple[str, ...]) -> Plan | None:
+        self._size += len(line) + 64
+        if self._size > _KEPT_BYTES:
+            self.by_shape.clear()
+            self._variants.clear()
+            self._size = 0
+        if line.isspace():
+            return WIPE if len(line) >= _LEAST_WIPE else None
+        if not _WORTH_READING.search(line):
+            return None
+        layout = layout_of(text := line.decode(errors="surrogateescape"), header)
+        if layout and (masked := self._mask(line)) != line:
+            line = masked
+            layout = layout_of(text := line.decode(errors="surrogateescape"), header)
+        return Plan(line, text, layout) if layout and not layout.is_junk else None
