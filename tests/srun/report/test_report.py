@@ -101,7 +101,7 @@ def test_files_share_a_scale_and_show_where_their_errors_are(fabric):
     assert boxes("erred", "logs/short") == [12]
 
 
-def test_among_many_ranks_the_plots_rest_on_a_few_and_on_any_that_diverges(fabric):
+def test_among_many_ranks_the_one_that_diverges_is_told(fabric):
     lines = [f"{rank:2}: step {n} loss=0.{n} {'.' * 1000}\n" for n in range(160) for rank in range(64)]
     (fabric.cwd / "run.out").write_text("".join(lines) + "63: step 160 loss=nan\n")
     page = fabric.out("report", "run.out", "-o", "-")
