@@ -40,8 +40,9 @@ def _headline(data: dict[str, Any]) -> str:
     if event == "hang":
         what = "is hung" if data.get("hung") else "makes no progress"
     elif event == "timeout":
-        what = f"is still {state}" if state in ACTIVE_STATES else "could not be looked at"
-        what += " at the timeout"
+        what = (
+            f"is still {state} at the timeout" if state in ACTIVE_STATES else "could not be looked at in time"
+        )
     elif event == "end" or (event == "failure" and state in _ENDINGS and state != UNKNOWN):
         what = _ENDINGS.get(state, "has ended")
     else:

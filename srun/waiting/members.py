@@ -23,7 +23,7 @@ class _StillThere(Exception):
 
 class Members:
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target = target = replace(target, attempt=target.job.attempt)
         self.jobs = {job.id: job for job in target.jobs()}
         """Those that have an id."""
         self._active = dict.fromkeys(job.id for job in self.jobs.values() if job.active)
@@ -66,8 +66,8 @@ class Members:
         self._active.pop(job.id, None)
         if job.active:
             self._active[job.id], self._was_active = None, True
-        if not self.target.whole_array:
-            self.target = replace(self.target, job=job)
+        if job.id == self.target.job.id:
+            self.target = replace(self.target, job=job, attempt=job.attempt)
         return job
 
     def confirmed_ends(self) -> list[Job] | None:

@@ -67,8 +67,7 @@ class Waiter:
 
     @property
     def _target(self) -> Target:
-        target = self._members.target
-        return target if target.whole_array else replace(target, attempt=target.job.attempt)
+        return self._members.target
 
     def run(self) -> Waited:
         most = min(_ROUND_SECONDS, max(1, (self._request.hang_seconds or 60) / _ROUNDS_PER_HANG))

@@ -51,6 +51,18 @@ def test_plain_jobs_are_judged_by_their_files_without_a_step_and_with_few_calls(
     cluster.await_text(f"slurm-{beating}.out", b"waiting\n0\n")
 
 
+def test_the_verdict_on_an_array_has_the_member_that_started_last(cluster):
+    script = "[ $SLURM_ARRAY_TASK_ID = 1 ] && exec sleep 2; echo ValueError: late >&2; exit 1"
+    job = cluster.out("sbatch", "--parsable", "-a1-2%1", "--wrap", script).strip()
+    code, event, data = told(cluster.start("wait", "--json", job))
+    assert (code, event, data["array"]["failed"], data["verdict"]["cause"]) == (
+        1,
+        "end",
+        "2",
+        "ValueError: late",
+    )
+
+
 def test_a_requeue_is_no_end(cluster):
     script = '[ "$SLURM_RESTART_COUNT" ] && exit; echo up; sleep 600'
     job = cluster.out("sbatch", "--parsable", "-oout", "--wrap", script).strip()
