@@ -104,6 +104,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cpus: int = 0
     cpus_per_task: int = 0
     gpus: int = 0
+    tasks: int = 0
+    """Told only to a batch script, which has the CPUs of all of them."""
 
 
 class NodeUsage(Struct, kw_only=True, omit_defaults=True):

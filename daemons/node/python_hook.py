@@ -4,6 +4,8 @@ That keeps their prints to the job's output live, and makes a launcher's workers
 PYTHONPATH, which does no harm in a container that lacks the folder.
 """
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import os
 
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"accelerate launch")
@@ -11,6 +13,8 @@ _CONTAINER_RUNTIMES = (b"apptainer", b"singularity", b"enroot", b"podman", b"shi
 """In their containers, no path through another process's /proc leads anywhere."""
 _SCRIPT_BYTES = 1 << 17
 _SCRIPTS = 16
+_READ_SECONDS = 1.0
+_PYTHONS = (b"python", b"torchrun")
 _SCRIPT_SUFFIXES = (b".sh", b".bash", b".sbatch", b".slurm")
 _SEPARATORS = bytes.maketrans(b";&|()", b"     ")
 _SITE = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker_site"))
@@ -28,13 +32,16 @@ _EXTENDS_IF_SET = rb"\$\{PYTHONPATH:?\+(?::%b|%b:|:)\}(?:%b)?" % (_VALUE, _VALUE
 _READS = rb"\$\{?[#!]?PYTHONPATH\b|(?:-v|printenv|grep) +\W?PYTHONPATH"
 _HAS_DEFAULT = rb"\$\{PYTHONPATH:?[-=][^}]|-[znv] +\W*PYTHONPATH"
 
+_unanswered: "set[bytes]" = set()
+"""Paths that one task has waited for in vain, so that the node's others need not."""
+
 
 def worker_address(publisher: int) -> str:
     """Of an abstract socket. Both ends check who is at the other."""
     return f"stepwire-workers-{publisher}"
 
 
-def _shell_script(path: bytes, sourced: bool = False) -> bytes:
+def _read_if_script(path: bytes, sourced: bool) -> bytes:
     try:
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -46,11 +53,43 @@ def _shell_script(path: bytes, sourced: bool = False) -> bytes:
     return b""
 
 
+def _shell_script(path: bytes, sourced: bool = False) -> bytes:
+    """Raises TimeoutError. The file may be on a mount that hangs, and the task may never need it."""
+    if path in _unanswered:
+        raise TimeoutError
+    texts, done = [b""], _thread.allocate_lock()
+
+    def read() -> None:
+        texts.append(_read_if_script(path, sourced))
+        done.release()
+
+    done.acquire()
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # the thread must take none
+    try:
+        _thread.start_new_thread(read, ())
+    except RuntimeError:  # the user's limit of processes
+        read()
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    if not done.acquire(timeout=_READ_SECONDS):
+        _unanswered.add(path)
+        raise TimeoutError
+    return texts[-1]
+
+
+def _may_be_scripts(argv: "list[bytes]") -> "list[bytes]":
+    """A wrapper's arguments may be, whatever their names. Those of a Python are mostly data."""
+    if argv and os.path.basename(argv[0]).startswith(_PYTHONS):
+        return [*argv[: b"/" in argv[0]], *(word for word in argv[1:4] if word.endswith(_SCRIPT_SUFFIXES))]
+    return [word for word in argv[:4] if not word.startswith(b"-")]
+
+
 def _with_scripts_it_names(text: bytes, environment: "dict[bytes, bytes]", cwd: bytes) -> bytes:
     """As far as their names are written out, or begin with a variable that is set already."""
     texts, seen = [text], set[bytes]()
     for each in texts:
-        words = each.translate(_SEPARATORS, b"\"'{}").split()
+        code = b"\n".join(line for line in each.split(b"\n") if not line.lstrip().startswith(b"#"))
+        words = code.translate(_SEPARATORS, b"\"'{}").split()
         for before, word in zip([b"", *words], words, strict=False):
             sourced = before in (b"source", b".")
             if (sourced or word.endswith(_SCRIPT_SUFFIXES)) and word not in seen and len(seen) < _SCRIPTS:
@@ -110,7 +149,13 @@ def hook_pythons(
     `copied_site` is what site_copy.py has made.
     """
     unhook_pythons(environment)
-    text = b" ".join([*argv, *(_shell_script(os.path.join(cwd, word)) for word in argv[:4])])
+    try:
+        text = b"\n".join(
+            [b" ".join(argv), *(_shell_script(os.path.join(cwd, word)) for word in _may_be_scripts(argv))]
+        )
+        whole_text = _with_scripts_it_names(text, environment, cwd)
+    except TimeoutError:  # that script might act on our entry
+        return False
     contained = any(runtime in text for runtime in _CONTAINER_RUNTIMES)
     site = _SITE if contained else copied_site or _SITE
     if _PATH in environment:  # one that was left in stands for another process's copy
@@ -121,7 +166,7 @@ def hook_pythons(
     live = b"PYTHONUNBUFFERED" not in environment and not all(map(os.isatty, outputs))
     if not (live or launches) or b":" in site:
         return False
-    if not (stands_for := _entry_stands_for(_with_scripts_it_names(text, environment, cwd), launches)):
+    if not (stands_for := _entry_stands_for(whole_text, launches)):
         return False
     if site not in (path := environment.get(_PATH, b"")).split(b":"):
         environment[_PATH] = site + b":" + path if path else site

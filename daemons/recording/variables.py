@@ -31,7 +31,7 @@ _OF_THE_REQUEST = re.compile(
     rb"|MEM_PER_\w+|GPUS(_PER_\w+|_ON_NODE)?|ARRAY_TASK_ID)"
 )
 _DEVICES = re.compile(rb"(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
-_MAY_BE_SECRET = re.compile(rb"(?i)secret|passw|credential|(?:^|_)(?:api_?key|token|dsn|salt)(?:_|$)")
+_MAY_BE_SECRET = re.compile(rb"(?i)secret|passw|credential|(?:^|_)(?:api_?keys?|token|dsn|salt)(?:_|$)|^key_")
 _OUR_COMMANDS = re.compile(
     rb".*/(daemons/slurm/commands|share/stepwire/[0-9a-f]{16}|bin/[0-9a-f]{8})|/proc/[0-9]+/.*"
 )

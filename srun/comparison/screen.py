@@ -59,6 +59,8 @@ def _values(change: Change, width: int, context: int = _CONTEXT) -> str:
 
 
 def in_brief(change: Change) -> str:
+    if change.secret and change.after != "***":
+        return f"a secret in {'the script' if change.section == 'script' else change.name or 'the command'}"
     if change.section == "script":
         return f"{change.name} of the script"
     if change.section == "git" and change.after in ("dirty", "edited again"):

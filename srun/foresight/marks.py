@@ -14,6 +14,7 @@ HINT = re.compile(rb"(?i)/ *\d|of +\d|epoch|step|iter|batch|cycle|cancelled at")
 
 _WORD_AFTER = re.compile(r"[\s:\](\[-]*[a-z]+(?![\w ]{0,12}[=:]|[\w]* [\d.]+|[\w]* (?:loss|acc))", re.I)
 _BAR_TIMES = re.compile(r"\[(\d[\d:]{3,12})<(\d[\d:]{3,12})?|(\d+:\d\d:\d\d) • (\d+:\d\d:\d\d)?")
+_CONVERGES = re.compile(r"(?i)resid|toleran|\btol\b|converg")
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 _CLOCK = r"(?P<clock>[012]\d:[0-5]\d:[0-5]\d)(?:[.,](?P<part>\d{1,9}))?"
 _STAMPS = [
@@ -71,6 +72,8 @@ def read_mark(text: str) -> Mark | None:
             return None
         said = found.groupdict()
         unit = {"t": "time", "iter": "iteration"}.get(unit := (said.get("unit") or "step").lower(), unit)
+        if unit in ("iteration", "cycle") and _CONVERGES.search(text):
+            return None  # a solver's total is only where it would give up
         is_whole = bool(said.get("whole") or (epoch and epoch.start() > found.start() and not epoch[2]))
         done, total = (float(said[name].replace(",", "")) for name in ("done", "total"))
         count = Count(done, total, unit, is_whole=is_whole) if total else None

@@ -109,7 +109,9 @@ def cores_per_task(step: StepUsage) -> int:
     for rank in step.ranks:
         by_task[rank.series.task] += _busiest_cores(rank, rank in crowded)
     workers = Counter(each.series.task for each in step.ranks)
-    return max((max(workers[task], ceil(cores - _CORE_SLACK)) for task, cores in by_task.items()), default=0)
+    most = max((max(workers[task], ceil(cores - _CORE_SLACK)) for task, cores in by_task.items()), default=0)
+    # What a script starts itself, as by mpirun, runs on the CPUs of all the tasks that were asked for.
+    return ceil(most / max([1, *(node.usage.request.tasks for node in step.nodes)]))
 
 
 def peak_of_a_node(nodes: Sequence[NodeHistory]) -> int:

@@ -19,6 +19,8 @@ class Need(Struct, kw_only=True):
     memory_kib: int = 0
     ran_out_of_memory: bool = False
     cpus_per_task: int = 0
+    had_cpus_per_task: float = 0
+    """With or without a flag, as on a node of its own."""
     gpus: int | None = None
     seconds: float = 0
     is_whole: bool = False
@@ -46,8 +48,11 @@ def memory_flag(need: Need, cpus_per_task: int = 0) -> str:
 
 def flags_for(need: Need) -> list[str]:
     given = need.given
-    cpus = need.cpus_per_task if need.is_whole else max(need.cpus_per_task, given.cpus_per_task)
-    flags = [memory_flag(need, cpus)] if need.memory_kib else []
+    cpus = need.cpus_per_task
+    if not need.is_whole and cpus <= max(1, given.cpus_per_task, need.had_cpus_per_task):
+        cpus = given.cpus_per_task
+    may_tell_memory = need.is_whole or need.ran_out_of_memory or given.memory_kib
+    flags = [memory_flag(need, cpus)] if need.memory_kib and may_tell_memory else []
     flags += [f"--cpus-per-task={cpus}"] * bool(cpus)
     if need.is_whole and need.gpus is not None and need.gpus < given.gpus:
         flags.append(f"--gpus-per-node={need.gpus}")

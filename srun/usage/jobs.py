@@ -17,7 +17,7 @@ from stepwire.srun.reading.targets import Target
 from stepwire.srun.usage import figures
 from stepwire.srun.usage.concerns import concerns_of
 from stepwire.srun.usage.flags import Need, flags_for
-from stepwire.srun.usage.history import StepUsage, node_names, read_usage
+from stepwire.srun.usage.history import NodeHistory, StepUsage, node_names, read_usage
 from stepwire.srun.usage.memory import growths
 from stepwire.srun.usage.types import NodeUse, RankUsage, Usage
 
@@ -57,6 +57,11 @@ def _add_step(usage: Usage, step: StepUsage, state: StepState, zero_ns: int, *, 
     usage.notes += [f"step {name} on {node_names(nodes)}: {note}" for note, nodes in notes.items()]
 
 
+def _cpus_of_a_task(node: NodeHistory) -> float:
+    request = node.usage.request
+    return request.cpus / max(1, request.tasks, len({each.series.task for each in node.members}))
+
+
 def _need(steps: Mapping[StepKey, StepUsage], shown: Mapping[StepKey, StepUsage]) -> Need:
     nodes = [node for step in steps.values() for node in step.nodes]
     workers = [node for step in shown.values() for node in step.nodes]
@@ -68,11 +73,13 @@ def _need(steps: Mapping[StepKey, StepUsage], shown: Mapping[StepKey, StepUsage]
     # Where steps share the job out unevenly, no one figure fits.
     is_divided = len({(node.usage.request.cpus_per_task, node.usage.request.gpus) for node in workers}) > 1
     given = max((node.usage.request for node in nodes), key=lambda each: (each.cpus, each.memory_kib))
+    is_reshaped = len({max(1, node.usage.request.cpus_per_task) for node in nodes}) > 1
     return Need(
         given=given,
         memory_kib=figures.peak_of_a_node(nodes),
         ran_out_of_memory=any(node.usage.oom_kills for node in nodes),
-        cpus_per_task=0 if is_divided else max(map(figures.cores_per_task, shown.values()), default=0),
+        cpus_per_task=0 if is_divided or is_reshaped else max(map(figures.cores_per_task, shown.values())),
+        had_cpus_per_task=max(map(_cpus_of_a_task, workers)),
         gpus=None if is_divided else max(used, default=None),
     )
 
@@ -137,8 +144,13 @@ def _from_accounts(usage: Usage, accounts: list[Account]) -> Need:
     )
     busiest = max(each.cpu_seconds / max(1, each.seconds or usage.seconds) for each in workers or accounts)
     given = max((each.given for each in accounts), key=lambda each: each.memory_kib, default=Request())
-    cpus = max(1, ceil(min(busiest * 1.25, max(each.cpus / each.tasks for each in workers or accounts))))
-    return Need(given=given, memory_kib=max(each.node_kib for each in accounts), cpus_per_task=cpus)
+    had = max(each.cpus / each.tasks for each in workers or accounts)
+    cpus = max(1, ceil(min(busiest * 1.25, had)))
+    if cpus > 1 and any(each.step == "batch" for each in workers or accounts):
+        usage.notes.append(f"the script needs {cpus} CPUs; the accounts do not tell for how many tasks")
+        cpus = 0
+    memory_kib = max(each.node_kib for each in accounts)
+    return Need(given=given, memory_kib=memory_kib, cpus_per_task=cpus, had_cpus_per_task=had)
 
 
 def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
@@ -147,7 +159,7 @@ def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
         raise UsageError("a log file does not tell what its job used: name the job by its id")
     is_last = target.attempt >= job.attempt
     usage = Usage(job=job.display_id, state=job.state if is_last else "REQUEUED")
-    usage.time_limit_seconds = job.time_limit_seconds
+    usage.time_limit_seconds = job.finite_limit_seconds
     is_plain = files_of(target.catalog, job.id) is not None
     need, unsampled = (None, []) if is_plain else _from_journals(usage, target)
     if is_last and target.step is None and job.started_ns:

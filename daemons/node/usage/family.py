@@ -196,8 +196,10 @@ class Families:
         if roots:
             self._adopt(roots)
         for process in self._members.values():
-            process.refresh()
-            process.is_gone |= process.owner[0] not in roots and not process.parent
+            if process.parent or process.owner[0] in roots:
+                process.refresh()
+            else:  # its last counters come with `ended`, and hold those of the children that are buried now
+                process.is_gone = True
         self._bury(ended)
         self._walk_pages(seconds)
         by_owner: dict[Owner, list[_Process]] = defaultdict(list)

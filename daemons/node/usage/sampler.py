@@ -1,6 +1,7 @@
 """One sample of all sources, added to the node's history."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,21 +26,26 @@ _SURGE = 0.2
 """The share of the memory that was left at the last report."""
 
 
-def request_in(environment: Mapping[bytes, bytes]) -> Request:
+def request_in(environment: Mapping[bytes, bytes], *, is_script: bool) -> Request:
     def number(name: str) -> int:
         text = environment.get(b"SLURM_" + name.encode(), b"")
         return int(text) if text.isdigit() and len(text) < 12 else 0
 
     cpus, per_cpu, gpus = number("CPUS_ON_NODE"), number("MEM_PER_CPU"), number("GPUS_ON_NODE")
     memory = number("MEM_PER_NODE") or per_cpu * cpus or number("MEM_PER_GPU") * gpus
-    return Request(memory * 1024, per_cpu * 1024, cpus, number("CPUS_PER_TASK"), gpus)
+    first = re.match(rb"[0-9]{1,6}", environment.get(b"SLURM_TASKS_PER_NODE", b""))  # as in 4(x2),3
+    # Without a number of tasks, that variable may count the node's CPUs.
+    tasks = int(first[0]) if first and is_script and number("NTASKS") else 0
+    return Request(memory * 1024, per_cpu * 1024, cpus, number("CPUS_PER_TASK"), gpus, tasks)
 
 
 class Sampler:
     def __init__(self, pid: int, *, is_script: bool) -> None:
         """`pid` is one of the tasks."""
         environment = processes.first_environment(pid)
-        self.usage = NodeUsage(request=request_in(environment), cores=os.cpu_count() or 0)
+        self.usage = NodeUsage(
+            request=request_in(environment, is_script=is_script), cores=os.cpu_count() or 0
+        )
         self._is_script, self._wants_nvidia = is_script, may_have_nvidia(environment)
         self._families, self._gauge = Families(), MemoryGauge.above(pid)
         self._ranks: dict[Owner, RankSeries] = {}

@@ -4,10 +4,11 @@ import ast
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from stepwire.daemons.node import worker_site
+from stepwire.daemons.node import python_hook, worker_site
 from stepwire.daemons.node.python_hook import hook_pythons, unhook_pythons
 
 LOOK = """import os, sys
@@ -99,3 +100,37 @@ def test_an_old_python_can_read_the_sitecustomize():
     with open(f"{worker_site.__path__[0]}/sitecustomize.py") as file:
         tree = ast.parse(file.read(), feature_version=(3, 4))
     assert not any(isinstance(node, ast.FunctionDef) and node.returns for node in ast.walk(tree))
+
+
+@pytest.fixture
+def hanging(monkeypatch):
+    """The paths under /hanging that were touched."""
+    thawed, touched, isfile = threading.Event(), [], os.path.isfile
+
+    def is_file(path):
+        if os.fsencode(path).startswith(b"/hanging/"):
+            touched.append(path)
+            thawed.wait(60)
+        return isfile(path)
+
+    monkeypatch.setattr(os.path, "isfile", is_file)
+    monkeypatch.setattr(python_hook, "_READ_SECONDS", 0.2)
+    monkeypatch.setattr(python_hook, "_unanswered", set())
+    yield touched
+    thawed.set()
+
+
+@pytest.mark.parametrize(
+    "script", ["true || . /hanging/settings; printenv PYTHONPATH", "printenv 'PYTHON'PATH; : /hanging/a.sh"]
+)
+def test_a_mount_that_hangs_holds_no_task_up(tmp_path, hanging, script):
+    assert task(tmp_path, script) == task(tmp_path, script) == "" and len(hanging) == 1
+
+
+@pytest.mark.parametrize(
+    "argv", [[b"python3", b"fit.py", b"/hanging/data"], [b"sh", b"-c", b"true\n # . /hanging/old.sh"]]
+)
+def test_data_and_comments_are_not_touched(tmp_path, hanging, argv):
+    with open(tmp_path / "out", "wb") as out:
+        hook_pythons(argv, environment := {}, (out.fileno(),))
+    assert b"PYTHONPATH" in environment and not hanging

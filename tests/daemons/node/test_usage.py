@@ -114,6 +114,24 @@ print(flush=True); sys.stdin.read()
     assert first[3, None].counters[0] <= last < 300
 
 
+def test_a_task_counts_once_though_its_parent_still_lives_at_the_last_sample(python):
+    task = (
+        "import sys, time\\nwhile time.process_time() < 0.5: pass\\nprint(flush=True); sys.stdin.readline()"
+    )
+    program = f"""
+import subprocess, sys
+subprocess.run([sys.executable, "-c", "{task}"])
+print(flush=True); sys.stdin.read()
+"""
+    parent, families = python(program), Families()
+    families.read({0: parent.pid}, {}, 0)
+    parent.stdin.write(b"\n")
+    parent.stdin.flush()
+    parent.stdout.readline()
+    last = last_counters(parent.pid)
+    assert families.read({}, {0: last}, 1)[0, None].counters[0] == last[0]
+
+
 VERSION_2 = {
     "job_7/memory.max": 1000 * MIB,
     "job_7/memory.stat": f"anon {300 * MIB}\nfile {690 * MIB}\nshmem {20 * MIB}\nanon_thp {200 * MIB}\n",

@@ -25,6 +25,8 @@ def recorded(environment):
         ("HF_TOKEN", "{}"),
         ("DB_PASS", "{}"),
         ("MY_SECRET_THING", "{}"),
+        ("KEY_OPENAI", "{}"),
+        ("SEARCH_API_KEYS", "{},second"),
         ("https_proxy", "http://ada:{}@proxy:3128"),
         ("EXTRA", "--lr 1 --api-key {}"),
         ("ODD_NAME", "{}0123456789abcdef0123"),

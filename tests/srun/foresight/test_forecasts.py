@@ -55,6 +55,8 @@ PLAIN = STYLES["step i/N"]
         ("memory 12/80 GiB on 2030/01/02", None, None),
         ("time: 00:10/05:00", None, None),
         ("step 5/0", None, None),
+        ("iteration 5/100000 residual 2e-3", None, None),
+        ("time step 5/100 residual 2e-3", (5, 100), None),
     ],
 )
 def test_what_a_line_tells(line, count, epoch):

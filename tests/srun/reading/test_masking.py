@@ -52,6 +52,7 @@ SECRETS = [
     f"logged in with token «{RANDOM}»",
     '    wandb.login(key="«0f3a9c11d2e84b6f»")',
     "get(url, auth=('ada', '«tulip»')); HTTPBasicAuth('ada', '«tulip»')",
+    "echo '«tulip»' | docker login -u ada --password-stdin",
     "+ redis-cli -h cache -a «tulip» ping",
     f"{BEGIN}«\n{BODY}\n»{END}\nstep 1",
     f"«{BODY}\n»{END}\nstep 1",

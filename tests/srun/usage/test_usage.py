@@ -5,8 +5,10 @@ import pytest
 
 import stepwire
 from stepwire.daemons.node.usage.history import extend
+from stepwire.daemons.node.usage.sampler import request_in
 from stepwire.daemons.slurm.says.accounts import accounts_in
 from stepwire.schemas.usage import NodePoint, NodeUsage, RankPoint, RankSeries, Request
+from stepwire.srun.usage.figures import cores_per_task
 from stepwire.srun.usage.flags import Need, flags_for
 from stepwire.srun.usage.history import StepUsage, add_node
 from stepwire.srun.usage.memory import growths
@@ -79,6 +81,20 @@ def test_no_growth_goes_on_in(curve):
 )
 def test_flags(need, flags):
     assert " ".join(flags_for(Need(given=Request(64 * GIB, 0, 16, 8, 4), **need))) == flags
+
+
+def test_a_job_that_failed_early_is_not_told_to_ask_for_less_than_it_had():
+    assert flags_for(Need(memory_kib=GIB, cpus_per_task=2, had_cpus_per_task=8)) == []
+    assert flags_for(Need(cpus_per_task=4, had_cpus_per_task=2)) == ["--cpus-per-task=4"]
+
+
+@pytest.mark.parametrize("tasks, cpus", [(b"", 8), (b"8", 1), (b"2(x3),1", 4)])
+def test_what_a_script_uses_itself_is_shared_out_among_the_tasks(tasks, cpus):
+    given = {b"SLURM_TASKS_PER_NODE": tasks or b"64", b"SLURM_NTASKS": b"8" if tasks else b""}
+    script = RankSeries(task=0, points=[RankPoint(ms, GIB, 0, ms * 8) for ms in range(0, 60_000, 2000)])
+    usage = NodeUsage(request=request_in(given, is_script=True), ranks=[script])
+    add_node(step := StepUsage(), "n1", 0, usage)
+    assert cores_per_task(step) == cpus
 
 
 def test_memory_by_the_cpu_makes_up_for_fewer_cpus():
