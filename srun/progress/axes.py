@@ -137,6 +137,8 @@ class Placement:
                 self.warnings.append(
                     f"its steps start again in each epoch, which is guessed to have {self._length:g}"
                 )
+            elif self._by_epochs and (way.lowest_epoch or 0) > 1 + way.lacks_first_epoch:
+                self.warnings.append("its first epochs are missing, and are guessed to count from 1")
             return "step"
         if has_epochs:
             return "epoch"

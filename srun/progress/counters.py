@@ -2,7 +2,7 @@
 
 import re
 
-WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
+WHOLE = r"(?:\d{1,3}(?:[,_]\d{3}){1,4}(?!\d)|\d{1,15})"
 _REAL = r"\d{1,15}(?:\.\d{1,15})?(?:e[-+]?\d\d?)?"
 _OF = r"\s*(?:/|of|out of)\s*"
 _OUT_OF = rf"(?P<done>{WHOLE}){_OF}(?P<total>{WHOLE})(?![\w/]|[.:]\d)"
@@ -29,8 +29,10 @@ _EPOCH = re.compile(
 )
 _LEADING_EPOCH = re.compile(r"\s*(\d{1,6})/(\d{1,6})\s.*%\|", _FLAGS)
 """As YOLO titles its bars."""
-_DONE = rf"(?P<done>\d{{1,12}}(?:\.\d+)?[km]\b|{WHOLE})(?![\d%]|[.:e]\d|\.(?:batch|extern)| ?m?s\b)"
-_TO_VALUE = r"['\"]?\s*[:=#]?\s*[\[(]?\s*['\"]?"
+_DONE = (
+    rf"(?P<done>\d{{1,12}}(?:\.\d+)?(?:[km]|e\+?\d\d?)\b|{WHOLE})(?![\d%]|[.:e]\d|\.(?:batch|extern)| ?m?s\b)"
+)
+_TO_VALUE = r"['\"]?\s*[:=#]?\s*[\[(]?\s*['\"]?(?:(?:np\.int\d+|tensor|array)\()?"
 _OWN_WORD = rf"(?<![\w/-]){_NO_SETTING}(?<!warmup )(?<!every )(?<!total )(?<!ation )"
 _WHOLE_STEP = re.compile(
     rf"(?<![a-z])(?:global[_ ]?(?:step|iter)(?:/max_steps)?|num_updates|total_it|train/step)"
@@ -47,6 +49,7 @@ _STEPS_BESIDE_A_LOSS = [
     for each in (
         rf"{_OWN_WORD}(?:steps|iters|iterations|itr?|updates?|episode|round|(?:mini-?)?batch(?:_id|_idx|es)?)"
         rf"{_TO_VALUE}{_DONE}(?:{_OF}(?P<total>{WHOLE}))?",
+        rf"{_OWN_WORD}(?:global_)?(?:step|iter(?:ation)?){_TO_VALUE}(?P<done>\d{{1,12}})\.0+(?!\d)",
         rf"\bafter {_DONE} (?:training )?(?:step|iteration|batch|update)",
         rf"\btrain {_DONE}:",
         r"\[ *(?P<epoch>\d{1,6}), *(?P<done>\d{1,12})\]",
@@ -108,7 +111,7 @@ def counter_in(text: str, epoch: re.Match[str] | None, *, has_loss: bool) -> re.
     if count and (end < 0 or count.start() < end):
         return count
     for index, each in enumerate(_STEPS_BESIDE_A_LOSS if has_loss else ()):
-        if (found := each.search(rest)) and (index < 2 or end < 0 or found.start() < end):
+        if (found := each.search(rest)) and (index < 3 or end < 0 or found.start() < end):
             return found
     return None
 

@@ -217,5 +217,5 @@ class _Look:
         name = _EVENTS.match(os.path.basename(path))
         # On this host the user may have started a trainer by hand.
         is_ours = bool(name and name[2] in self._nodes - {socket.gethostname().partition(".")[0]})
-        is_ours |= "/version_" in path and self._source.runs_lightning
+        is_ours |= "/version_" in path and self._source.lightning_starts > 0
         return is_ours and not any(each.work_dir == self._job.work_dir for each in self._rivals)

@@ -50,12 +50,12 @@ class Source(Struct, kw_only=True):
     logs: list[LogInput] = []
     files: list[tuple[str, Kind]] = []
     """A trainer's, which were named."""
-    runs_lightning: bool = False
+    lightning_starts: int = 0
     versions: dict[int, set[str]] = {}
     """Those that Lightning has shown in each attempt. Both as far as the output has been read."""
 
     def notice(self, text: bytes, attempt: int) -> None:
-        self.runs_lightning |= _LIGHTNING in text
+        self.lightning_starts += text.count(_LIGHTNING)
         if (at := text.rfind(b"v_num")) >= 0 and (version := _VERSION.match(text, at)):
             if len(known := self.versions.setdefault(attempt, set())) < _VERSIONS:
                 known.add(version[1].decode())

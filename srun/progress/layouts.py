@@ -41,15 +41,16 @@ _FILLING = re.compile(r"\d+%(?:\|| [━─╸]).*|[━╸╺─].*")
 _PACE = re.compile(r"(?<![\w.])(\d{1,15}(?:\.\d+)?)(it/s|s/it|[mu]?s/step)", re.ASCII)
 _PACE_SECONDS = {"s/it": 1, "s/step": 1, "ms/step": 1e-3, "us/step": 1e-6}
 _HINT = re.compile(r"[=:]|loss|step|iter|epoch|train|cost|val", re.IGNORECASE)
-_TELLS_OF_A_LOSS = re.compile(r"(?i)loss|\b(?:cost|nll)\b|^\s*\d+ (?:train|val) \d+\.\d")
+_TELLS_OF_A_LOSS = re.compile(r"(?i)loss|(?:\b|avg)(?:cost|nll)\b|^\s*\d+ (?:train|val) \d+\.\d")
 _JUNK = re.compile(
     r"\w(?:Error|Exception|Warning):|slurmstepd|\b(?:srun|stepwire): |CANCELLED AT|NCCL (?:INFO|WARN)"
     r"|(?:Namespace|Config|Arguments)\(|^\s*\(\w+\): \w+\(|^\s*['\"]?[\w.]+['\"]? ?[=:] ?[^ ,]+,$|\w \.{4,} "
-    r"|^\s*(?:\+ |export |python[\d.]* )|\s--[a-z][\w-]+[ =].*\s--[a-z]"
+    r"|^\s*(?:\+ |export |python[\d.]* )|\s--[a-z][\w-]+[ =].*\s--[a-z]|│ [❱ ] +\d+ .*="
     r"|^(?!.*(?i:step|iter|epoch)\W{1,4}\d.*loss\W{1,4}\d+\.)(?:.*?(?:True|False|None)\b){3}"
 )
 _GLUED_TROUBLE = re.compile(r"\s/\S+\.py:\d+: \w*Warning: |slurmstepd|srun: ")
-_FRAME = re.compile(r'File "[^"]*", line \d')
+_FRAME = re.compile(r'File "[^"]*", line \d|\.py:\d+: \w*Warning: ')
+"""A line of code follows."""
 _STAMP = re.compile(
     r"\d{2,4}[-/]\d\d[-/]\d{2,4}|(?<![\d.])\d{1,4}:\d\d:\d\d(?:[.,]\d+)?|\b\d\d/\d\d(?= \d\d:\d\d)", re.ASCII
 )
@@ -102,10 +103,10 @@ def layout_of(text: str, header: tuple[str, ...] = ()) -> Layout | None:
         return row
     if not _HINT.search(text):
         return None
-    if _FRAME.search(text):
-        return Layout(kind="frame")
     if (glued := _GLUED_TROUBLE.search(text)) and "loss" in text[: glued.start()].lower():
         text = text[: glued.start()]
+    if _FRAME.search(text):
+        return Layout(kind="frame")
     return _of_header(text) or _of_line(text)
 
 

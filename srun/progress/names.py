@@ -11,15 +11,17 @@ _NOT_MEASURES = re.compile(
 _LOSS = re.compile(
     r"loss(?:es)?(?![a-z])(?![_/]?(?:scal|weight|coef|factor|lambda|alpha|type|fn|func|ratio|time|std|diff))"
 )
-_OTHER_WORD_FOR_LOSS = re.compile(r"(?:train(?:ing)?[_/])?(?:cost|nll|xent|ce|cross_entropy|objective|mse)")
+_OTHER_WORD_FOR_LOSS = re.compile(
+    r"(?:train(?:ing)?[_/])?(?:(?:avg|average|mean)_?)?(?:cost|nll|xent|ce|cross_entropy|objective|mse)"
+)
 _PLAIN_WORDS = frozenset(
     "loss losses train training tr trn total all lm avg average mean batch step epoch running current "
     "reduced value smoothed overall".split()
 )
 _RECORD = re.compile(r"(?:^|[_/])(?:best|min|max|prev|lowest)")
 _SIDE = re.compile(
-    r"(?<![a-z])(?:(?P<val>val|vali|valid|validat(?:e|ion|ing)|dev)|(?P<eval>eval|evaluat(?:e|ion|ing))"
-    r"|(?P<test>test|testing)|(?P<train>train|training))(?:(?![a-z])|(?=loss|acc))",
+    r"(?<![a-z])(?:(?P<val>val|vali|valid|validat(?:ed?|ion|ing)|dev)|(?P<eval>eval|evaluat(?:ed?|ion|ing))"
+    r"|(?P<test>test|tested|testing)|(?P<train>train|training))(?:(?![a-z])|(?=loss|acc))",
     re.IGNORECASE,
 )
 

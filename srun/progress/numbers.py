@@ -18,7 +18,7 @@ class Numbers(Struct, gc=False):
 
 def number(text: str) -> float:
     """Also 1,200, 7k and Fortran's 3.8D-01."""
-    text = text.lower().replace(",", "").replace("d", "e")
+    text = text.lower().replace(",", "").replace("d", "e").replace("−", "-")
     return float(text[:-1]) * _SCALES[text[-1]] if text[-1] in _SCALES else float(text)
 
 

@@ -3,21 +3,20 @@
 import re
 
 from stepwire.srun.progress.counters import Span
-from stepwire.srun.progress.names import is_loss, name_of, side_of
+from stepwire.srun.progress.names import is_evaluation, is_loss, name_of, side_of
 
-NUMBER = (
-    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?|nan|inf(?:inity)?)"
-)
+NUMBER = r"[-+−]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?|nan|inf(?:inity)?)"
 BLANK = "\0"
 """Stands in for what is already read, such as a counter."""
 
 _NAMES = 64
 _WORDS = 4
 _WRAPPER = (
-    r"(?:(?:(?:np|numpy|jnp|tf)\.)?(?:float\d*|tensor|(?:device)?array)\(\[{0,2}|\[ ?(?=[^\],]{1,30}\]))?"
+    r"(?:(?:(?:np|numpy|jnp|tf)\.)?(?:float\d*|tensor|(?:device)?array)\(\[{0,2}|\[ ?(?=[^\],]{1,30}\])"
+    r"|<tf\.Tensor: [^>]{0,60}numpy=)?"
 )
 _VALUE = re.compile(
-    rf"(?P<link>['\"]? {{0,30}}[=:][ \t]{{0,30}}|(?: is| was| became| of)?[ \t]{{1,12}})"
+    rf"(?P<link>['\"]? {{0,30}}[=:：][ \t]{{0,30}}|(?: is| was| became| of)?[ \t]{{1,12}})"
     rf"['\"]?{_WRAPPER}(?P<value>{NUMBER})(?:ms|s)?(?![\w/]|-\w|[.:]\d|\.[a-z]|,\d{{3}}\b)",
     re.IGNORECASE | re.ASCII,
 )
@@ -26,6 +25,11 @@ _PHRASE = re.compile(
     rf"(?<![\w/.@-])(?:{_WORD} ){{0,8}}{_WORD}(?: ?\([\w /%-]{{1,20}}\)| ?\[[a-z/%]{{1,8}}\])?$",
     re.IGNORECASE | re.ASCII,
 )
+_AT_A_COUNTER = re.compile(
+    rf"(?: \([a-z ]{{1,30}}\))? (?:at|after|in|for|on|of|@)(?: the)? ?{BLANK}[{BLANK} ,]{{0,60}}$",
+    re.IGNORECASE,
+)
+"""As in `loss at step 7: 0.4`."""
 _FILLERS = frozenset(
     "info debug warning the a an and with is was at in on to has have gives got our my its this "
     "s ms sec secs seconds min mins minutes h day days it/s s/it mb gb mib gib am pm finished done "
@@ -62,15 +66,16 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
     A name and a number with only a space between them count beside a loss or a counter.
     """
     found: dict[str, tuple[str, Span, Span]] = {}
-    end, section, last_side = 0, "", ""
+    end, section, last_side, is_heading = 0, "", "", False
     takes_bare = is_counted or "loss" in text.lower()
     for value in _VALUE.finditer(text):
         start, end = end, value.end()
-        phrase = _PHRASE.search(text[start : value.start()], max(0, value.start() - start - 120))
+        start = max(start, value.start() - 120)
+        phrase = _PHRASE.search(_AT_A_COUNTER.sub("", text[start : value.start()]))
         if not phrase or _FILE.search(phrase[0].rpartition(" ")[2]):
             continue
         words, link = _words(phrase[0]), value["link"].strip(" \t'\"")
-        if link not in ("=", ":"):
+        if link not in ("=", ":", "："):
             is_real = not value["value"].lstrip("+-").isdigit()
             if (
                 words[-1].lower() in _FILLERS
@@ -89,12 +94,16 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
         own_side = side_of(name)
         if not own_side and section not in ("", "train"):
             name = f"{section}_{name}"
-        elif name in found and not own_side and last_side:
+        elif not own_side and last_side and (name in found or is_heading and is_loss(name)):
             name = f"{last_side}_{name}"
+        if not found:  # Test samples=9 loss=0.4
+            is_heading = len(words) > 1 and is_evaluation(words[0]) and not is_loss(name)
         last_side, plain, number = own_side or last_side, name, 1
         while name in found:
             name = f"{plain}_{(number := number + 1)}"
-        found[name] = name, (start + phrase.start(), value.start()), value.span("value")
+        spelled = " ".join(words)
+        begins = phrase.end() - len(spelled) if phrase[0].endswith(spelled) else phrase.start()
+        found[name] = name, (start + begins, start + phrase.end()), value.span("value")
         if len(found) == _NAMES:
             break
     return [*found.values()]

@@ -13,6 +13,7 @@ SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 _KEPT_BYTES = 1 << 20
 _LEAST_WIPE = 8
 _WORTH_READING = re.compile(rb"(?i)\d|nan|inf|loss")
+_INDENTED = re.compile(rb"(?: *\d+: )?(?:\[\w+\]: ?)*  ")
 
 Cut = Callable[[bytes], Sequence[bytes]]
 
@@ -44,7 +45,7 @@ class Plan:
         self.end = in_bytes((0, layout.end)).stop if layout.end else None
         self.rank = int(text[slice(*layout.rank)]) if layout.rank else None
         self.kind, self.names, self.seconds = layout.kind, layout.names, layout.seconds
-        self.is_indented = line.startswith(b"    ")
+        self.is_indented = bool(_INDENTED.match(line))
         self.is_nested = layout.is_nested
         first = next((name for name in layout.names if name != "epoch"), "") if self.kind != "bar" else ""
         self.is_aside = layout.is_aside or is_evaluation(first)

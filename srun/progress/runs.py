@@ -107,7 +107,8 @@ class _Run:
         run = self._printed.curves(source.name)
         for read in self._found(run):
             run = _merged(run, self._masked(RunProgress(name_by_name(read())).curves()))
-        if source.runs_lightning and not (run.loss and run.series[run.loss].is_curve):
+        loss = run.series.get(run.loss or "")
+        if source.lightning_starts and not (loss and (loss.source or loss.count > source.lightning_starts)):
             self._warnings.append(_LIGHTNING_HINT)
         job = source.job
         return replace(run, job=job and job.id, is_running=bool(job and job.active), warnings=self._warnings)
@@ -162,10 +163,8 @@ def _merged(run: RunCurves, filed: RunCurves) -> RunCurves:
         return each.count > known.count or not known.source and len(each.borders) >= len(known.borders)
 
     series = run.series | {name: each for name, each in filed.series.items() if is_better(each)}
-    has_steps = bool(run.loss and run.series[run.loss].is_curve) or filed.position.step is None
-    position = (
-        run.position if has_steps or run.position.step is not None and not filed.loss else filed.position
-    )
+    lacks_steps = run.position.step is None or filed.loss and not (run.loss and run.series[run.loss].is_curve)
+    position = filed.position if lacks_steps and filed.position.step is not None else run.position
     diverged = [
         each for each in filed.remarks if " became " in each and not any(" became " in e for e in run.remarks)
     ]

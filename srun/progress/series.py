@@ -114,13 +114,17 @@ class RunProgress:
             if track.way.moves and not track.way.lent
             if track.way.moves > 1 or track.last.total or any(map(is_loss, track.columns))
         ]
-        counting = [each for each in counting if not each.loop.is_aside] or counting
+        training = [each for each in self._settled if not each.loop.is_aside and _has_losses(each)]
+        # Without a training, an evaluation or a download is all that there is to follow.
+        counting = [each for each in counting if not each.loop.is_aside] or ([] if training else counting)
+        reached = max((each.way.longest for each in training if not each.way.lent), default=0)
+        counting = [each for each in counting if not _is_over(each, reached)] or counting
         busiest = max((track.way.moves for track in counting), default=0)
 
         def merit(track: Track) -> tuple[float, ...]:
             has_end, has_loss = bool(track.last.total), any(map(is_loss, track.columns))
-            is_busy = track.way.moves * 4 >= busiest
-            return has_end and has_loss, self._is_redrawn(track), is_busy, has_end, has_loss, track.way.moves
+            is_busy = track.way.moves * 4 >= busiest and track.way.moves > 1
+            return self._is_redrawn(track), has_end and has_loss, is_busy, has_end, has_loss, track.way.moves
 
         return max(counting, key=merit, default=None)
 
@@ -168,7 +172,8 @@ class RunProgress:
         def series(name: str, track: Track, points: Sequence[Point], count: int) -> Series:
             placement = placements.get(track) or placements.setdefault(track, _placement(track))
             curve = placement.curve(points)
-            is_placed = placement.axis != "sample" and (is_loss(name) or name == "rate")
+            is_placed = placement.axis != "sample" and len(curve) > (2 if name == "rate" else 1)
+            is_placed &= is_loss(name) or name == "rate"
             varies = len({x for x, _ in curve}) >= _CURVE_POINTS and len({y for _, y in curve}) > 1
             return Series(
                 name=name,
@@ -176,9 +181,9 @@ class RunProgress:
                 points=[each for each in curve if math.isfinite(each[1])],
                 not_finite=[each for each in curve if not math.isfinite(each[1])],
                 borders=placement.borders,
-                warnings=placement.warnings,
+                warnings=placement.warnings + self._rivals_of(name, track),
                 count=count - len(points) + len(curve),
-                is_curve=name != "epoch" and (varies or is_placed and len(curve) > 1),
+                is_curve=name != "epoch" and (varies or is_placed),
                 source=track.loop.source,
             )
 
@@ -189,6 +194,16 @@ class RunProgress:
             yield series(
                 "rate", main, shown.points() if shown else rates, shown.count if shown else len(rates)
             )
+
+    def _rivals_of(self, name: str, track: Track) -> list[str]:
+        """A warning, if another loop might as well have had the name."""
+        rivals = [
+            called
+            for called, (other, own) in self._sources.items()
+            if own == name != called and not other.loop.is_aside and other.count(own) >= _CURVE_POINTS
+            if other.count(own) * 4 >= track.count(own) or other.way.moves and not other.way.lent
+        ]
+        return [f"other lines use the same name, and are kept apart as {', '.join(rivals)}"] if rivals else []
 
     def curves(self, name: str = "") -> RunCurves:
         main, rates = self._main, self.rates()
@@ -206,11 +221,13 @@ class RunProgress:
     def _is_setting(self, series: Series) -> bool:
         """One value throughout, on lines that count nothing and that are no results."""
         name = series.name
-        if name not in self._sources or is_loss(name) or is_evaluation(name) or higher_is_better(name):
+        is_result = is_evaluation(name) and any(y % 1 for _, y in series.points)
+        if name not in self._sources or is_loss(name) or is_result or higher_is_better(name):
             return False
         track = self._sources[name][0]
         is_stepless = track.loop.wording[0] == "stepless" and "epoch" not in track.columns
-        return is_stepless and not series.not_finite and len({y for _, y in series.points}) == 1
+        stands = track.way.moves == 1 and track.way.count > 1 and track is not self._main
+        return (is_stepless or stands) and not series.not_finite and len({y for _, y in series.points}) == 1
 
 
 def with_series(run: RunCurves, series: Sequence[Series]) -> RunCurves:
@@ -230,6 +247,15 @@ def with_series(run: RunCurves, series: Sequence[Series]) -> RunCurves:
         loss=loss.name if loss else None,
         position=replace(run.position, loss=loss.last if loss else None),
     )
+
+
+def _has_losses(track: Track) -> bool:
+    return any(is_loss(name) and track.count(name) >= _CURVE_POINTS for name in track.columns)
+
+
+def _is_over(track: Track, reached: float) -> bool:
+    """It has ended, and the training has counted further."""
+    return track.last.step == track.last.total and track.way.longest < reached and not _has_losses(track)
 
 
 def _step(loop: Loop) -> int | None:

@@ -13,6 +13,7 @@ PARTS = [
     "between_hosts",
     "viewers",
     "logs_views",
+    "metrics",
     "dashboard",
     "scale",
     "foresight",
