@@ -22,6 +22,7 @@ from stepwire.schemas.usage import NodePoint, NodeUsage, RankPoint, RankSeries, 
 
 _ROOM_SECONDS = 120.0
 _GPU_START_SECONDS = 2.0
+_WAITING_MS, _WAITING_CPU_MS, _WAITING_KIB = 120_000, 1000, 8192
 _SURGE = 0.2
 """The share of the memory that was left at the last report."""
 
@@ -56,6 +57,7 @@ class Sampler:
         self._costs: deque[float] = deque(maxlen=5)
         self._pace = ReportPace()
         self._reported: tuple[NodePoint, object] = NodePoint(0), None
+        self._marked = RankPoint(0)
 
     last_counters = staticmethod(last_counters)
 
@@ -70,11 +72,29 @@ class Sampler:
         has_news = (
             grown_kib > _SURGE * max(0, then.capacity_kib - then.memory_kib) or alarms != self._alarms()
         )
+        if not (is_last or asked or has_news) and self._only_waits():
+            return b""
         if not (is_last or self._pace.is_due(seconds, len(usage.ranks), urgent=asked or has_news)):
             return b""
+        self._marked = self._totals()
         data, self._reported = pack_usage(usage), (usage.points[-1], self._alarms())
         self._pace.reported(seconds, len(data))
         return data if len(data) <= limits.USAGE_BYTES else b""
+
+    def _totals(self) -> RankPoint:
+        points = [each.points[-1] for each in self.usage.ranks]
+        memory_kib, cpu_ms = sum(each.memory_kib for each in points), sum(each.cpu_ms for each in points)
+        return RankPoint(self.usage.ms, memory_kib, cpu_ms=cpu_ms)
+
+    def _only_waits(self) -> bool:
+        """A script that waits for its steps has no news, and each report costs the file server calls."""
+        now, then = self._totals(), self._marked
+        return (
+            self._is_script
+            and 0 < then.ms > now.ms - _WAITING_MS
+            and now.cpu_ms - then.cpu_ms < _WAITING_CPU_MS
+            and now.memory_kib - then.memory_kib < _WAITING_KIB
+        )
 
     def _alarms(self) -> object:
         usage = self.usage
@@ -103,7 +123,7 @@ class Sampler:
         by_pid = {pid: self._ranks[owner] for owner, each in known.items() for pid in each.pids}
         if (gpus := self._read_gpus(list(by_pid), seconds)) is not None:
             record_gpus(usage, gpus, by_pid, most)
-        if failed or (roots and seconds >= self._rooms_at):
+        if failed or (roots and seconds >= self._rooms_at and not self._only_waits()):
             self._rooms_at = seconds + min(_ROOM_SECONDS, 2 * seconds + 1)
             largest = sorted(known.values(), key=lambda each: -each.memory_kib)
             self._room_calls.ask(

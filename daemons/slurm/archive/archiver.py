@@ -14,6 +14,7 @@ from stepwire.daemons.host.mounts import is_on_file_server
 from stepwire.daemons.slurm import records
 from stepwire.daemons.slurm.archive import local_collectors
 from stepwire.daemons.slurm.archive.quota import SharedQuota
+from stepwire.daemons.slurm.archive.reserve import give_up_reserve, keep_reserve
 from stepwire.daemons.slurm.archive.reuse import ask_submission_time, claim_folder
 from stepwire.daemons.slurm.archive.step_copy import StepCopy
 from stepwire.daemons.slurm.clusters import StateFolder
@@ -25,7 +26,7 @@ from stepwire.schemas.stored import Settings, StoredJob
 
 _HANG_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
-_LONGEST_CHECK_SECONDS = 30.0
+_LONGEST_CHECK_SECONDS = 45.0
 _MOST_CROWD_SECONDS = 120.0
 _TOO_SLOW = "the state folder did not take the journal in time"
 _DELETED = "the state folder was deleted"
@@ -88,7 +89,7 @@ class Archiver:
         self._error = ""
         self._busy_since: float | None = None
         self._closing_until: float | None = None
-        self._work, self._urgent, self._closing = threading.Event(), threading.Event(), threading.Event()
+        self._work, self._urgent, self._ending = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
         self._thread.start()
 
@@ -112,6 +113,8 @@ class Archiver:
         if known.offered == (end, sealed_at):
             return
         known.offered = end, sealed_at
+        if sealed_at is not None:
+            self._ending.set()
         if sealed_at is not None or not known.copied or end - known.copied >= self._pace.gather_bytes:
             self._wake_at_once()
         elif not self._work.is_set():
@@ -140,7 +143,7 @@ class Archiver:
         """Writes what is pending, and removes the addresses."""
         if self._closing_until is None:
             self._closing_until = time.monotonic() + seconds
-            self._closing.set()
+            self._ending.set()
             self._wake_at_once()
             self._thread.join(seconds)
             if self._described:
@@ -181,12 +184,14 @@ class Archiver:
         while True:
             if self._error:
                 time.sleep(_RETRY_SECONDS)
-                self._closing.wait(self._pace.retry_seconds - _RETRY_SECONDS)
+                self._ending.wait(self._pace.retry_seconds - _RETRY_SECONDS)
             elif not behind and self._work.wait(self._check_seconds):
                 self._urgent.wait(self._pace.gather_seconds + self._crowd_seconds)
             self._work.clear()
             self._urgent.clear()
-            closing_until = self._closing_until
+            self._ending.clear()
+            if (closing_until := self._closing_until) is not None:
+                self._ending.set()
             self._busy_since = time.monotonic()
             try:
                 behind = self._serve()
@@ -211,10 +216,15 @@ class Archiver:
 
     def _give_way(self, *, refused: bool) -> None:
         """The job's own next write would fail too."""
+        steps = list(self._steps.values())
+        # Only after a step's end, or its tasks would take that room at once.
+        if any(step.offered[1] is not None and not step.complete for step in steps):
+            if give_up_reserve(self._home):
+                self._ending.set()
         if refused:
             self._quota.note_refusal()
         self._quota.report()
-        for step in list(self._steps.values()):
+        for step in steps:
             if step.copied and not step.complete:
                 self._trim(StepCopy(self._spool, self._home, step.key, self._answered))
 
@@ -258,6 +268,8 @@ class Archiver:
             self._claimed = True
         if not self._quota.room_bytes:
             self._quota.report()
+            if self._pace is _ON_FILE_SERVER:
+                keep_reserve(self._home, self._quota.room_bytes)
         self._answered()
         self._check(stored)
         if self._recorded is None or stored.job.active:

@@ -91,7 +91,10 @@ class SharedQuota:
     @property
     def report_due(self) -> bool:
         total_bytes = min(self._settings.total_quota_bytes, self.room_bytes)
-        return self._steps > 0 or self._bytes >= min(4 * limits.MIB, total_bytes // 64)
+        lacks_survey = self._surveyor is None and time.time() > self._survey.valid_until
+        return self._steps > 0 or self._bytes >= (
+            1 if lacks_survey else min(4 * limits.MIB, total_bytes // 64)
+        )
 
     def count(self, size_bytes: int = 0, finished_steps: int = 0) -> None:
         self._bytes += size_bytes

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from stepwire.daemons.host.user_quota import UNLIMITED, ask_nfs_server
+from stepwire.daemons.slurm.archive import archiver
 from stepwire.daemons.slurm.archive.step_copy import StepCopy
 from stepwire.daemons.store import room
 from stepwire.daemons.store.catalog import Catalog
@@ -115,3 +116,21 @@ def test_asking_an_nfs_server(answer, left):
 
         threading.Thread(target=serve, daemon=True).start()
         assert ask_nfs_server("127.0.0.1", b"/home", port) == left
+
+
+def test_a_step_that_uses_up_the_quota_keeps_its_last_words(spools, monkeypatch):
+    monkeypatch.setattr(archiver, "is_on_file_server", lambda folder: True)
+    spool, pour = spools(stored_job(7)), StepCopy._pour
+    step = spool.step().write(3)
+    step.await_copy()
+    assert os.path.getsize(f"{spool.home.root}/reserve") == 256 * KIB
+
+    def pour_in_freed_room(self, data, target, offset):
+        if os.path.exists(f"{spool.home.root}/reserve"):
+            os.close(target)
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        pour(self, data, target, offset)
+
+    monkeypatch.setattr(StepCopy, "_pour", pour_in_freed_room)
+    step.write(3).finish()
+    assert not os.path.exists(f"{spool.home.root}/reserve") and not step.gaps()
