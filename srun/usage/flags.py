@@ -51,8 +51,11 @@ def flags_for(need: Need) -> list[str]:
     cpus = need.cpus_per_task
     if not need.is_whole and cpus <= max(1, given.cpus_per_task, need.had_cpus_per_task):
         cpus = given.cpus_per_task
-    may_tell_memory = need.is_whole or need.ran_out_of_memory or given.memory_kib
-    flags = [memory_flag(need, cpus)] if need.memory_kib and may_tell_memory else []
+    if need.ran_out_of_memory:
+        knows_memory = need.memory_kib or given.memory_kib
+    else:
+        knows_memory = need.memory_kib and (need.is_whole or given.memory_kib)
+    flags = [memory_flag(need, cpus)] if knows_memory else []
     flags += [f"--cpus-per-task={cpus}"] * bool(cpus)
     if need.is_whole and need.gpus is not None and need.gpus < given.gpus:
         flags.append(f"--gpus-per-node={need.gpus}")

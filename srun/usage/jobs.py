@@ -25,6 +25,8 @@ _STEPS = 512
 _WORKING_SCRIPT_KIB = 100 * 1024
 _BRIEF_SECONDS = 5
 _NEARLY_FULL = 0.8
+_ACCOUNTING_SECONDS = 30
+"""Slurm's usual pause between samples. Of a shorter step it has seen only the start."""
 
 
 def _findings(step: StepUsage, state: StepState) -> list[str]:
@@ -149,7 +151,8 @@ def _from_accounts(usage: Usage, accounts: list[Account]) -> Need:
     if cpus > 1 and any(each.step == "batch" for each in workers or accounts):
         usage.notes.append(f"the script needs {cpus} CPUs; the accounts do not tell for how many tasks")
         cpus = 0
-    memory_kib = max(each.node_kib for each in accounts)
+    is_seen = any((each.seconds or usage.seconds) > _ACCOUNTING_SECONDS for each in workers or accounts)
+    memory_kib = max(each.node_kib for each in accounts) * is_seen
     return Need(given=given, memory_kib=memory_kib, cpus_per_task=cpus, had_cpus_per_task=had)
 
 
@@ -174,7 +177,8 @@ def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
     if accounts := [each for each in accounts if is_plain or each.step in names]:
         usage.source = "journal" if need else "sacct"
         accounted = _from_accounts(usage, accounts)
-        need = accounted if need is None or accounted.memory_kib > need.memory_kib else need
+        is_larger = need is None or not 0 < accounted.memory_kib <= need.memory_kib
+        need = accounted if is_larger else need
     if lacking := sorted(names - {each.step for each in accounts}):
         usage.notes.append(f"no usage is known of step {clip(', '.join(lacking), 40)}, as for a container")
     elif need:

@@ -182,6 +182,7 @@ def _record(series: RankSeries, reading: Reading, ms: int, most_points: int) -> 
     )
     extend(series.points, point, most_points)
     series.processes = max(series.processes, reading.working)
-    series.cores = reading.cores or series.cores
     if reading.peak_kib >= series.peak_kib and reading.pids:
         series.peak_kib, series.program, series.children = reading.peak_kib, reading.program, reading.children
+    if reading.program == series.program:  # what outlives it, such as a helper of ours, may be unbound
+        series.cores = reading.cores or series.cores

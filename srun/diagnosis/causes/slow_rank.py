@@ -76,7 +76,9 @@ def _find(facts: Facts, *states: str | None) -> Findings:
         shares = {each: share for each in ranks if (share := measure(each, ends_ms[each])) is not None}
         if len(shares) == len(ranks) and (parts := _split(shares)):
             few, rest = parts
-            if all(pace(_window(each.points, ends_ms[each]), "cpu_ms") > 0 for each in rest):
+            # Ranks without any work are not held up. But one of them may only hand the work out.
+            working = sum(pace(_window(each.points, ends_ms[each]), "cpu_ms") > 0 for each in rest)
+            if working * 2 > len(rest):
                 own, usual = (mean(shares[each] for each in part) / scale for part in parts)
                 yield _finding(
                     facts, few, f"{words} in {own:.0%} of the samples, and {others(rest)} in {usual:.0%}"

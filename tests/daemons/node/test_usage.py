@@ -12,8 +12,9 @@ import pytest
 from stepwire.daemons.node.usage import history
 from stepwire.daemons.node.usage.amd import AmdGpus
 from stepwire.daemons.node.usage.cgroup import MemoryGauge, folders_of
-from stepwire.daemons.node.usage.family import Families, last_counters
+from stepwire.daemons.node.usage.family import Families, Reading, last_counters
 from stepwire.daemons.node.usage.nvidia import NvidiaGpus
+from stepwire.daemons.node.usage.sampler import _record
 from stepwire.daemons.node.usage.slow import Slow
 from stepwire.fabric.publisher import Publisher
 from stepwire.schemas.frames import Usage
@@ -130,6 +131,14 @@ print(flush=True); sys.stdin.read()
     parent.stdout.readline()
     last = last_counters(parent.pid)
     assert families.read({}, {0: last}, 1)[0, None].counters[0] == last[0]
+
+
+def test_a_ranks_binding_is_that_of_its_program_and_not_of_what_outlives_it():
+    series = RankSeries(task=0)
+    _record(series, Reading([1], peak_kib=5000, program="python3", cores="0-7"), 0, 48)
+    _record(series, Reading([1], peak_kib=4000, program="python3", cores="0"), 1, 48)
+    _record(series, Reading([2], peak_kib=100, program="cat", cores="0-7"), 2, 48)
+    assert series.cores == "0"
 
 
 VERSION_2 = {

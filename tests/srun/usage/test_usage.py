@@ -11,7 +11,9 @@ from stepwire.schemas.usage import NodePoint, NodeUsage, RankPoint, RankSeries, 
 from stepwire.srun.usage.figures import cores_per_task
 from stepwire.srun.usage.flags import Need, flags_for
 from stepwire.srun.usage.history import StepUsage, add_node
+from stepwire.srun.usage.jobs import _from_accounts
 from stepwire.srun.usage.memory import growths
+from stepwire.srun.usage.types import Usage
 from tests.support import wait_until
 
 GIB = 1 << 20
@@ -113,6 +115,23 @@ def test_sacct_and_sstat_together():
     assert (first.task, first.node, first.peak_kib, first.node_kib) == (3, "n2", 183516, 367032)
     assert (first.cpu_seconds, first.gpu_kib, first.given.memory_kib) == (21601, 2 * GIB, 700 * 1024)
     assert (second.step, second.peak_kib, second.cpu_seconds, second.seconds) == ("1", 1024, 62.5, 11)
+
+
+@pytest.mark.parametrize(
+    "step, seconds, flags",
+    [
+        ("0", 100, ["--mem=200M", "--cpus-per-task=3"]),
+        ("0", 5, ["--cpus-per-task=3"]),
+        ("batch", 100, ["--mem=200M"]),
+    ],
+    ids=["a step", "between two samples", "a script for an unknown number of tasks"],
+)
+def test_flags_from_accounts(step, seconds, flags):
+    cpu = f"{seconds * 2 // 60:02}:{seconds * 2 % 60:02}"
+    accounts = accounts_in(f"7.{step}|1|4M|0|n1||0|0|||{seconds}|cpu=8,node=1|{cpu}|\n")
+    need = _from_accounts(Usage(job="7", state="COMPLETED"), accounts)
+    need.is_whole = True
+    assert flags_for(need) == flags
 
 
 PROGRAM = """
