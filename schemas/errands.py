@@ -33,7 +33,7 @@ class Check(Struct, frozen=True, kw_only=True):
     """What the user has already heard about this lack of progress."""
     postponed: bool = False
     after_failure: bool = False
-    """A task of the errand's step has failed. If the rest only wait, the errand ends that step."""
+    """A task has failed. If the rest only wait, the errand ends the steps that needed it."""
 
 
 class Hook(Struct, frozen=True):
@@ -61,9 +61,10 @@ class Errand(Struct, frozen=True, kw_only=True):
     check: Check | None = None
     """With a check or a hang."""
     running: list[int] = []
+    """For foresight, the job's steps. After a failure, those that are ended if all only wait."""
     seconds_left: float | None = None
     told: list[str] = []
-    """For foresight: the job's steps, its time if the hub knows that, and the resources already told of."""
+    """For foresight: the job's time if the hub knows that, and the resources already told of."""
 
 
 class Remark(Struct, frozen=True):

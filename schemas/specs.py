@@ -132,6 +132,8 @@ class Guard(Spec, frozen=True, kw_only=True):
     on_failure: Action = "report"
     max_requeues: Natural = MOST_REQUEUES
     notify: bytes = b""
+    program: int = 0
+    """With `on_failure`, a digest of the command without its numbers. Steps that share it are like ranks."""
 
     def context(self, environment: dict[bytes, bytes], cwd: bytes) -> Process:
         """What the watchdog's errands need of a step that another launcher starts."""

@@ -43,6 +43,8 @@ class Trouble(Struct, frozen=True, kw_only=True):
     was_sent: bool = False
     """Somebody ended it on purpose, as with a signal."""
     reach: Reach = Reach()
+    is_reach_private: bool = False
+    """It may be from output that the script captured, so it is compared and never shown."""
 
 
 class Ruling(Struct, frozen=True, kw_only=True):

@@ -74,7 +74,7 @@ class Errands:
         self, on_remark: Callable[[Errand, Remark], None], on_over: Callable[[Errand], None]
     ) -> None:
         self._on_remark, self._on_over = on_remark, on_over
-        self._waiting: deque[tuple[Errand, dict[bytes, bytes]]] = deque(maxlen=_WAITING)
+        self._waiting: deque[tuple[Errand, dict[bytes, bytes]]] = deque()
         self._runs: dict[int, _Run] = {}
         self._killed: list[int] = []
 
@@ -109,6 +109,8 @@ class Errands:
             self._on_over(errand)
 
     def add(self, errand: Errand, environment: dict[bytes, bytes]) -> None:
+        if len(self._waiting) >= _WAITING:  # a script may wait for the one that is dropped
+            self._on_over(self._waiting.popleft()[0])
         self._waiting.append((errand, environment))
 
     def tick(self, seconds: float, still_wanted: Callable[[Errand], bool]) -> None:

@@ -52,8 +52,10 @@ class _Watched:
         self.look: Probe | None = None
         self.end = self.written = 0
         self.failed_seconds: float | None = None
-        self.failure_told = self.ruling_asked = False
+        self.failure_told = self.ruling_asked = self.has_lost_a_peer = False
         self.greets = False
+        self.newest_step: HubStep | None = None
+        """Of a script."""
         self.searched_written = 0
         self.search_seconds = self.next_search_seconds = _FIRST_SEARCH_SECONDS
 
@@ -181,6 +183,8 @@ class Watchdog:
         if step not in self._watched:
             script = self._step_table.steps.get(StepKey(step.key.job, BATCH, step.key.attempt))
             self._watched[step] = _Watched(step, script)
+            if script and script is not step and not script.outcome:
+                self._of(script).newest_step = step
         return self._watched[step]
 
     def _watch_silence(self, step: HubStep, watched: _Watched, seconds: float) -> None:
@@ -235,15 +239,16 @@ class Watchdog:
         """Ranks may also wait for another step, so nothing in the whole job may be at work."""
         before, self._stranded = self._stranded, {}
         for key, steps in by_job.items():
-            if step := next(filter(self._may_be_stranded, steps), None):
+            if stranded := list(filter(self._may_be_stranded, steps)):
                 is_same = key in before and before[key].steps == steps
                 job = self._stranded[key] = before[key] if is_same else JobWatch(steps, after_failure=True)
                 if job.advance(seconds, self._probes.gather) and not self._errands.has(key[0]):
-                    self._send(step, "check", action=step.spec.guard.on_failure, check=job.begin_check())
+                    action, running = stranded[0].spec.guard.on_failure, [each.key.step for each in stranded]
+                    self._send(stranded[0], "check", action=action, running=running, check=job.begin_check())
 
     def _may_be_stranded(self, step: HubStep) -> bool:
         acts = step.spec.guard.on_failure != "report" and step.key.step != BATCH
-        return acts and self._of(step).failed_seconds is not None
+        return acts and (self._of(step).failed_seconds is not None or self._of(step).has_lost_a_peer)
 
     def _take_result_after_failure(self, job: JobWatch, remark: Remark) -> None:
         if remark.kind == "quiet" or (remark.kind == "progress" and remark.seconds < job.limit / 2):
@@ -302,12 +307,22 @@ class Watchdog:
             watched.failed_seconds = watched.failed_seconds or 0
             if (script := watched.script) and not self._of(script).ruling_asked:
                 script.requeues = script.requeues or step.requeues  # the option may be this srun's alone
+        elif isinstance(event, TaskExited) and step.key.step == BATCH and not step.outcome:
+            self._tell_of_hidden_failure(step)
         elif isinstance(event, SourceJoined) and step.key.step == BATCH and step.key.attempt:
             actions = step.spec.guard.on_failure, step.spec.guard.on_hang
             self._of(step).greets = step.stored.run == "slurm" and "requeue" in actions
         elif isinstance(event, Usage) and (outlook := self._outlooks.get((step.key.job, step.key.attempt))):
             with suppress(StepwireError):
                 outlook.see_memory(unpack_node_points(event.data))
+
+    def _tell_of_hidden_failure(self, script: HubStep) -> None:
+        """A script that ends with `echo done` exits with 0 whatever its steps did."""
+        last = self._of(script).newest_step
+        exits = [each.exit for each in last.state.tasks.values()] if last and script.requeues else []
+        if any(each.failed for each in exits if each):
+            why = "its script exited with 0 after its last step had failed; next: write `srun ... || exit`"
+            self._step_table.notice(script, "watchdog", f"job {_name_of(script)} is not requeued, as {why}")
 
     def _watch_failure(self, step: HubStep, watched: _Watched, seconds: float) -> None:
         """The other tasks of a step may hold their nodes long after one has failed."""
@@ -320,6 +335,8 @@ class Watchdog:
         if not watched.failure_told:
             watched.failure_told = True
             self._send(step, "failure")
+            for other in self._running_steps(step.key) if step.spec.guard.program else ():
+                self._of(other).has_lost_a_peer |= other.spec.guard.program == step.spec.guard.program
             if (script := watched.script) and not script.outcome:
                 self._of(script).failure_told = True  # it mostly fails because its step did
 

@@ -13,6 +13,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.hostlist import compress
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.story import Reach, Ruling, Trouble
+from stepwire.srun.reading.sendable import masker_of, sendable
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.story.trouble import reach_of, trouble_of
 
@@ -67,7 +68,8 @@ def _read(target: Target, state: str) -> Trouble:
     with suppress(StepwireError, OSError):
         if state not in ("PENDING", "RUNNING", "COMPLETED") and target.steps():
             return trouble_of(target)
-    return Trouble(kind="healthy", reach=reach_of(target))
+        return Trouble(kind="healthy", reach=reach_of(sendable(target, masker_of(target))))
+    return Trouble(kind="unknown")
 
 
 def _attempt(target: Target, ruling: Ruling | None, deadline: float) -> Attempt:
@@ -87,9 +89,10 @@ def _attempt(target: Target, ruling: Ruling | None, deadline: float) -> Attempt:
     trouble = ruling.trouble if ruling else Trouble(kind="unknown")
     if (not ruling or ruling.target == "step") and time.monotonic() < deadline:  # its script went on
         trouble = _read(target, told.state)
+    told = told if trouble.is_reach_private else replace(told, reach=trouble.reach)
     if trouble.kind in ("healthy", "unknown"):
-        return replace(told, reach=trouble.reach)
-    return replace(told, ending=trouble.summary, fault=trouble.fault, reach=trouble.reach)
+        return told
+    return replace(told, ending=trouble.summary, fault=trouble.fault)
 
 
 def story_of(

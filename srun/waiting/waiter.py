@@ -27,6 +27,7 @@ _LAST_LINES_SECONDS = 10.0
 _PATIENCE_SECONDS = 600.0
 """For a job that cannot be read at all."""
 _FAILURES = ("FAILED", "TIMEOUT", "NODE_FAIL")
+_NEVER = "DependencyNeverSatisfied"
 _PASSING = (NotFound, Malformed, Unreachable, OSError)
 NO_ANSWER = "the job could not be read in time"
 
@@ -115,6 +116,10 @@ class Waiter:
         return replace(self._members.target, job=job, attempt=job.attempt, whole_array=False)
 
     def _trouble_in(self, job: Job) -> Trouble | None:
+        if (job.state, job.reason) == ("PENDING", _NEVER) and "failure" in self._request.events:
+            note = "it will never start, as its dependency cannot be met: change that, or cancel it"
+            target = afresh(self._target_of(job))
+            return Trouble(Occasion(event="failure", id=job.display_id, notes=[note]), target)
         if job.state != "RUNNING" or self._request.events <= {"end", "line"}:
             self._troubles.pop(job.id, None)
             return None

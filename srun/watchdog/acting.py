@@ -10,8 +10,8 @@ from stepwire.daemons.store.rulings import keep_ruling, ruling_on, rulings_on
 from stepwire.schemas.errands import ERRAND_SECONDS, Errand
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.hostlist import compress
-from stepwire.schemas.ids import StepKey
 from stepwire.schemas.story import Ruling, Trouble
+from stepwire.schemas.text import counted
 from stepwire.srun.backends.base import Backend
 from stepwire.srun.reading.targets import resolve
 from stepwire.srun.story.rule import rule, suspects
@@ -62,16 +62,21 @@ class Actor:
         else:
             self._backend.cancel(self._key.job, self._key.step)
 
-    def end_stranded_step(self, key: StepKey) -> None:
-        """Only the step: its script may have a use for the failure."""
-        reason = "a task had failed and the others only waited"
+    def end_stranded_steps(self) -> None:
+        """Only the steps: their script may have a use for the failure."""
+        key, reason = self._key, "a task had failed and the others only waited"
+        others = [step for step in self._errand.running if step != key.step]
+        named = f"step {key}" + (f" and {counted(len(others), 'other step')}" if others else "")
         self._keep(replace(self._cancellation(reason), target="step"))
-        self._announce(f"cancelling step {key}: {reason} (--on-failure={self._errand.action})")
+        self._announce(f"cancelling {named}: {reason} (--on-failure={self._errand.action})")
         self._backend.cancel(key.job, key.step)
+        for step in others:
+            with suppress(StepwireError):  # it may have followed the first by itself
+                self._backend.cancel(key.job, step)
 
     def _trouble(self) -> Trouble:
         target = resolve(self._name, self._errand.backend, attempt=self._key.attempt)
-        return trouble_of(replace(target, whole_array=False))
+        return trouble_of(replace(target, whole_array=False), stacks=self._errand.event == "hang")
 
     def _cancellation(self, reason: str) -> Ruling:
         trouble = Trouble(kind="unknown")

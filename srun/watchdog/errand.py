@@ -97,7 +97,7 @@ def _end_if_stranded(backend: Backend, errand: Errand, check: Check) -> None:
     if check.limit_seconds < _REGROUPING_SECONDS and has_idle_launcher(backend, errand.step):
         check = replace(check, limit_seconds=_REGROUPING_SECONDS)
     if is_hung(backend, errand.step, check):
-        _actor(backend, errand).end_stranded_step(errand.step)
+        _actor(backend, errand).end_stranded_steps()
 
 
 def _has_reached(backend: Backend, step: StepKey, position: int) -> bool:

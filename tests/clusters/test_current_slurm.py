@@ -55,8 +55,9 @@ def at_site():
         ("site", f"^site-(?!alone|{'async' if SUITE == 'trixie' else 'mpi'})"),
         ("releases", "^(?!.*sluid)" if SUITE == "trixie" else ""),
         ("compared", "^(ending-|signal-(cancel|scancel)|output-per-task|script-(environment|as-slurm))"),
+        ("live", "^act-"),
     ],
-    ids=["site", "releases", "compared"],
+    ids=["site", "releases", "compared", "live"],
 )
 def test_cases(at_site, cases, pattern):
     conform = f"python tests/peers/conform --timeout=100 -j4 -k '{pattern}' tests/cases/{cases}.toml"

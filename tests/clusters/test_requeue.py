@@ -115,6 +115,18 @@ def test_exclusions_are_kept_and_never_leave_a_job_without_nodes(cluster):
     assert b"is not requeued, as --no-requeue" in cluster.read("forbidden/out")
 
 
+def test_a_node_is_left_out_where_jobs_may_submit_none(cluster):
+    cluster.write("job.sh", JOB)
+    refusing = '#!/bin/sh\n[ $1 != --test-only ] && exec /usr/bin/sbatch "$@"; echo denied >&2; exit 1'
+    env = {"PATH": f"{cluster.write('bin/sbatch', refusing).parent}:{cluster.env['PATH']}"}
+    spare = submit(cluster, "spare", "-N3", env=env)
+    needed = submit(cluster, "needed", "-N3", "-xn4", "--max-requeues=1", env=env)
+    run_to_their_ends(cluster)
+    found = [shown(cluster, job) for job in (spare, needed)]
+    assert [(each["JobState"], each["Restarts"]) for each in found] == [("COMPLETED", "1"), ("FAILED", "1")]
+    assert [each["ExcNodeList"] for each in found] == [cluster.read("spare/bad").decode().strip(), "n4"]
+
+
 @pytest.mark.parametrize("trouble", ["BROKEN_NODE", "BUG"])
 def test_pytorch_goes_on_without_a_broken_node_and_stops_at_a_bug(cluster, trouble):
     need(importlib.util.find_spec("torch"), "needs PyTorch: pip install torch")

@@ -63,6 +63,12 @@ def test_the_verdict_on_an_array_has_the_member_that_started_last(cluster):
     )
 
 
+def test_a_job_that_can_never_start_is_trouble(cluster):
+    job = plain(cluster, "true", f"-dafterok:{plain(cluster, 'false')}")
+    code, event, data = told(cluster.start("wait", "--json", job))
+    assert (code, event, data["state"]) == (3, "failure", "PENDING") and "never start" in data["text"]
+
+
 def test_a_requeue_is_no_end(cluster):
     script = '[ "$SLURM_RESTART_COUNT" ] && exit; echo up; sleep 600'
     job = cluster.out("sbatch", "--parsable", "-oout", "--wrap", script).strip()

@@ -383,3 +383,9 @@ def works_in_a_repository(r, f):
 @fragment()
 def falls_back_after_a_failed_step(r, f):
     return f"STEPWIRE_ON_FAILURE=cancel {ONE} sh -c 'exit 3' || {ONE} echo fell back"
+
+
+@fragment()
+def goes_on_beside_a_failed_task(r, f):
+    task = "[ $SLURM_PROCID = 0 ] && exit 3; sleep 2; echo went on"
+    return f"STEPWIRE_ON_FAILURE=cancel srun -N1 -n2 sh -c '{task}' 2>/dev/null {STATUS}"

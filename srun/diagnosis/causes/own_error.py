@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from stepwire.schemas.progress import step_in
 from stepwire.schemas.text import age_text
 from stepwire.srun.diagnosis.causes.finding import Finding, Findings
 from stepwire.srun.diagnosis.causes.whose import whose
@@ -51,7 +52,7 @@ def _of_exit(fault: Fault, told: Error | None) -> Finding:
     said = f", after: {last}" if last else ", without a word" * (not rank.unheard)
     end = "an abort" if rank.signal else f"exit code {rank.exit and rank.exit.code}"
     cause = last if told and told.certain and rank.signal else f"{end}{said}"
-    party, advice = whose(last, "code" if last else "unknown")
+    party, advice = whose(last, "code" if told or (last and not step_in(last)) else "unknown")
     return Finding(
         "error", [rank], f"failed: {cause}", cause, (), fault.time_ns, basis=fault, fault=party, advice=advice
     )

@@ -16,7 +16,11 @@ RESET = "echo ConnectionResetError: Connection reset by peer >&2; exit 1"
 ONE_FAILS = "srun -n2 sh -c '[ $SLURM_PROCID = 1 ] && {{ echo KeyError: 3 >&2; exit 1; }}; {}'"
 SAVING = "for n in $(seq 22); do head -c 99999 /dev/zero >>ckpt; sleep 1; done; touch saved"
 TOKEN = "k3y-0f-the-j0b-91837465"
+TWICE = "--on-failure=requeue --max-requeues=2"
+PEER = 'srun -N1 -n1 sh -c "[ $i = 1 ] && sleep 3 && echo KeyError: 3 >&2 && exit 1; sleep 600"'
 JOBS = {
+    "peers": ("--on-failure=cancel -N3", f"for i in 0 1 2; do {PEER} & done; wait"),
+    "helper": ("--on-failure=cancel -n2", "srun -n1 sh -c 'sleep 2; exit 1' & srun -n1 sleep 24"),
     "stranded": ("--on-failure=cancel -n2", ONE_FAILS.format("sleep 600")),
     "fallback": ("--on-failure=requeue -n2", ONE_FAILS.format("sleep 600") + " || srun true"),
     "saving": ("--on-failure=cancel -n2", ONE_FAILS.format(SAVING)),
@@ -26,7 +30,11 @@ JOBS = {
     "of_srun": ("-N2", ON_N1.replace("srun", "srun --on-failure=requeue")),
     "bug": ("--on-failure=requeue", "srun python3 -c 'pritn(1)'"),
     "again": ("--on-failure=requeue", f"srun sh -c 'echo step 5; {RESET}'"),
-    "further": ("--on-failure=requeue --max-requeues=2", f"echo step 1$SLURM_RESTART_COUNT; {RESET}"),
+    "further": (TWICE, f"echo step 1$SLURM_RESTART_COUNT; {RESET}"),
+    "sparse": (TWICE, "srun sh -c 'echo step 1$SLURM_RESTART_COUNT; exit 9'"),
+    "rows": (TWICE, f"echo processed 1$SLURM_RESTART_COUNT/90; {RESET}"),
+    "hidden": ("--on-failure=requeue -wn1", f"{ON_N1}; echo done"),
+    "captured": (TWICE, f"x=$(srun sh -c 'echo step 77$SLURM_RESTART_COUNT; {RESET}')"),
     "itself": (
         "--on-failure=requeue --max-requeues=1",
         f'case $SLURM_RESTART_COUNT in "") scontrol requeue $SLURM_JOB_ID; sleep 600;; 1) {RESET};; esac',
@@ -68,9 +76,13 @@ def ended(fabric, name):
         ("bug", "FAILED", ["none"], "the fault is in its code"),
         ("again", "FAILED", ["requeue", "none"], "no new progress"),
         ("further", "FAILED", ["requeue", "requeue", "none"], "--max-requeues is 2"),
+        ("sparse", "FAILED", ["requeue", "requeue", "none"], "--max-requeues is 2"),
+        ("rows", "FAILED", ["requeue", "requeue", "none"], "--max-requeues is 2"),
+        ("hidden", "COMPLETED", [], "is not requeued, as its script exited with 0"),
         ("itself", "COMPLETED", [None, "requeue", None], "(1 of 1)"),
         ("signalled", "FAILED", ["none"], "on purpose"),
         ("stranded", "FAILED", ["cancel"], "the others only waited"),
+        ("peers", "COMPLETED", ["cancel"], "and 1 other step: a task had failed"),
         ("fallback", "COMPLETED", ["cancel"], "the others only waited"),
     ],
 )
@@ -82,6 +94,21 @@ def test_what_becomes_of_a_job(jobs, name, state, actions, said):
 def test_a_rank_that_saves_a_checkpoint_is_spared(jobs):
     assert ended(jobs, "saving")[:2] == ("FAILED", [])
     assert (jobs.cwd / "saved").exists()
+
+
+def test_a_step_at_rest_outlives_a_failed_step_of_another_program(jobs):
+    assert ended(jobs, "helper")[:2] == ("COMPLETED", [])
+
+
+def test_a_fallback_that_works_draws_no_advice(jobs):
+    ended(jobs, "fallback")
+    assert b"not requeued" not in jobs.read("fallback.out")
+
+
+def test_captured_steps_count_as_progress_and_are_not_shown(jobs):
+    _, actions, job = ended(jobs, "captured")
+    assert actions == ["requeue", "requeue", "none"]
+    assert [each["reach"]["step"] for each in job["story"]] == [None] * 3
 
 
 def test_the_story_is_told_and_holds_no_secret(jobs):

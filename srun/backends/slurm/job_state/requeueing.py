@@ -6,6 +6,7 @@ still have their grace time, and it may not start again for two minutes after th
 
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -99,17 +100,37 @@ def flags_like(fields: Fields) -> list[str]:
     return flags + ["--contiguous"] * ("Contiguous" in fields)
 
 
+def _refusal(fields: Fields, without: Sequence[str]) -> str:
+    excluded = hostlist.compress([*_nodes(fields, "ExcNodeList"), *without])
+    flags = flags_like(fields) + [f"--exclude={excluded}"] * bool(excluded)
+    try:
+        run_real("sbatch", "--test-only", *flags, "--wrap=true")
+    except StepwireError as error:
+        return f"Slurm says: {str(error).removeprefix('allocation failure: ')}"
+    return ""
+
+
+def _has_spares(fields: Fields, without: Sequence[str]) -> bool:
+    """For each of those nodes, the partition has another with the same CPUs, memory, GPUs and features."""
+    listed = run_real("sinfo", "-hN", f"--partition={fields.get('Partition', '')}", "-o%N %c %m %G %f")
+    kinds = dict(line.partition(" ")[::2] for line in listed.splitlines())
+    taken = {*_nodes(fields, "NodeList"), *_nodes(fields, "ExcNodeList"), *without}
+    return Counter(map(kinds.get, without)) <= Counter(kinds[node] for node in kinds.keys() - taken)
+
+
 def objection(name: str, without: Sequence[str]) -> str:
     """Slurm judges a job like this one, since an update of ExcNodeList is not checked."""
     try:
         fields = _show(name)
         if "HetJobId" in fields:
             return "that is not tried for a heterogeneous job"
-        excluded = hostlist.compress([*_nodes(fields, "ExcNodeList"), *without])
-        run_real("sbatch", "--test-only", *flags_like(fields), f"--exclude={excluded}", "--wrap=true")
+        refusal = _refusal(fields, without)
+        # A site may refuse it either way: for a limit on submissions, or since it comes from a compute node.
+        if refusal and "Reservation" not in fields and _refusal(fields, ()):
+            return "" if _has_spares(fields, without) else "its partition has no other node of that kind"
+        return refusal
     except StepwireError as error:
-        return f"Slurm says: {str(error).removeprefix('allocation failure: ')}"
-    return ""
+        return f"Slurm says: {error}"
 
 
 def requeue(name: str, attempt: int, without: Sequence[str]) -> str:
