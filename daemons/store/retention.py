@@ -55,6 +55,10 @@ class Retention:
     def newest_steps(self, count: int) -> list[StepKey]:
         return list(self._steps)[-count:]
 
+    @property
+    def newest_bytes(self) -> int:
+        return next(reversed(self._steps.values()), 0)
+
     def survey(self, job_ids: list[int], busy_jobs: set[int], busy_steps: set[StepKey]) -> None:
         found = []
         for job in job_ids:

@@ -15,7 +15,7 @@ def without_sequences(data: bytes) -> bytes:
     """Without colours and cursor movements. Each redraw starts after a carriage return."""
     if b"\x1b" in data or b"\x08" in data or b"\x07" in data:
         data = SEQUENCE.sub(b"", _TO_FIRST_COLUMN.sub(b"\r", data))
-    return data.replace(b"\r\n", b"\n")
+    return data.replace(b"\r\n", b"\n") if b"\r" in data else data
 
 
 def last_state(line: bytes) -> bytes:

@@ -12,6 +12,7 @@ from stepwire.schemas.errors import UsageError
 from stepwire.schemas.parsing import is_number
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.meter import meter
 from stepwire.srun.options.values import parse_label_format
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import instead_note, own_files
@@ -111,6 +112,12 @@ def _style(flags: _Flags) -> Style:
 
 
 def _show(flags: _Flags, style: Style, found: Target, selection: Selection) -> None:
+    is_quiet = flags.grep is not None or flags.errors or not os.isatty(1)
+    with meter.allowed(is_quiet and not flags.follow):
+        _print(flags, style, found, replace(selection, needs_offsets=flags.as_json))
+
+
+def _print(flags: _Flags, style: Style, found: Target, selection: Selection) -> None:
     if flags.errors:
         from stepwire.srun.views.errors import print_errors
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.meter import meter
 from stepwire.srun.progress.following import Reading, Source, sources_of
 from stepwire.srun.progress.result import RunCurves
 from stepwire.srun.progress.runs import curves_of, samples_of
@@ -84,7 +85,8 @@ def metrics(
         if wanted:
             _require(wanted, list(names))
         return
-    runs = curves_of(sources, reading)
+    with meter.allowed():
+        runs = curves_of(sources, reading)
     columns, rows = shutil.get_terminal_size((100, 32))
     coloured = wants_colour(1, "auto")
     style = Style(
@@ -99,6 +101,7 @@ def metrics(
 
 
 def _say(text: str) -> None:
+    meter.make_way(2)
     click.echo(f"stepwire: {text}", err=True)
 
 

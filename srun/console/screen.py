@@ -13,6 +13,7 @@ from stepwire.fabric.render.lines import LineSink, Sink
 from stepwire.fabric.render.terminal import TerminalSink
 from stepwire.schemas import limits
 from stepwire.schemas.wire import Buffer
+from stepwire.srun.meter import meter
 
 _BUSY_BYTES = 64 * limits.KIB
 
@@ -60,6 +61,7 @@ class Screen:
     def _write(self, fd: int, parts: Sequence[Buffer]) -> None:
         if fd in self._broken:
             return
+        meter.make_way(fd)
         if len(parts[-1]) > _BUSY_BYTES and fd not in self._enlarged:
             self._enlarged.add(fd)
             enlarge(fd)

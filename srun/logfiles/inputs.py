@@ -14,6 +14,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.logfiles.sieve import Sieve
+from stepwire.srun.meter import meter
 
 STDIN = b"-"
 _PIECE_BYTES = limits.MIB
@@ -148,7 +149,7 @@ class LogInput:
             self._at_start, text = False, text.removeprefix(codecs.BOM_UTF8)
         if text and not self._has_line_feed:
             self._has_line_feed, self._ends_in_return = b"\n" in text, text.endswith(b"\r")
-        return text.replace(b"\r\n", b"\n")
+        return text.replace(b"\r\n", b"\n") if b"\r" in text else text  # one byte is far faster to seek
 
     def _open(self) -> None:
         try:
@@ -193,4 +194,6 @@ class LogInput:
             self.closed = True
             return b""
         self.closed = not (data or self.seekable)
+        if meter.is_due and self._raw and not self._is_pipe:
+            meter.show(self.name, self._raw.tell(), os.fstat(self._raw.fileno()).st_size)
         return data

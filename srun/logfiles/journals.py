@@ -4,6 +4,7 @@ Lines with a launcher's label make one step, and the other lines make the batch 
 times, so each run of lines gets the file's last change plus a nanosecond, which keeps them in order.
 """
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from operator import itemgetter
 
 from stepwire.fabric.journal.reader import Hole, JournalReader
 from stepwire.fabric.journal.records import Record
+from stepwire.fabric.render.states import without_sequences
 from stepwire.schemas import limits
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.frames import Exit, Frame, Notice, Output, TaskExited
@@ -23,6 +25,7 @@ from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.labels import Author, LabelReader, by_worker
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
 from stepwire.srun.logfiles.sieve import Sieve
+from stepwire.srun.needles import Needles
 
 FILES_STEP_NAME = "files"
 
@@ -31,6 +34,7 @@ _LEAST_END_BYTES = 256 * limits.KIB
 _TAIL_BYTES = (_LEAST_END_BYTES, 2 * limits.MIB, _END_BYTES, 64 * limits.MIB)
 _ROUND_BYTES = 512 * limits.KIB
 _FIRST_ERRORS_BYTES = 256 * limits.KIB
+_READ_ANYWAY_BYTES, _PART_BYTES = 32 * limits.KIB, 4 * limits.KIB
 _KEPT_TROUBLES = 8
 _FRAMES_PER_RECORD = 256
 
@@ -49,6 +53,9 @@ class _Log:
         self.labels = LabelReader()
         self.exits: dict[int, Exit] = {}
         self.unfinished: dict[LogInput, Author | None] = {}
+        self.begun: set[LogInput] = set()
+        self.cut_streams: set[tuple[LogInput, Author | None]] = set()
+        """Those whose newest line goes on."""
         self.sieves = {each: Sieve(_FIRST_ERRORS_BYTES) for each in inputs}
 
 
@@ -78,6 +85,7 @@ class FileJournals:
         self._outcome = outcome
         self._follow = outcome is not None
         self._is_planned = False
+        self._needles: Needles | None = None
         self._journals: dict[StepKey, MemoryJournal] = {}
         self._lock = threading.RLock()
 
@@ -88,7 +96,8 @@ class FileJournals:
 
     @property
     def is_read_whole(self) -> bool:
-        return self.finished and not any(each.skipped_bytes for each in self.inputs)
+        is_thinned = any(log.begun for log in self._logs)
+        return self.finished and not is_thinned and not any(each.skipped_bytes for each in self.inputs)
 
     @property
     def is_empty(self) -> bool:
@@ -103,9 +112,12 @@ class FileJournals:
         inputs = self._files[(task if self.is_unlabelled(key) else key.step - 1) if self.several else 0]
         return next((each for each in inputs if each.channel == channel), inputs[0])
 
-    def cover_all(self, *, follow: bool) -> None:
-        """For a reader that goes through once. What it has passed is dropped."""
-        self._follow, self._is_planned = follow, True
+    def cover_all(self, *, follow: bool, sought: re.Pattern[str] | None = None) -> None:
+        """For a reader that goes through once. What it has passed is dropped.
+
+        Lines in which `sought` cannot match may be left out, so that offsets are not those of the file.
+        """
+        self._follow, self._is_planned, self._needles = follow, True, sought and Needles(sought)
         self._reset(4 * limits.MIB)
         self._advance()
 
@@ -243,7 +255,12 @@ class FileJournals:
             log.labels.learn(text)
             self._time_ns = max(self._time_ns, each.changed_ns)
         # All tasks are placed before anything is written, so that the first record knows them.
-        runs = [run for log, each, text in texts for run in self._runs(log, each, text)]
+        runs = [
+            run
+            for log, each, text in texts
+            for part in self._sought_parts(log, each, text)
+            for run in self._runs(log, each, part)
+        ]
         for journal, own in groupby(runs, itemgetter(0)):
             sizes: dict[int, int] = {}
             frames: list[Frame] = []
@@ -258,6 +275,33 @@ class FileJournals:
                     frames = []
             if frames:
                 self._append(journal, frames)
+
+    def _sought_parts(self, log: _Log, source: LogInput, text: bytes) -> Iterator[bytes]:
+        """Small files and the start of large ones are read, since that shows which tasks there are."""
+        if not (needles := self._needles) or (len(text) <= _READ_ANYWAY_BYTES):
+            yield text
+            return
+
+        def is_needed(part: bytes) -> bool:
+            return (
+                bool(log.cut_streams)
+                or not part.endswith(b"\n")
+                or needles.may_match(part)
+                or log.labels.may_have_pieces(part)
+                or (plain := without_sequences(part)) is not part
+                and needles.may_match(plain)
+            )
+
+        start = 0 if source in log.begun else text.find(b"\n", _READ_ANYWAY_BYTES) + 1 or len(text)
+        log.begun.add(source)
+        if start:
+            yield text[:start]
+        if start < len(text) and is_needed(text[start:]):
+            while start < len(text):
+                end = text.find(b"\n", start + _PART_BYTES) + 1 or len(text)
+                if is_needed(text[start:end]):
+                    yield text[start:end]
+                start = end
 
     def _with_workers(
         self, journal: MemoryJournal, runs: Iterable[_Run]
@@ -278,6 +322,8 @@ class FileJournals:
         if not text.endswith(b"\n"):
             log.unfinished[source] = [author for author, data in parts if data or not cut][-1]
         for author, data in filter(itemgetter(1), parts):
+            if self._needles:
+                (log.cut_streams.discard if data.endswith(b"\n") else log.cut_streams.add)((source, author))
             if author is None and not self._is_planned and log.labels.are_known and data.isspace():
                 continue  # or an editor's last blank line would count as one more writer
             if author is None:

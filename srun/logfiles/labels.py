@@ -178,6 +178,14 @@ class LabelReader:
                 lines = [line[:-1] if _is_piece(line) else line for line in lines]
             yield self._author(form, label) if label else None, b"".join(lines)
 
+    def may_have_pieces(self, text: bytes) -> bool:
+        """Whether a line is as long as those that srun cuts."""
+        start = 0
+        while self._form is _SRUN and start + _SRUN_PIECE_BYTES <= len(text):
+            if not (start := text.rfind(b"\n", start, start + _SRUN_PIECE_BYTES) + 1):
+                return True
+        return False
+
     def exits(self, text: bytes) -> Iterator[tuple[Author, Exit]]:
         """What srun says of its tasks in lines without a label."""
         for each in _srun_exits(text) if self._form is _SRUN else ():

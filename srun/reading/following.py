@@ -14,6 +14,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.logfiles.journals import FileJournals
+from stepwire.srun.meter import meter
 from stepwire.srun.reading.cursors import Cursor, Mark, Scope
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.targets import Target
@@ -116,6 +117,8 @@ class Following:
     def _note_position(self, delivery: Delivery) -> None:
         key = delivery.state.info.key
         if subscriber := self.unfinished.get(key):
+            if meter.is_due and key.job not in self.from_files:
+                meter.show(self.step_name(key), delivery.end, subscriber.reader.state_at()[1])
             if delivery.end >= self._stops.get(key, END):
                 subscriber.finished = True
             if subscriber.finished:
@@ -134,7 +137,8 @@ class Following:
             if self._resumed:
                 raise UsageError(f"{name} is a file, which has no cursors: use tail instead")
             if scope.tail is None or not self._opening:
-                files.cover_all(follow=self.follow)
+                sought = None if self.selection.needs_offsets else self.selection.pattern
+                files.cover_all(follow=self.follow, sought=sought)
             else:
                 files.cover_tail(scope.tail, self.selection.tasks, follow=self.follow)
             self.from_files[job.id] = files

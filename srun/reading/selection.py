@@ -35,6 +35,8 @@ class Selection(Struct, frozen=True, kw_only=True):
     tail: int | None = None
     since_ns: int = 0
     pattern: re.Pattern[str] | None = None
+    needs_offsets: bool = True
+    """Otherwise a log file is only read where the pattern may match."""
 
     def covers(self, state: StepState, stream: int) -> bool:
         return (self.streams is None or stream_kind(stream) in self.streams) and (

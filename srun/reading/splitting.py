@@ -1,6 +1,5 @@
 """From one step's deliveries to events, moving the step's mark along with them."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,20 +13,12 @@ from stepwire.fabric.render.remarks import gap_text, remark_on
 from stepwire.schemas import frames, limits
 from stepwire.schemas.ids import StepKey, is_file, rank_of, stream_kind, task_of
 from stepwire.schemas.steps import Outcome, StreamState
+from stepwire.srun.needles import Needles
 from stepwire.srun.reading.cursors import Mark, Scope, within_line
 from stepwire.srun.reading.events import Event, Frame, Gap, Line, Notice, StepEnd, TaskExit
 from stepwire.srun.reading.selection import Selection
 
 _MOST_HELD_BYTES = limits.LINE_BYTES + limits.BATCH_BYTES
-# On many lines at once, these could miss a match in one of them, or take quadratic time.
-_ONLY_LINE_BY_LINE = re.compile(r"[*+{]|\\[ABZz]|\(\?[^:i]")
-
-
-def bulk_pattern(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
-    """One that tells whether any of many lines may match."""
-    if _ONLY_LINE_BY_LINE.search(pattern.pattern):
-        return None
-    return re.compile(pattern.pattern, pattern.flags | re.MULTILINE)
 
 
 class OpenLine(Struct):
@@ -84,7 +75,7 @@ class Splitter:
         self._cursor = cursor
         self._tail_end = subscriber.position
         self._pattern = pattern = selection.pattern
-        self._in_bulk = pattern and bulk_pattern(pattern)
+        self._needles = pattern and Needles(pattern)
         if mark.start and not (mark.in_tail or scope.frames):
             self._read_back(subscriber.reader, scope.since_ns)
 
@@ -200,7 +191,7 @@ class Splitter:
 
     def _whole_lines(self, frame: frames.Output) -> Iterator[Line]:
         offset, first_ns, body = self._absorb(frame)
-        if not body or (self._in_bulk and not self._in_bulk.search(body.decode(errors="replace"))):
+        if not body or (self._needles and not self._needles.may_match(body)):
             return
         stream, pattern, rank = frame.stream, self._pattern, rank_of(frame.stream, frame.rank)
         if not self._selection.covers_rank(rank):

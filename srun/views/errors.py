@@ -11,6 +11,7 @@ from stepwire.srun.diagnosis.read.forms import form_of
 from stepwire.srun.diagnosis.read.prefixes import by_prefix
 from stepwire.srun.diagnosis.read.statements import slurms_errors
 from stepwire.srun.diagnosis.transcript import Transcript
+from stepwire.srun.meter import meter
 from stepwire.srun.reading.events import Frame, Gap, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.reading.selection import Selection
@@ -73,8 +74,10 @@ def print_errors(target: Target, selection: Selection) -> None:
         if isinstance(event, Frame):
             found.add(event)
         elif isinstance(event, Gap) or (isinstance(event, Notice) and event.kind == "missing"):
+            meter.make_way(2)
             write_all(2, [f"stepwire: {event.text}\n".encode()])
     found.finish()
+    meter.make_way(2)
     for _, record, authors in sorted(found.errors.values(), key=lambda each: each[0]):
         steps: set[StepKey] = {author[0] for author in authors}
         named = following.several_steps and (len(steps) > 1 or not following.from_files)

@@ -9,6 +9,7 @@ from stepwire.fabric.journal.disk import write_all
 from stepwire.fabric.render.labels import clock_text
 from stepwire.schemas import limits
 from stepwire.schemas.ids import LAUNCHER
+from stepwire.srun.meter import meter
 from stepwire.srun.reading.events import Event, Gap, Line, Notice
 from stepwire.srun.reading.output import Reading
 from stepwire.srun.views.colours import painted, wants_colour
@@ -37,11 +38,13 @@ class _Output:
 
     def say(self, text: str) -> None:
         self.flush()
+        meter.make_way(2)
         write_all(2, [f"stepwire: {text}\n".encode(errors="backslashreplace")])
 
     def flush(self) -> None:
         if self._buffer:
             data, self._buffer = self._buffer, bytearray()
+            meter.make_way(1)
             write_all(1, [data])
 
     def events(self, reading: Reading) -> Iterator[Event]:

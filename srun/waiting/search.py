@@ -16,11 +16,11 @@ from stepwire.schemas.frames import Output, StreamEnded
 from stepwire.schemas.ids import StepKey, rank_of, stream_kind
 from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.gather.tails import read_ends
+from stepwire.srun.needles import Needles
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import missing_notes
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.sendable import SendableScreen
-from stepwire.srun.reading.splitting import bulk_pattern
 from stepwire.srun.reading.targets import Target
 
 _SLICE_SECONDS = 1.0
@@ -60,7 +60,7 @@ class Search:
         """It has not caught up once in its last moment of reading."""
         self.notes = missing_notes(target)
         self._target, self._pattern, self._attempts = target, pattern, attempts
-        self._in_bulk = bulk_pattern(pattern)
+        self._needles = Needles(pattern)
         self._following = Following(target, Selection(), follow=True, frames=True)
         self._news = iter(self._following)
         self._writers: dict[tuple[StepKey, int, int | None], _Writer] = {}
@@ -124,7 +124,7 @@ class Search:
     ) -> None:
         if self.match or not text:
             return
-        if not self._in_bulk or self._in_bulk.search(text.replace(b"\r", b"\n").decode(errors="replace")):
+        if self._needles.may_match(text):
             if lines := matching_states(text, self._pattern):
                 self.match = Match(*origin, lines[0], writer.end, size)
 

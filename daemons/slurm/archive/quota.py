@@ -92,9 +92,8 @@ class SharedQuota:
     def report_due(self) -> bool:
         total_bytes = min(self._settings.total_quota_bytes, self.room_bytes)
         lacks_survey = self._surveyor is None and time.time() > self._survey.valid_until
-        return self._steps > 0 or self._bytes >= (
-            1 if lacks_survey else min(4 * limits.MIB, total_bytes // 64)
-        )
+        due_bytes = 1 if lacks_survey else min(4 * limits.MIB, total_bytes // 64)
+        return self._steps > 0 or self._bytes >= due_bytes
 
     def count(self, size_bytes: int = 0, finished_steps: int = 0) -> None:
         self._bytes += size_bytes
@@ -217,7 +216,11 @@ def sweep(home: Home, settings: Settings, trash: Trash, room: Room) -> Survey:
     settings = within(settings, room.share(settings, used_bytes, now))
     total_bytes = settings.total_quota_bytes - settings.total_quota_bytes // _ROOM_DIVISOR
     kept_steps = settings.kept_steps - settings.kept_steps // _ROOM_DIVISOR
-    retention.settings = replace(settings, total_quota_bytes=total_bytes, kept_steps=kept_steps)
+    # A step that has just ended may have filled its share. The free tenth is not worth all of it.
+    newest_bytes = running_bytes + retention.newest_bytes
+    fits = newest_bytes <= settings.total_quota_bytes + settings.total_quota_bytes // _ROOM_DIVISOR
+    kept_bytes = max(total_bytes, newest_bytes) if fits else total_bytes
+    retention.settings = replace(settings, total_quota_bytes=kept_bytes, kept_steps=kept_steps)
     while earlier and (
         running_bytes + retention.size_bytes + earlier_bytes > total_bytes
         or retention.step_count + len(earlier) > kept_steps

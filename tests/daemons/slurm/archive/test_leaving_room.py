@@ -10,11 +10,13 @@ import pytest
 
 from stepwire.daemons.host.user_quota import UNLIMITED, ask_nfs_server
 from stepwire.daemons.slurm.archive import archiver
+from stepwire.daemons.slurm.archive.quota import sweep
 from stepwire.daemons.slurm.archive.step_copy import StepCopy
 from stepwire.daemons.store import room
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.daemons.store.retention import measure
 from stepwire.daemons.store.room import Refusal, Room
+from stepwire.daemons.store.trash import Trash
 from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.schemas.limits import GIB, KIB, MIB
 from stepwire.schemas.stored import Settings
@@ -57,6 +59,8 @@ def test_a_step_keeps_its_start_and_its_end_record_within_its_share(spools, quot
     spool = spools(stored_job(7))
     step = spool.step(segment_bytes=segment_bytes).write(200, 10_000)
     step.finish()
+    sweep(spool.home, Settings(), trash := Trash(spool.home.jobs), Room(free_bytes=5 * MIB - used(spool)))
+    trash.close()
     assert used(spool) < 600 * KIB
     assert all(cause == "retention" or "leave room" in why for cause, why in step.gaps()) and step.gaps()
     assert Catalog(LocalDisk(spool.home.jobs)).state(step.key).outcome.state == "COMPLETED"
