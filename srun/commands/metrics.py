@@ -1,7 +1,6 @@
 """stepwire metrics"""
 
 import math
-import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +12,15 @@ from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.text import printable
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.meter import meter
-from stepwire.srun.progress.following import Reading, Source, sources_of
+from stepwire.srun.progress.following import Reading, Source, resolve_runs, sources_of
 from stepwire.srun.progress.result import RunCurves
 from stepwire.srun.progress.runs import curves_of, samples_of
 from stepwire.srun.progress.samples import Sample
 from stepwire.srun.progress.scales import names_of, plotted_names
-from stepwire.srun.progress.searching import trainers_files_in
 from stepwire.srun.progress.tables import write_csv, write_json
 from stepwire.srun.reading.missing import instead_note, own_files
 from stepwire.srun.reading.selection import select
-from stepwire.srun.reading.targets import Target, resolve
+from stepwire.srun.reading.targets import Target
 from stepwire.srun.views.colours import wants_colour
 from stepwire.srun.views.completion import complete_target
 from stepwire.srun.views.curves import Style, chart_lines, position_lines, table_lines, warning_lines
@@ -31,7 +29,9 @@ _LISTED_NAMES = 20
 
 
 @click.command()
-@click.argument("targets", metavar="[JOB[.STEP] | FILE]...", nargs=-1, shell_complete=complete_target)
+@click.argument(
+    "targets", metavar="[JOB[.STEP] | FILE | FOLDER]...", nargs=-1, shell_complete=complete_target
+)
 @click.option(
     "-m", "--metric", "wanted", multiple=True, metavar="NAME", help="Default: the loss and the rate."
 )
@@ -75,7 +75,7 @@ def metrics(
     if math.isnan(smooth):
         raise UsageError("--smooth takes a weight between 0 and 1, such as 0.9")
     reading = Reading(selection=select(task=task or None), on_note=_say, keeps_order=as_csv or as_json)
-    found = [_resolve(target, backend, attempt) for target in dict.fromkeys(targets) or [None]]
+    found = [resolve_runs([target], backend, attempt) for target in dict.fromkeys(targets or [""])]
     sources = [each if task else _with_own_files(each) for each in sources_of(found)]
     if as_csv or as_json:
         names: dict[str, None] = {}
@@ -105,15 +105,6 @@ def _say(text: str) -> None:
     click.echo(f"stepwire: {text}", err=True)
 
 
-def _resolve(target: str | None, backend: str | None, attempt: int | None) -> Target:
-    try:
-        return resolve(target, backend, attempt=attempt)
-    except NotFound:
-        if target and os.path.isdir(target) and (files := trainers_files_in(target)):
-            return resolve(files, backend, attempt=attempt)
-        raise
-
-
 def _with_own_files(source: Source) -> Source:
     if source.job and (files := own_files(source.target)):
         _say(instead_note(source.target, files))
@@ -138,8 +129,9 @@ def _narrowed(
 
 def _require(wanted: tuple[str, ...], names: list[str], hint: str = "") -> None:
     if not names:
-        way_out = hint or "print a tqdm bar, or lines such as loss=0.41"
-        raise NotFound(f"there are no numbers in the output: {way_out}")
+        raise NotFound(
+            hint or "there are no numbers in the output: print a tqdm bar, or lines such as loss=0.41"
+        )
     if missing := [name for name in wanted if name not in names]:
         choice = ", ".join(names[:_LISTED_NAMES])
         raise NotFound(f"nothing is called {printable(missing[0])}: choose among {choice}")

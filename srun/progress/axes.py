@@ -58,7 +58,9 @@ class Way:
                 continue
             stepless += now is None
             moves += now is not None and (each.epoch, now) != (epoch, step)
-            self._turn(index, (epoch, step), (each.epoch, now), attempt)
+            # A Trainer prints one record for a step, unless it has resumed.
+            is_again = now is not None and now == step and each.loop.is_record and not each.is_lent
+            self._turn(index, (epoch, step), (each.epoch, now), attempt, is_again)
             epoch, step, attempt = (
                 epoch if each.epoch is None else each.epoch,
                 step if now is None else now,
@@ -73,10 +75,10 @@ class Way:
             self.stepless + stepless,
         )
 
-    def _turn(self, index: int, before: Place, after: Place, attempt: int | None) -> None:
+    def _turn(self, index: int, before: Place, after: Place, attempt: int | None, is_again: bool) -> None:
         (old_epoch, old), (epoch, step) = before, after
         self.longest = max(self.longest, old or 0)
-        goes_back = old is not None and step is not None and step < old
+        goes_back = is_again or old is not None and step is not None and step < old
         if epoch is not None and epoch != old_epoch:
             self.epoch_moves += 1
             self.lacks_first_epoch |= bool(index and self.lowest_epoch is None)
@@ -160,7 +162,7 @@ class Placement:
         stride = way.stride if self.axis == "step" else 1
         start = self._own_x(way.first) or 0
         turns = [(t, self._own_x(t.before) or 0, self._own_x(t.after) or 0) for t in way.turns]
-        turns = [(turn, old, new) for turn, old, new in turns if new < old or turn.attempt]
+        turns = [(turn, old, new) for turn, old, new in turns if new <= old or turn.attempt]
         resumes = sum(new > start + stride / 2 and not turn.attempt for turn, _, new in turns)
         is_shuffled = resumes > min(_RESUMES, max(1, way.count // 8))
         if is_shuffled:
@@ -205,4 +207,4 @@ class Placement:
 
     def curve(self, points: Sequence[Point]) -> Curve:
         placed = ((self.x(each.index, (each.epoch, each.step)), each.value) for each in points)
-        return sorted(((x, y) for x, y in placed if x is not None), key=lambda point: point[0])
+        return sorted({(x, y): None for x, y in placed if x is not None}, key=lambda point: point[0])

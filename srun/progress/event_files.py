@@ -5,7 +5,7 @@ The libraries that read them need TensorFlow, gRPC or NumPy, and four messages a
 
 import struct
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache
 from typing import BinaryIO
 
 from stepwire.schemas import limits
@@ -13,6 +13,8 @@ from stepwire.schemas import limits
 HEADER = struct.Struct("<QI")
 _LARGEST_EVENT_BYTES = limits.MIB
 """Larger ones hold pictures or graphs."""
+_CHECKED_BYTES = limits.KIB
+"""Scalars are smaller, and checking histograms would take most of the time."""
 _FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
 _FIXED_BYTES = {1: 8, 5: 4}
 _WALL_TIME, _STEP, _SUMMARY = 1, 2, 5
@@ -21,23 +23,25 @@ _DTYPE, _CONTENT, _FLOATS, _DOUBLES = 1, 4, 5, 6
 _TYPES = {1: _FLOAT, 2: _DOUBLE}
 
 
-@lru_cache(maxsize=1024)
-def _checksum(length: int) -> int:
+@cache
+def _remainders() -> list[int]:
+    table = [*range(256)]
+    for _ in range(8):
+        table = [each >> 1 ^ 0x82F63B78 * (each & 1) for each in table]
+    return table
+
+
+def _checksum(data: bytes) -> int:
     """CRC-32C, masked as TFRecord does."""
-    crc = 0xFFFFFFFF
-    for byte in length.to_bytes(8, "little"):
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc, table = 0xFFFFFFFF, _remainders()
+    for byte in data:
+        crc = crc >> 8 ^ table[crc & 0xFF ^ byte]
     crc ^= 0xFFFFFFFF
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def is_event_file(start: bytes) -> bool:
-    if len(start) < HEADER.size:
-        return False
-    length, checksum = HEADER.unpack_from(start)
-    return bool(checksum == _checksum(length))
+    return len(start) >= HEADER.size and HEADER.unpack_from(start)[1] == _checksum(start[:8])
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -74,15 +78,19 @@ def _scalar(value: dict[int, bytes]) -> float | None:
 
 def scalars_in(file: BinaryIO) -> Iterator[tuple[float, int, str, float]]:
     """Seconds, step, tag and value. The last event may be unfinished. Damage raises ValueError."""
-    while len(header := file.read(HEADER.size)) == HEADER.size:
+    for start in iter(file.tell, None):
+        if len(header := file.read(HEADER.size)) < HEADER.size:
+            return
         if not is_event_file(header):
-            raise ValueError(f"it is damaged at byte {file.tell() - HEADER.size}")
+            raise ValueError(f"it is damaged at byte {start}")
         length = HEADER.unpack(header)[0]
         if length > _LARGEST_EVENT_BYTES:
             file.seek(length + 4, 1)
             continue
         if len(data := file.read(length + 4)) < length + 4:
             return
+        if length < _CHECKED_BYTES and _checksum(data[:length]) != int.from_bytes(data[length:], "little"):
+            raise ValueError(f"it is damaged at byte {start}")
         seconds, step, summary = 0.0, 0, b""
         for number, whole, content in _fields(data[:length]):
             if number == _WALL_TIME and len(content) == _DOUBLE.size:

@@ -20,11 +20,12 @@ from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.labels import LabelReader, by_worker
 from stepwire.srun.progress.samples import Sample
 from stepwire.srun.progress.scanning import SampleScanner
+from stepwire.srun.progress.searching import trainers_files_in
 from stepwire.srun.progress.trainer_files import Kind, kind_of
 from stepwire.srun.reading.following import Following
 from stepwire.srun.reading.missing import missing_notes
 from stepwire.srun.reading.selection import Selection
-from stepwire.srun.reading.targets import Target
+from stepwire.srun.reading.targets import Target, resolve
 
 _LIGHTNING = b"TPU available: "
 _VERSION = re.compile(rb"v_num[=:]\s*(\d{1,12})(?:\.0+)?[\s,\]]")
@@ -59,6 +60,16 @@ class Source(Struct, kw_only=True):
         if (at := text.rfind(b"v_num")) >= 0 and (version := _VERSION.match(text, at)):
             if len(known := self.versions.setdefault(attempt, set())) < _VERSIONS:
                 known.add(version[1].decode())
+
+
+def resolve_runs(names: Sequence[str], backend: str | None, attempt: int | None) -> Target:
+    """Also a folder, which stands for the trainers' files in it."""
+    try:
+        return resolve(names, backend, attempt=attempt)
+    except NotFound:
+        if len(names) == 1 and os.path.isdir(names[0]) and (files := trainers_files_in(names[0])):
+            return resolve(files, backend, attempt=attempt)
+        raise
 
 
 def sources_of(targets: Sequence[Target]) -> list[Source]:

@@ -48,7 +48,8 @@ def bears_id(path: str, ids: Collection[str], paths: Collection[str]) -> bool:
             continue
         # Small numbers are also those of versions, seeds and checkpoints.
         mark = r"(?<![\d.])(?<!checkpoint-)" if len(each) > 4 else r"(?:job|slurm)[_-]?"
-        if re.search(rf"{mark}{each}(?!\d)", os.path.dirname(path)):
+        mark += "|version_" * (len(each) > 2)
+        if re.search(rf"(?:{mark}){each}(?!\d)", os.path.dirname(path)):
             return True
     return False
 

@@ -5,7 +5,10 @@ import re
 from stepwire.srun.progress.counters import Span
 from stepwire.srun.progress.names import is_evaluation, is_loss, name_of, side_of
 
-NUMBER = r"[-+−]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?|nan|inf(?:inity)?)"
+NUMBER = (
+    r"[-+−]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?"
+    r"|nan|inf(?:inity)?)"
+)
 BLANK = "\0"
 """Stands in for what is already read, such as a counter."""
 

@@ -46,6 +46,7 @@ class Plan:
         self.rank = int(text[slice(*layout.rank)]) if layout.rank else None
         self.kind, self.names, self.seconds = layout.kind, layout.names, layout.seconds
         self.is_indented = bool(_INDENTED.match(line))
+        self.follows_wipe = line.startswith(b" " * _LEAST_WIPE)
         self.is_nested = layout.is_nested
         first = next((name for name in layout.names if name != "epoch"), "") if self.kind != "bar" else ""
         self.is_aside = layout.is_aside or is_evaluation(first)

@@ -10,7 +10,7 @@ from stepwire.srun.progress.following import Reading, Source, printed_samples, s
 from stepwire.srun.progress.result import RunCurves, Series
 from stepwire.srun.progress.samples import Sample
 from stepwire.srun.progress.series import RunProgress, with_series
-from stepwire.srun.progress.trainer_files import kind_of, name_by_name, rows_of
+from stepwire.srun.progress.trainer_files import NO_VALUES, kind_of, name_by_name, rows_of
 from stepwire.srun.reading.selection import Selection
 from stepwire.srun.reading.targets import Target
 
@@ -67,7 +67,7 @@ class _Run:
 
     def _named_rows(self) -> Iterator[list[Sample]]:
         for attempt, (path, kind) in enumerate(self._source.files):
-            yield from rows_of(path, kind, attempt, self._source.name, self._reading.on_note)
+            yield from rows_of(path, kind, attempt, self._source.name, self._warnings.append)
 
     def _found(self, printed: RunCurves) -> list[Callable[[], Iterator[list[Sample]]]]:
         """For each trainer's logger, a way to read its files."""
@@ -78,7 +78,8 @@ class _Run:
         by_attempt = {
             n: self._attempts.get(n, RunProgress()).curves() if self._attempts else printed for n in attempts
         }
-        own, self._warnings = self._finder.find(self._source, by_attempt)
+        own, doubts = self._finder.find(self._source, by_attempt)
+        self._warnings += doubts
         loggers: dict[object, list[tuple[str, int]]] = {}
         for each in own:
             # Folders of one attempt are runs of their own, such as Keras' train and validation.
@@ -92,7 +93,7 @@ class _Run:
                 for path, attempt in files:
                     if kind := kind_of(path):
                         shown = shown_path(os.path.dirname(path) if kind == "events" else path, job)
-                        yield from rows_of(path, kind, attempt, shown, self._reading.on_note)
+                        yield from rows_of(path, kind, attempt, shown, self._warnings.append)
 
             return read
 
@@ -101,7 +102,11 @@ class _Run:
     def curves(self) -> RunCurves:
         source = self._source
         if source.files:
-            return self._masked(RunProgress(name_by_name(self._named_rows())).curves(source.name))
+            run = self._masked(RunProgress(name_by_name(self._named_rows())).curves(source.name))
+            # A folder of events has files without scalars too.
+            return replace(
+                run, warnings=[e for e in self._warnings if not (run.series and e.endswith(NO_VALUES))]
+            )
         for _ in self._read():
             pass
         run = self._printed.curves(source.name)
@@ -123,7 +128,7 @@ class _Run:
             new = {name for name, each in filed.series.items() if each.count > _count(run, name)}
             run = _merged(run, filed)
             yield from ([*_with_names(rows, new)] for rows in read())
-        for text in self._warnings:
+        for text in dict.fromkeys(self._warnings):
             self._reading.on_note(text)
 
     def _masked(self, run: RunCurves) -> RunCurves:

@@ -24,6 +24,10 @@ class Loop(Struct, eq=False, gc=False):
     def is_bar(self) -> bool:
         return self.wording[0] == "bar"
 
+    @property
+    def is_record(self) -> bool:
+        return self.wording[0] == "record"
+
 
 class Sample(Struct, gc=False):
     loop: Loop

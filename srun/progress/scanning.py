@@ -124,6 +124,7 @@ class _Writer:
         if place and (_is_open(place) if place.loop.is_bar else plan.epoch is None):
             sample.step, sample.total, sample.is_lent = place.step, place.total, True
         if plan.kind == "record":
+            self._is_wiped |= plan.follows_wipe
             self.pairing.add_record(sample, done)
         else:
             done.append(sample)

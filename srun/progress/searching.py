@@ -13,6 +13,7 @@ _ENTRIES = 2000
 """Of one folder."""
 _SUBFOLDERS = 200
 _DEPTH = 5
+_SAVING_SECONDS = 60
 _FILE = re.compile(r"metrics\.csv|trainer_state\.json|events\.out\.tfevents\..*")
 _LIKELY = re.compile(r"log|runs?$|out|result|version_|checkpoint|tb|tensorboard|exp|train", re.IGNORECASE)
 _NEVER = re.compile(
@@ -58,10 +59,16 @@ class Search:
 
 
 def trainers_files_in(folder: str) -> list[str]:
-    """Of the checkpoints of one training, only the last."""
+    """Of a Trainer's checkpoints only the last, and its events only if they have gone on since."""
     search = Search()
     search.look([folder.rstrip("/") or "/"], 0)
-    return sorted(each.path for each in newest_states(search.found.values()))
+    files = newest_states(search.found.values())
+    for state in [each for each in files if each.path.endswith("/trainer_state.json")]:
+        runs = re.sub(r"(/checkpoint-\d+)?/trainer_state.json$", "/runs/", state.path)
+        events = [each for each in files if each.path.startswith(runs)]
+        if all(each.changed_seconds < state.changed_seconds + _SAVING_SECONDS for each in events):
+            files = [each for each in files if each not in events]
+    return sorted(each.path for each in files)
 
 
 def newest_states(files: Iterable[Candidate]) -> list[Candidate]:

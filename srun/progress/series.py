@@ -134,7 +134,7 @@ class RunProgress:
 
     @cached_property
     def _totals_of_records(self) -> set[float]:
-        return {each.way.total for each in self._settled if each.loop.wording[0] == "record"}
+        return {each.way.total for each in self._settled if each.loop.is_record}
 
     def position(self) -> Position:
         return self.curves().position

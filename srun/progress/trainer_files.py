@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Literal
 
 from msgspec.structs import replace
@@ -20,13 +21,13 @@ from stepwire.srun.progress.samples import Loop, Sample
 
 Kind = Literal["csv", "state", "events"]
 
+NO_VALUES = "has no values yet"
+
 _START_BYTES = 64 * limits.KIB
 _STATE_BYTES = 64 * limits.MIB
 _BATCH = 4096
 _LOOPS = 4096
-_STATE = re.compile(
-    rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:best_global_step|best_metric|epoch|global_step|log_history)"'
-)
+_COUNTERS = ("step", "global_step", "iteration", "iter", "epoch")
 _TRAINERS_TAG = re.compile(r"(train|eval|test)/(.*)")
 
 _Row = tuple[float, float | None, float | None, Mapping[str, float]]
@@ -34,46 +35,69 @@ _Row = tuple[float, float | None, float | None, Mapping[str, float]]
 
 
 def kind_of(path: str) -> Kind | None:
-    """By its content. None for a log."""
+    """By its content, or else by its name. None for a log."""
+    if not os.path.isfile(path):
+        return None
     start = b""
-    if os.path.isfile(path):
-        with suppress(OSError), open(path, "rb") as file:
-            start = file.read(_START_BYTES)
-    if is_event_file(start):
+    with suppress(OSError), open(path, "rb") as file:
+        start = file.read(_START_BYTES)
+    text, name = start.decode("utf-8-sig", "replace").lstrip(), os.path.basename(path)
+    if is_event_file(start) or name.startswith("events.out.tfevents."):
         return "events"
-    if _STATE.match(start) and b'"log_history"' in start:
+    if (text.startswith("{") and '"log_history":' in text) or name == "trainer_state.json":
         return "state"
-    header = start.decode("utf-8-sig", "replace").lstrip().partition("\n")[0].lower()
-    columns = {each.strip('" \r') for each in header.split(",")}
-    return (
-        "csv" if len(columns) > 1 and columns & {"step", "epoch"} and not re.search("[=:]", header) else None
-    )
+    header = re.split("[\r\n]", text, maxsplit=1)[0].lower()
+    is_named = name.endswith(".csv")
+    columns = {each.strip('" ') for each in re.split("[,;\t]" if is_named else ",", header)}
+    is_table = len(columns) > 1 and columns & {*_COUNTERS} and (is_named or not re.search("[=:]", header))
+    return "csv" if is_table or name == "metrics.csv" else None
 
 
 def _of_csv(path: str) -> Iterator[_Row]:
-    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
-        rows = filter(
-            None, csv.reader(line for line in iter(lambda: file.readline(limits.MIB), "") if line.strip())
-        )
-        header = [each.strip().lower() for each in next(rows, [])]
-        for row in rows:
-            values = {}
-            for name, cell in zip(header, row, strict=True) if len(row) == len(header) else ():
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        pieces = (each.replace("\0", "") for each in iter(lambda: file.readline(limits.MIB), ""))
+        lines = filter(str.strip, pieces)
+        first = line = next(lines, "")
+        delimiter = max(",;\t", key=first.count)
+        rows = csv.reader(chain([first], (line := each for each in lines)), delimiter=delimiter)
+        header = [each.strip().lower() for each in next(rows)]
+        if not {*_COUNTERS} & {*header}:
+            raise ValueError("it has no column for the step or epoch")
+        step = next((each for each in _COUNTERS[:-1] if each in header), "")
+        last_cell = ""
+        for row in (each for each in rows if len(each) == len(header)):
+            is_cut = not line.endswith("\n") and 0 < len(row[-1]) < len(last_cell)
+            last_cell, values = row[-1] or last_cell, {}
+            for name, cell in zip(header, row[:-1] if is_cut else row, strict=False):
                 try:
                     if cell:
-                        values[name] = float(cell)
+                        values[name] = float(cell.replace(",", ".") if delimiter == ";" else cell)
                 except ValueError:
                     continue
-            yield 0, values.pop("step", None), None, values
+            if not is_cut or header[-1] not in _COUNTERS:
+                yield 0, values.pop(step, None), None, values
+            if is_cut:
+                raise ValueError("its last row may be cut off")
 
 
 def _of_state(path: str) -> Iterator[_Row]:
     if os.path.getsize(path) > _STATE_BYTES:
         raise ValueError(f"it is larger than {size_text(_STATE_BYTES)}")
     with open(path, encoding="utf-8-sig") as file:
-        state = json.load(file)
-    history, total = state.get("log_history"), state.get("max_steps")
-    for entry in history if isinstance(history, list) else ():
+        text = file.read()
+    try:
+        yield from _of_history(json.loads(text))
+    except json.JSONDecodeError:
+        with suppress(ValueError):  # if it is cut off, its whole entries
+            yield from _of_history(json.loads(text[: text.rindex("},") + 1] + "]}"))
+        raise ValueError("it is cut off, or no JSON") from None
+
+
+def _of_history(state: object) -> Iterator[_Row]:
+    if not isinstance(state, dict) or not isinstance(history := state.get("log_history"), list):
+        raise ValueError("it has no log_history")
+    total = state.get("max_steps")
+    for entry in history:
         numbers = entry.items() if isinstance(entry, dict) else ()
         values = {name: float(value) for name, value in numbers if type(value) in (int, float)}
         yield 0, values.pop("step", None), total if type(total) is int and total > 0 else None, values
@@ -85,15 +109,19 @@ def _of_events(path: str) -> Iterator[_Row]:
         file.seek(0)
         row: tuple[float, int, None, dict[str, float]] = 0, -1, None, {}
         was_evaluation = False
-        for seconds, step, tag, value in scalars_in(file):
-            # Hugging Face's Trainer: as it prints them.
-            if is_trainers and (parts := _TRAINERS_TAG.fullmatch(tag)):
-                tag = parts[2] if parts[1] == "train" else f"{parts[1]}_{parts[2]}"
-            evaluates = was_evaluation if tag == "epoch" else _is_evaluation(tag)
-            if step != row[1] or tag in row[3] or evaluates != was_evaluation:
-                yield row
-                row = seconds if 0 < seconds < 1e10 else 0, step, None, {}
-            row[3][tag], was_evaluation = value, evaluates
+        try:
+            for seconds, step, tag, value in scalars_in(file):
+                # Hugging Face's Trainer: as it prints them.
+                if is_trainers and (parts := _TRAINERS_TAG.fullmatch(tag)):
+                    tag = parts[2] if parts[1] == "train" else f"{parts[1]}_{parts[2]}"
+                evaluates = was_evaluation if tag == "epoch" else _is_evaluation(tag)
+                if step != row[1] or tag in row[3] or evaluates != was_evaluation:
+                    yield row
+                    row = seconds if 0 < seconds < 1e10 else 0, step, None, {}
+                row[3][tag], was_evaluation = value, evaluates
+        except ValueError:
+            yield row
+            raise
         yield row
 
 
@@ -116,11 +144,13 @@ def rows_of(
     """A file that is damaged gives what comes before the damage."""
     loop = Loop(None, wording=("file", "", ""), source=shown, attempt=attempt)
     rows: list[Sample] = []
+    is_empty = True
     try:
-        for seconds, step, total, values in _READERS[kind](path):
+        for seconds, step, total, values in _READERS[kind](path) if os.path.getsize(path) else ():
             named = {name: value for word, value in values.items() if (name := _name(word))}
             epoch = named.get("epoch")
             if named.keys() - {"epoch"} and math.isfinite((step or 0) + (epoch or 0)):
+                is_empty = False
                 rows.append(
                     Sample(loop, int(seconds * 1e9), step, total, epoch, (*named,), (*named.values(),))
                 )
@@ -129,7 +159,10 @@ def rows_of(
                 rows = []
     except (OSError, ValueError, OverflowError, RecursionError, csv.Error) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        on_note(f"{shown} cannot be read to its end: {printable(str(cause))}")
+        on_note(f"{shown} cannot be read{' to its end' * (not is_empty)}: {printable(str(cause))}")
+    else:
+        if is_empty:
+            on_note(f"{shown} {NO_VALUES}")
     yield rows
 
 

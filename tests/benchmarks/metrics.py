@@ -2,34 +2,51 @@
 
 import os
 import random
-import subprocess
 import sys
 import tempfile
+
+from tests.support import STEPWIRE
 
 _LINES = 400_000
 _LOOP = r"""
 import re, sys
-pair = re.compile(r"(\w+)[= ]([-+]?\d[\d.]*(?:e[-+]?\d+)?)")
+pair = re.compile(r"(\w+)'?(?:=|: | )([-+]?\d[\d.]*(?:e[-+]?\d+)?)")
 for line in open(sys.argv[1]):
     values = {name: float(value) for name, value in pair.findall(line)}
 """
 
 
-def _labelled(line, rng):
-    step, rank = divmod(line, 8)
-    return f"{rank}: step {step} loss={rng.random():.4f} lr={1e-3 / (step + 1):.3e} grad_norm={rng.random() * 20:.3f}\n"
+def _labelled(ranks):
+    def style(line, rng):
+        step, rank = divmod(line, ranks)
+        values = f"loss={rng.random():.4f} lr={1e-3 / (step + 1):.3e} grad_norm={rng.random() * 20:.3f}"
+        return f"{rank:{len(str(ranks - 1))}}: step {step} {values}\n"
+
+    return style
 
 
 def _epochs(line, rng):
     epoch, step = divmod(line, 5000)
-    return f"Epoch [{epoch}][{step}/5000] Loss: {rng.random()} Acc: {rng.random() * 100:.2f}\n"
+    return f"Epoch [{epoch}][{step}/5000] Loss: {rng.random():.4f} Acc: {rng.random() * 100:.2f}\n"
+
+
+def _unrounded(line, rng):
+    names = "loss", "kl", "entropy", "reward", "value", "clip", "lr", "norm"
+    return f"step {line} " + " ".join(f"{name}={rng.lognormvariate(-2, 3)}" for name in names) + "\n"
+
+
+_STYLES = {
+    "one writer with epochs": _epochs,
+    "eight unrounded numbers": _unrounded,
+    "512 labelled ranks": _labelled(512),
+    "8 labelled ranks": _labelled(8),
+}
 
 
 def _cost(*command):
     """Seconds of CPU time, and MiB."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, used = os.wait4(process.pid, 0)
-    process.returncode = status
+    quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    _, status, used = os.wait4(os.posix_spawn(command[0], command, os.environ, file_actions=quiet), 0)
     assert status == 0
     return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
 
@@ -44,15 +61,13 @@ def measure():
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/run.out"
-        metrics = [f"{os.path.dirname(sys.executable)}/stepwire", "metrics", path]
-        for name, style in (("one writer with epochs", _epochs), ("8 labelled ranks", _labelled)):
+        loop, metrics = (sys.executable, "-c", _LOOP, path), (STEPWIRE, "metrics", path)
+        for name, style in _STYLES.items():
             _write(path, style, _LINES)
-            loops, ours = zip(
-                *((_cost(sys.executable, "-c", _LOOP, path), _cost(*metrics)) for _ in range(3)), strict=True
-            )
+            loops, ours = zip(*((_cost(*loop), _cost(*metrics)) for _ in range(3)), strict=True)
             figures[f"400,000 lines, {name}: CPU time, s"] = min(ours)[0]
             figures[f"400,000 lines, {name}: times that of the loop"] = min(ours)[0] / min(loops)[0]
-        figures["400,000 lines: memory, MiB"] = min(ours)[1]
-        _write(path, _labelled, 10 * _LINES)
-        figures["4,000,000 lines: memory, MiB"] = _cost(*metrics)[1]
+            figures[f"400,000 lines, {name}: memory, MiB"] = min(ours)[1]
+        _write(path, _labelled(8), 10 * _LINES)
+        figures["4,000,000 lines, 8 labelled ranks: memory, MiB"] = _cost(*metrics)[1]
     return figures

@@ -160,7 +160,8 @@ JUNK = {
     "traceback": 'Traceback (most recent call last):\n  File "t.py", line 9, in step\n'
     "    loss = 0.5 * f(step=900)\nValueError: step 900: loss=7.5 is too large",
     "ranks' traceback": '[rank1]:   File "t.py", line 9, in step\n[rank1]:     loss = 0.5 * f(step=900)',
-    "boxed traceback": "│ /a/t.py:9 in main │\n│ ❱  9 │   loss = 0.5 * f(step=900) │\n│   10 │   step = 900 │",
+    "boxed traceback": "│ /a/t.py:9 in main │\n"
+    "│ ❱  9 │   loss = 0.5 * f(step=900) │\n│   10 │   step = 900 │",
     "warning": "/a/t.py:9: UserWarning: step 900 is odd\n  loss = 0.5 * f(step=900)",
     "cancelled": "slurmstepd: error: *** STEP 1107317.0 ON n1 CANCELLED AT 2030-01-02T03:04:05 ***",
     "cancelled, bare": "STEP 1107317.0 CANCELLED",
