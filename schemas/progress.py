@@ -44,6 +44,13 @@ def step_in(line: str) -> str:
     return f"{(match[1] or 'step').lower()} {match[2] or match[3]}" if match else ""
 
 
+def place_in(line: str) -> str:
+    """Such as `step 12 of epoch 3`, since steps may start again in each epoch."""
+    step, epoch = step_in(line), _EPOCH.search(line)
+    is_inner = epoch and not step.startswith("epoch") and line[epoch.end() : epoch.end() + 1] != "."
+    return f"{step} of epoch {epoch[2]}" if epoch and is_inner else step
+
+
 def _if_it_counts_work(number: re.Match[str]) -> str:
     """As in `processed 1200` or `12 files`, and unlike `attempt 7`, `in 1.5 s` or a bare number."""
     before = _WORD_BEFORE.search(number.string, max(0, number.start() - 40), number.start())

@@ -246,13 +246,14 @@ def hinted_lines(data: bytes, hints: tuple[str, ...] = _HINTS) -> list[tuple[int
     return sorted(found)
 
 
-def error_places(data: bytes) -> dict[bytes, int]:
+def error_places(data: bytes, *, thorough: bool = False) -> dict[bytes, int]:
     """For each kind of error line, its form and where it first stands. Most lines of a log repeat others."""
     zeroed = data.translate(_ZEROED_BYTES)
     distinct = b"\n".join(set(zeroed.split(b"\n")))
     places = {}
     # Where few do, as in generated text, all hints would take a minute for each GiB.
-    for start, end in hinted_lines(distinct, _HINTS if len(distinct) * 4 < len(data) else _LOUD_HINTS):
+    thorough |= len(distinct) * 4 < len(data)
+    for start, end in hinted_lines(distinct, _HINTS if thorough else _LOUD_HINTS):
         form = distinct[start:end][:LINE_CHARACTERS]
         known = _look_up(line := _LABEL.sub("", form.decode(errors="replace")))
         if TRACEBACK in line or (

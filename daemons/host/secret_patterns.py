@@ -124,7 +124,7 @@ _SHORT_BYTES = 1024
 
 @lru_cache(maxsize=1024)
 def _searches_for(wording: bytes) -> list[_Patterns]:
-    """Most frames are single lines that differ only in their digits. This spares them most searches."""
+    """Most lines of a log differ only in their digits. This spares them most searches."""
     return [[pattern for start, pattern in starts if start in wording] for starts in _STARTS]
 
 
@@ -213,8 +213,14 @@ def _named_values(text: bytes, lowered: bytes, name_ending: re.Pattern[bytes]) -
 
 def secret_spans(text: bytes) -> list[Span]:
     """In text without escape sequences. They come in no order, and may overlap."""
-    lowered, is_short = text.lower(), len(text) < _SHORT_BYTES
-    shapes, places, names = _searches_for(lowered.translate(None, _DIGITS)) if is_short else _SEARCHES
+    lowered = text.lower()
+    wording = lowered.translate(None, _DIGITS)
+    if len(text) < _SHORT_BYTES:
+        shapes, places, names = _searches_for(wording)
+    else:
+        distinct = b"\n".join(set(wording.split(b"\n")))
+        is_repetitive = len(distinct) * 4 < len(text)
+        shapes, places, names = _searches_for.__wrapped__(distinct) if is_repetitive else _SEARCHES
     spans = [*_private_keys(text)] if b"-----" in text else []
     for pattern in shapes:
         spans += [match.span() for match in pattern.finditer(text)]

@@ -4,24 +4,19 @@ import os
 import shutil
 import stat
 import tempfile
+from itertools import chain
 
 import click
 
-from stepwire.schemas.errors import StepwireError, UsageError
+from stepwire.schemas.errors import NotFound, StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
-from stepwire.srun.diagnosis.diagnose import diagnose
-from stepwire.srun.progress.runs import read_runs
-from stepwire.srun.reading.following import Following
-from stepwire.srun.reading.missing import instead_note, own_files
+from stepwire.srun.progress.searching import trainers_files_in
 from stepwire.srun.reading.piped import piped_log
-from stepwire.srun.reading.selection import Selection
-from stepwire.srun.reading.sendable import masker_of, sendable
-from stepwire.srun.reading.targets import resolve
+from stepwire.srun.reading.sendable import masker_of
+from stepwire.srun.reading.targets import Target, resolve
+from stepwire.srun.report.contents import gather, paths_of, short_paths
 from stepwire.srun.report.page import ReportPage
-from stepwire.srun.report.survey import Survey
-from stepwire.srun.report.usage import usage_to_show
-from stepwire.srun.story.attempts import story_of
 from stepwire.srun.views.completion import complete_target
 
 
@@ -33,34 +28,32 @@ from stepwire.srun.views.completion import complete_target
 def report(target: tuple[str, ...], output: str | None, attempt: int | None, backend: str | None) -> None:
     """Write one HTML file that explains a run, and needs no server.
 
-    It has the verdict, a timeline, plots, errors, stacks, usage, and the ends of each log.
+    It has the verdict, a timeline, plots, errors, stacks, usage, and each rank's log.
+    FILE may be a log, or a trainer's metrics.csv, trainer_state.json, events or folder.
     Default: the latest job.
     """
     target = target or piped_log()
     with tempfile.TemporaryDirectory() as folder:
         names = [_rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
-        found = resolve(names, backend, attempt=attempt)
+        found = _resolve(names, backend, attempt)
         of_files = found.job.kind == "file"
         path = output or f"stepwire-{'report' if of_files else found}.html"
-        if of_files and os.path.exists(path) and any(os.path.samefile(name, path) for name in names):
+        if (
+            of_files
+            and os.path.exists(path)
+            and any(os.path.samefile(name, path) for name in paths_of(found))
+        ):
             raise UsageError(f"{printable(path)} is a log that the report reads: give -o another name")
         if path != "-":
             _check_place(path)
         masker = masker_of(found)
-        screened = sendable(found, masker)
-        job, diagnosis = diagnose(screened)
-        usage = usage_to_show(screened, diagnosis)
-        story = story_of(found)
-        examined = {state.info.key for state in diagnosis.steps}
-        finals = diagnosis.steps + [found.catalog.state(key) for key in found.steps() if key not in examined]
-        if of_files:  # the diagnosis has skipped to their ends
-            found = resolve(names, backend)
-        elif files := own_files(found):
-            diagnosis.notes[:1] = [instead_note(found, files)]
-            found = files
-        runs = read_runs(found, mask=masker.mask)
-        survey = Survey(Following(found, Selection(), follow=False), finals, masker, runs)
-    page = ReportPage(job, diagnosis, survey, masker, usage, story).html().encode()
+        contents = gather(found, masker)
+        aliases = {
+            copy: "stdin" if name == "-" else "a pipe"
+            for name, copy in zip(target, names, strict=True)
+            if copy != name
+        }
+        page = ReportPage(contents, masker, short_paths(found, contents, aliases)).html().encode()
     if path == "-":
         click.echo(page, nl=False)
         return
@@ -70,6 +63,17 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
     except OSError as error:
         raise _unwritable(path, error.strerror) from None
     click.echo(f"{printable(path)} ({size_text(len(page))})")
+
+
+def _resolve(names: list[str], backend: str | None, attempt: int | None) -> Target:
+    """A folder stands for the trainers' files in it."""
+    try:
+        return resolve(names, backend, attempt=attempt)
+    except NotFound:
+        files = [trainers_files_in(name) if os.path.isdir(name) else [name] for name in names]
+        if not all(files) or not any(map(os.path.isdir, names)):
+            raise
+        return resolve([*chain(*files)], backend, attempt=attempt)
 
 
 def _unwritable(path: str, cause: str | None) -> StepwireError:

@@ -172,7 +172,7 @@ class LabelReader:
             return
         own: dict[bytes, list[bytes]] = defaultdict(list)
         for stamp, label, line in form.lines.findall(text):
-            own[label].append(line if form.removed else stamp + label + line)
+            own[label].append(stamp + line if form.removed else stamp + label + line)
         for label, lines in own.items():
             if form is _SRUN and max(map(len, lines)) > _SRUN_PIECE_BYTES:
                 lines = [line[:-1] if _is_piece(line) else line for line in lines]

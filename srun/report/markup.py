@@ -2,9 +2,12 @@
 
 import html
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from stepwire.schemas.text import printable
+from stepwire.schemas.text import clip, printable
+
+LINE_CHARACTERS = 600
+_PLAIN = b"\n" + bytes(range(32, 127))
 
 
 class Html(str):
@@ -34,5 +37,13 @@ def masked(markup: Html, mask: Callable[[str], str]) -> Html:
     return Html(re.sub(r"(?<=>)[^<]{4,}", replace, markup))
 
 
-def block(text: bytes) -> Html:
-    return tag("pre", "\n".join(printable(line.expandtabs()) for line in text.rstrip(b"\n").split(b"\n")))
+def items(lines: Iterable[str]) -> Html:
+    entries = [tag("li", clip(printable(line), LINE_CHARACTERS)) for line in lines]
+    return tag("ul", *entries) if entries else Html()
+
+
+def lines_of(data: bytes) -> str:
+    """Printable, with their line ends."""
+    if not data.translate(None, _PLAIN):
+        return data.decode()
+    return "\n".join(printable(line.expandtabs()) for line in data.split(b"\n"))

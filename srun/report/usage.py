@@ -4,7 +4,7 @@ from stepwire.schemas.errors import UsageError
 from stepwire.schemas.text import clip, counted
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.reading.targets import Target
-from stepwire.srun.report import figures
+from stepwire.srun.report.charts import Line, plot
 from stepwire.srun.report.markup import Html, tag
 from stepwire.srun.usage.jobs import usage_of
 from stepwire.srun.usage.types import Usage
@@ -52,7 +52,8 @@ def section(usage: Usage, left_out: list[str]) -> Html:
             rest_text = counted(count + 1 - len(table), f"more {noun}")
             left_out.append(f"The usage of {rest_text}: `stepwire usage --json` has all.")
     plots = [
-        tag("div", figures.plot(title, chart), figures.legend(names)) for title, names, chart in charts(usage)
+        plot(title, chart.x_name, [*map(Line, names, range(len(names)), chart.curves)], from_zero=True)
+        for title, names, chart in charts(usage)
     ]
     return tag(
         "section.usage",

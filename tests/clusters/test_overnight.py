@@ -46,7 +46,7 @@ def test_a_hang_is_named_to_the_hook_requeued_and_explained_afterwards(cluster):
     attempt = json.loads(cluster.out("why", job, "--attempt=0", "--json"))
     assert [each["state"] for each in (attempt, *attempt["steps"])] == ["REQUEUED"] * 3
     page = cluster.out("report", job, "--attempt=0", "-o", "-")
-    assert '"badge">REQUEUED' in page and '<details open=""><summary>rank 2: in read_shard' in page
+    assert '"badge">REQUEUED' in page and '<details open=""><summary>rank 2 on n2: in read_shard' in page
     assert "1 requeue" in cluster.out("jobs")
 
 

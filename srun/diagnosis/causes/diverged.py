@@ -2,7 +2,7 @@
 
 import math
 
-from stepwire.schemas.progress import step_in
+from stepwire.schemas.progress import place_in
 from stepwire.srun.diagnosis.causes.finding import Finding, Findings
 from stepwire.srun.diagnosis.read.facts import Facts
 
@@ -10,7 +10,7 @@ from stepwire.srun.diagnosis.read.facts import Facts
 def find(facts: Facts) -> Findings:
     if bad := facts.bad_loss:
         cause = f"the loss is {'NaN' if math.isnan(bad.value) else 'infinite'}"
-        if step := step_in(bad.line):
+        if step := place_in(bad.line):
             cause += f" from {step}" if bad.exact else f" from {step} or earlier"
         yield Finding(
             "diverged", [], cause, cause, [f"first seen in: {bad.line.strip()}"], remark=cause, fault="code"

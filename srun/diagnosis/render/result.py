@@ -18,6 +18,7 @@ from stepwire.srun.diagnosis.render.notes import notes_on
 from stepwire.srun.diagnosis.render.quotes import quoted_lines
 from stepwire.srun.diagnosis.render.sentence import verdict_of
 from stepwire.srun.diagnosis.verdict import Verdict
+from stepwire.srun.error_lines import Meaning
 from stepwire.srun.foresight.forecast import Forecast
 
 
@@ -28,8 +29,18 @@ class Member(Struct, frozen=True):
     pid: int | None
 
 
+class Culprit(Struct, frozen=True):
+    step: StepKey
+    task: int
+    rank: int | None
+    """None for a launcher."""
+    cause: str
+
+
 class Diagnosis(Struct, kw_only=True):
     verdict: Verdict
+    culprits: Sequence[Culprit] = ()
+    """Those that the verdict names, and then those of an array's other failures."""
     steps: list[StepState] = []
     members: list[Member] = []
     """The tasks of all steps in one row. Groups name tasks by their index here."""
@@ -58,6 +69,11 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts
         result.steps = [step.state for step in steps]
         result.job_names = {job: step.facts.case.job.display_id for job, step in choice.by_job.items()}
+        result.culprits = [
+            Culprit(step.state.info.key, rank.task, rank.number, step.finding.cause)
+            for step in _explaining(choice)
+            for rank in step.finding.guilty
+        ]
         result.ranks = _ranks_with_stacks(choice.decisive[0])
         # The script is unlike any task, and would always be the odd one out.
         for scripts in (False, True):
@@ -68,6 +84,26 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         result.array = group_members(case.members, findings)
     result.notes = [*dict.fromkeys(notes_on(case, result.verdict))]
     return result
+
+
+def _explaining(choice: Choice) -> list[Decision]:
+    jobs = {step.state.info.key.job for step in choice.decisive}
+    return [*choice.decisive, *(step for job, step in choice.by_job.items() if job not in jobs)]
+
+
+def _may_be_first(step: Decision, task: int) -> bool:
+    """Not if it was only told to stop, nor by the order of a log file, which is that of srun's report."""
+    ranks = [rank for rank in step.facts.ranks if rank.task == task]
+    if step.finding.kind in ("error", "killed") and any(rank.task == task for rank in step.finding.guilty):
+        return True
+    ending = step.facts.ending
+    if ending and ending.time_ns <= step.state.tasks[task].exited_ns and not ending.by_itself:
+        return False
+    is_stopped = any(
+        rank.was_signalled or any(each.meaning == Meaning.TERMINATED for each in rank.errors)
+        for rank in ranks
+    )
+    return step.facts.timeline.timed and not is_stopped
 
 
 def _with_forecasts(verdict: Verdict, forecasts: Sequence[Forecast]) -> Verdict:
@@ -98,6 +134,7 @@ def _group(steps: list[Decision], members: list[Member], decisive: list[Decision
     """Groups the tasks as if they were one step's, and adds them to `members`."""
     joint, lines, probes = StepState(steps[0].state.info, []), {}, []
     blamed, involved = set(), set()
+    owners: dict[int, Decision] = {}
     deciding = {each.facts: each for each in decisive}
     for step in (deciding.get(each.facts, each) for each in steps):
         guilty = {rank.task for rank in step.finding.guilty if step.facts in deciding}
@@ -105,6 +142,7 @@ def _group(steps: list[Decision], members: list[Member], decisive: list[Decision
         quoted = quoted_lines(step.facts.case, step.facts.ranks, step.finding)
         for task, known in sorted(state.tasks.items()):
             index = len(members)
+            owners[index] = step
             pid = probed[task].pid if task in probed else None
             members.append(Member(state.info.key, task, state.node_of_task(task), pid))
             joint.tasks[index] = replace(known, source=len(joint.sources) + known.source)
@@ -120,6 +158,14 @@ def _group(steps: list[Decision], members: list[Member], decisive: list[Decision
             replace(each, lost=state.outcome.state) if state.outcome else each for each in state.sources
         ]
     groups = group_tasks(joint, lines, probes, max(step.facts.case.now_ns for step in steps), blamed)
-    if any(node_failure.find in step.row and not step.finding.guilty for step in decisive):
-        groups = [replace(group, failed_first=False) for group in groups]
-    return [replace(group, victim=group.victim and involved.issuperset(group.tasks)) for group in groups]
+    lost_a_node = any(node_failure.find in step.row and not step.finding.guilty for step in decisive)
+    return [
+        replace(
+            group,
+            victim=group.victim and involved.issuperset(group.tasks),
+            failed_first=group.failed_first
+            and not lost_a_node
+            and _may_be_first(owners[group.example], members[group.example].task),
+        )
+        for group in groups
+    ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from stepwire.schemas.ids import BATCH
+from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.ranks import format_ranks
 from stepwire.schemas.text import clip, counted, printable
@@ -133,31 +133,42 @@ def _job_list(jobs: set[int], diagnosis: Diagnosis) -> str:
     return job_list([diagnosis.job_names.get(job, str(job)) for job in sorted(jobs)])
 
 
+def step_name(key: StepKey, diagnosis: Diagnosis) -> str:
+    """A member of an array goes by its index, as in 7_3.0."""
+    return f"{diagnosis.job_names.get(key.job, key.job)}.{key.step_name}"
+
+
 def headline_of(group: Group, diagnosis: Diagnosis) -> str:
     members = [diagnosis.members[index] for index in group.tasks]
     steps = {member.step for member in members}
     several_steps = len(diagnosis.steps) > 1
     example = diagnosis.members[group.example]
     jobs = {step.job for step in steps}
+    of_step = f" of step {step_name(example.step, diagnosis)}"
+    if example.step.job == FILES_JOB:
+        of_step = f" of {next(each.info.name for each in diagnosis.steps if each.info.key == example.step)}"
     if len(jobs) > 1:
         kind = "batch scripts" if example.step.step == BATCH else "tasks"
         who = f"{len(members)} {kind} of jobs {clip(_job_list(jobs, diagnosis), 24)}"
     elif example.step.step == BATCH:
         of_an_array = any(state.info.key.job not in jobs for state in diagnosis.steps)
         who = "batch script" + (f" of job {_job_list(jobs, diagnosis)}" if of_an_array else "")
+    elif len(steps) > 1 and example.step.job == FILES_JOB:
+        who = f"{len(members)} tasks of {len(steps)} files"
     elif len(steps) > 1:
         who = f"{len(members)} tasks of steps {clip(format_ranks(key.step for key in steps), 24)}"
     else:
         who = task_list([member.task for member in members])
-        who += f" of step {example.step}" if several_steps and example.step.job != FILES_JOB else ""
+        who += of_step if several_steps and (example.step.job != FILES_JOB or example.step.step > 0) else ""
     in_files = all(has_files_for_nodes(state) for state in diagnosis.steps if state.info.key in steps)
     text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes, in_files)}: {condition(group)}"
     if not group.failed_first or example.step.step == BATCH:
         return text
     if len(members) == 1:
         return f"{text}, failed first"
-    step = f" of step {example.step}" if len(steps) > 1 else ""
-    return f"{text}; task {example.task}{step} on {printable(example.node)} failed first"
+    return (
+        f"{text}; task {example.task}{of_step * (len(steps) > 1)} on {printable(example.node)} failed first"
+    )
 
 
 def _no_lines(group: Group, diagnosis: Diagnosis) -> str:

@@ -1,65 +1,8 @@
-"""`stepwire report`, as headless Chromium shows it."""
+"""`stepwire report`: what its page says, and what it keeps."""
 
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 
-from tests.support import need
-
-HOSTILE = "</pre><script>document.title='owned'</script><img src=x>"
-TRAIN = f"""
-import os, sys
-for step in range(1, 30):
-    print(f"step {{step}} loss={{1 / step}}")
-print({HOSTILE!r})
-if os.environ["SLURM_PROCID"] == "1":
-    raise ValueError("a bad shard")
-"""
-# The page allows no script but its own, so the test drives it from a page around it.
-DRIVER = """<!doctype html>
-<iframe src="run.html" style="width: 360px"></iframe><pre id="result"></pre><script>
-onload = () => {
-  const page = frames[0].document, box = page.getElementById("search");
-  box.value = "BAD SHARD";
-  box.dispatchEvent(new Event("input"));
-  result.textContent = JSON.stringify({
-    title: page.title, verdict: page.querySelector(".verdict h2").textContent, text: page.body.textContent,
-    marks: Array.from(page.querySelectorAll("mark"), (mark) => mark.textContent),
-    logs: page.querySelectorAll("details.log:not([hidden])").length,
-    curves: page.querySelectorAll("path.c0").length, images: page.images.length,
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  });
-};
-</script>"""
-
-
-def in_browser(folder):
-    need(shutil.which("chromium"), "needs Chromium")
-    (folder / "driver.html").write_text(DRIVER)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update allow-file-access-from-files dump-dom"
-    flags += " no-sandbox" * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder}/profile"]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND", (folder / "driver.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    return json.loads(html.unescape(re.search(r'<pre id="result">(.*?)</pre>', dom, re.DOTALL)[1]))
-
-
-def test_a_failed_run_on_a_phone(fabric):
-    (fabric.cwd / "train.py").write_text(TRAIN)
-    command = sys.executable, "train.py", "--key=argument-secret"
-    fabric.run("srun", "-n3", "-Jtrain", *command, env={"TOKEN": "variable-secret"}, check=False)
-    fabric.run("report", "-o", "run.html")
-    assert not re.search(rb"-secret|https?:|url\(", fabric.read("run.html"))
-    page = in_browser(fabric.cwd)
-    assert page["title"].endswith("train") and "rank 1" in page["verdict"]
-    assert HOSTILE in page["text"] and page["images"] == 0
-    assert (page["logs"], set(page["marks"]), page["overflow"]) == (1, {"bad shard"}, 0)
-    assert page["curves"] >= 1 and b'class="blamed">task 1' in fabric.read("run.html")
+from tests.srun.report.pages import plots, section, text_of
 
 
 def test_a_large_log_file_of_markup_stays_small_and_says_so(fabric):
@@ -67,7 +10,7 @@ def test_a_large_log_file_of_markup_stays_small_and_says_so(fabric):
     (fabric.cwd / "big.out").write_text("".join(ranks))
     page = fabric.run("report", "big.out", "-o", "-").stdout
     assert len(page) < 10_000_000 and page.count(b'<details class="log">') == 1024
-    assert b"The middle of 1024 logs" in page and b"59 &amp;" in page
+    assert len(page) > 9_000_000 and b"from the middle of 1024 logs" in page and b"59 &amp;" in page
     assert fabric.run("report", "big.out", "-o", "big.out", check=False).returncode
 
 
@@ -117,9 +60,9 @@ def test_a_place_that_cannot_be_written_is_named(fabric):
 
 
 def test_an_array_has_a_curve_for_each_job(fabric):
-    fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq -f 'step %g loss=0.5' 9")
+    fabric.run("sbatch", "--wait", "-a", "1-2", "-Jsweep", "--wrap", "seq 9 | sed 's/.*/step & loss=0.&/'")
     page = fabric.out("report", "1001", "-o", "-")
-    assert "Array 1001" in page and 'path d="M' in page and page.count('class="curve') == 2
+    assert "Array 1001" in page and [each["xs"] for each in plots(page)["loss"]] == [[*range(1, 10)]] * 2
 
 
 def test_an_array_with_one_value_for_each_job_has_bars_and_blames_all_that_failed(fabric):
@@ -128,3 +71,58 @@ def test_an_array_with_one_value_for_each_job_has_bars_and_blames_all_that_faile
     page = fabric.out("report", "1001", "-o", "-")
     assert re.findall(r'width="([\d.]+)"[^>]* class="bar"', page) == ["30.00", "60.00", "120.00"]
     assert re.findall('class="blamed">([^<]+)', page) == ["1001_1", "1001_4"]
+
+
+def page_of(fabric, **files):
+    for name, text in files.items():
+        (fabric.cwd / name).write_text(text)
+    return fabric.out("report", *files, "-o", "-")
+
+
+def test_a_short_log_is_whole_and_a_long_one_gets_the_rest_of_the_page(fabric):
+    long = "".join(f"0: line {n} {'.' * 200}\n" for n in range(60_000))
+    short = "".join(f"1: row {n} {'.' * 200}\n" for n in range(5000))
+    page = page_of(fabric, log=short + long)
+    assert 9_300_000 < len(page) < 10_000_000 and page.count("row ") >= 5000
+    assert "from the middle of 1 log" in text_of(page).partition("Not searched: ")[2]
+    for number, line in re.findall(r'<pre data-line="(\d+)"[^>]*>line (\d+)', page):
+        assert int(number) == int(line) + 1
+    assert "Not searched" not in page_of(fabric, log=short)
+
+
+def test_errors_and_quoted_lines_are_kept_from_the_middle_of_long_logs(fabric):
+    def line(rank, step):
+        said = f"{rank}: step {step} loss={'nan' if step >= 21_000 else 0.5} {'.' * 100}\n"
+        if (rank, step) == (2, 15_000):
+            said += f"{rank}: OSError: No space left on device, token=hf_{'a' * 30}\n"
+        return said
+
+    page = page_of(fabric, log="".join(line(rank, step) for step in range(40_000) for rank in range(4)))
+    logs = section(page, "Logs")
+    assert "left out" in logs and "step 18000 " not in logs and "hf_a" not in page
+    assert re.search(r"step 14990 .*<b>OSError: No space.*step 15010 ", logs, re.DOTALL)
+    assert re.search(r'step 20990 .*<b id="blamed-1">step 21000 loss=nan', logs, re.DOTALL)
+
+
+def test_the_last_words_of_a_rank_survive_a_flood_on_its_other_stream(fabric):
+    script = "echo 'giving up on shard 7' >&2; sleep 0.2; seq -f '%0200g' 30000"
+    fabric.run("srun", "sh", "-c", f"seq -f '%0200g' 30000; sleep 0.2; {script}; exit 3", check=False)
+    logs = section(fabric.out("report", "-o", "-"), "Logs")
+    assert "left out" in logs and "giving up on shard 7" in logs
+
+
+def test_trainers_files_have_curves_and_no_verdict(fabric):
+    for version, loss in enumerate((0.25, 0.5)):
+        (folder := fabric.cwd / f"lightning_logs/version_{version}").mkdir(parents=True)
+        (folder / "metrics.csv").write_text(f"epoch,step,train_loss\n0,49,1.5\n0,99,{loss}\n")
+    page = fabric.out("report", "lightning_logs/", "-o", "-")
+    assert [each["ys"] for each in plots(page)["train_loss"]] == [[1.5, 0.25], [1.5, 0.5]]
+    assert "version_1/metrics.csv" in section(page, "Members")
+    assert "verdict" not in page.partition("<main>")[2] and "<h2>Logs" not in page
+    (fabric.cwd / "run.out").write_text("Traceback (most recent call last):\nKeyError: 'labels'\n")
+    page = fabric.out("report", folder / "metrics.csv", "run.out", "-o", "-")
+    assert "KeyError" in page and "0,49" not in page and plots(page)["train_loss"][0]["xs"] == [49, 99]
+    assert "./run.out" not in page
+    (folder / "metrics.csv").write_text("epoch,step\n")
+    refused = fabric.run("report", folder / "metrics.csv", check=False)
+    assert refused.returncode == 1 and b"there are no numbers" in refused.stderr

@@ -1,0 +1,84 @@
+"""All reading for a page."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepwire.daemons.host.masking import Masker
+from stepwire.schemas.errors import NotFound
+from stepwire.schemas.jobs import Job
+from stepwire.srun.diagnosis.diagnose import diagnose
+from stepwire.srun.diagnosis.render.result import Diagnosis
+from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.progress.result import RunCurves, Sweep
+from stepwire.srun.progress.runs import read_runs
+from stepwire.srun.progress.trainer_files import kind_of
+from stepwire.srun.reading.missing import instead_note, own_files
+from stepwire.srun.reading.sendable import sendable
+from stepwire.srun.reading.targets import Target, resolve
+from stepwire.srun.report.names import ShortPaths
+from stepwire.srun.report.survey import Survey
+from stepwire.srun.report.usage import usage_to_show
+from stepwire.srun.story.attempts import Attempt, story_of
+from stepwire.srun.usage.types import Usage
+
+
+class Contents(Struct, frozen=True, kw_only=True):
+    job: Job
+    diagnosis: Diagnosis | None
+    """None if only trainers' files were named."""
+    survey: Survey
+    runs: Sequence[RunCurves]
+    sweep: Sweep | None
+    usage: Usage | None
+    story: Sequence[Attempt]
+
+
+def paths_of(target: Target) -> list[str]:
+    """Of the files that stand in for journals."""
+    known = (files_of(target.catalog, job.id) for job in target.jobs())
+    return [os.fsdecode(each.path) for files in known if files for each in files.inputs]
+
+
+def short_paths(target: Target, contents: Contents, aliases: Mapping[str, str]) -> ShortPaths:
+    paths = [*paths_of(target), *(os.fsdecode(each.path) for each in contents.survey.files.sizes)]
+    return ShortPaths([*paths, *(run.name for run in contents.runs if run.job is None)], aliases)
+
+
+def _with_logs_only(target: Target) -> Target | None:
+    """A trainer's file has curves, and nothing to judge or to read."""
+    paths = paths_of(target) if target.job.kind == "file" else []
+    logs = [path for path in paths if not kind_of(path)]
+    if logs == paths:
+        return target
+    return resolve([*map(Path, logs)]) if logs else None
+
+
+def gather(target: Target, masker: Masker) -> Contents:
+    job, diagnosis, usage, story, named = target.job, None, None, [], target
+    if logs := _with_logs_only(target):
+        screened = sendable(logs, masker)
+        judged, diagnosis = diagnose(screened)
+        job = job if job.kind == "file" else judged
+        usage, story = usage_to_show(screened, diagnosis), story_of(logs)
+        if files := own_files(logs):
+            diagnosis.notes[:1] = [instead_note(logs, files)]
+            logs = target = files
+    troubles: list[str] = []
+    runs = read_runs(target, mask=masker.mask, on_note=troubles.append if not logs else lambda text: None)
+    if not logs and not any(run.series for run in runs):
+        raise NotFound(
+            next(iter(troubles), f"there are no numbers in {job.name}") + ": name a log or another file"
+        )
+    sweep = None
+    if len(runs) > 1:
+        from stepwire.srun.comparison.sweep import sweep_of
+
+        sweep = sweep_of([named], runs)
+    survey = Survey(logs, diagnosis, masker)
+    survey.remarks += troubles
+    return Contents(
+        job=job, diagnosis=diagnosis, survey=survey, runs=runs, sweep=sweep, usage=usage, story=story
+    )
