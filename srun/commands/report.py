@@ -11,6 +11,7 @@ import click
 from stepwire.schemas.errors import NotFound, StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.meter import meter
 from stepwire.srun.progress.searching import trainers_files_in
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.sendable import masker_of
@@ -47,7 +48,8 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
         if path != "-":
             _check_place(path)
         masker = masker_of(found)
-        contents = gather(found, masker)
+        with meter.allowed():
+            contents = gather(found, masker)
         aliases = {
             copy: "stdin" if name == "-" else "a pipe"
             for name, copy in zip(target, names, strict=True)
