@@ -11,8 +11,10 @@ from stepwire.srun.diagnosis.causes import left_behind
 from stepwire.srun.diagnosis.causes.finding import Finding
 from stepwire.srun.diagnosis.decide import Decision
 from stepwire.srun.diagnosis.read.forms import form_of
+from stepwire.srun.diagnosis.read.timeline import SECOND_NS
 
 _URGENCY = ("error", "killed", "hang", "diverged", "straggler", "ended", "unknown", "healthy")
+_CONSEQUENCE_NS = 60 * SECOND_NS
 
 
 class Choice(Struct):
@@ -38,6 +40,17 @@ def _remarks(step: Decision) -> list[str]:
     return [remark for remark in (step.finding.remark, *step.remarks) if remark]
 
 
+def _failed_by_itself(later: Decision, earlier: Decision) -> bool:
+    """What an earlier failure brings about is no node's fault, and mostly comes soon."""
+    first, second = earlier.state.outcome, later.state.outcome
+    if not (
+        first and second and second.state != "COMPLETED" and later.state.info.started_ns > first.ended_ns
+    ):
+        return False
+    lasted_ns = max(_CONSEQUENCE_NS, first.ended_ns - earlier.state.info.started_ns)
+    return later.finding.fault == "node" or second.ended_ns - later.state.info.started_ns > lasted_ns
+
+
 def _of_job(own: Sequence[Decision]) -> Decision:
     """A failure that a later step has made up for does not explain the job."""
     job, steps = own[0].facts.case.job, [each for each in own if not _is_script(each)]
@@ -51,6 +64,10 @@ def _of_job(own: Sequence[Decision]) -> Decision:
         )
 
     current = [each for each in own if _is_script(each) or not superseded(each)]
+    if steps:
+        last = max(steps, key=lambda each: each.state.info.started_ns)
+        if _urgency(last) < _URGENCY.index("ended"):
+            current = [each for each in current if not _failed_by_itself(last, each)]
     ends = [
         (None if each.finding.is_vague else each.finding.kind, each.state.outcome)
         for each in current

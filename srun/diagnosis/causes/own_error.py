@@ -1,5 +1,7 @@
 """A rank has failed of an error that it reported, or with an exit code."""
 
+import re
+
 from msgspec.structs import replace
 
 from stepwire.schemas.progress import step_in
@@ -14,6 +16,8 @@ from stepwire.srun.diagnosis.read.ranks import Rank
 from stepwire.srun.diagnosis.read.timeline import SECOND_NS
 from stepwire.srun.diagnosis.read.whereabouts import activity, samples
 from stepwire.srun.error_lines import Meaning, Trait
+
+_NOT_FINITE = re.compile(r"(?i)\b(nan|inf)\b")
 
 
 def of_error(facts: Facts, fault: Fault, error: Error) -> Finding:
@@ -52,7 +56,8 @@ def _of_exit(fault: Fault, told: Error | None) -> Finding:
     said = f", after: {last}" if last else ", without a word" * (not rank.unheard)
     end = "an abort" if rank.signal else f"exit code {rank.exit and rank.exit.code}"
     cause = last if told and told.certain and rank.signal else f"{end}{said}"
-    party, advice = whose(last, "code" if told or (last and not step_in(last)) else "unknown")
+    only_counts = step_in(last) and not (told or _NOT_FINITE.search(last))
+    party, advice = whose(last, "code" if last and not only_counts else "unknown")
     return Finding(
         "error", [rank], f"failed: {cause}", cause, (), fault.time_ns, basis=fault, fault=party, advice=advice
     )

@@ -26,8 +26,8 @@ _NAME = re.compile(r"(?<!\w)'[^' ]+'|\"[^\" ]+\"|(?<!\S)(?!/dev/shm|NET/|Input/)
 _ROWS: tuple[tuple[Whose, str], ...] = (
     (
         ("node", ()),
-        r"uncorrectable (ECC|NVLink) error|Error_?ECC_?Uncorrectable|fallen off the bus|GPU is lost"
-        r"|\bXid\W+(\(.*?\): )?(48|64|74|79|94|95)\b|Unable to determine the device handle"
+        r"uncorrectable (ECC|NVLink) error(?!s?\W+0$)|Error_?ECC_?Uncorrectable|fallen off the bus"
+        r"|GPU is lost|\bXid\W+(\(.*?\): )?(48|64|74|79|94|95)\b|Unable to determine the device handle"
         r"|async (fatal )?event.*(port error|catastrophic error)",
     ),
     (

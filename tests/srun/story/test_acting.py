@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -16,6 +17,10 @@ RESET = "echo ConnectionResetError: Connection reset by peer >&2; exit 1"
 ONE_FAILS = "srun -n2 sh -c '[ $SLURM_PROCID = 1 ] && {{ echo KeyError: 3 >&2; exit 1; }}; {}'"
 SAVING = "for n in $(seq 22); do head -c 99999 /dev/zero >>ckpt; sleep 1; done; touch saved"
 TOKEN = "k3y-0f-the-j0b-91837465"
+HANGS = """import os, time
+def load(): time.sleep(600)
+def barrier(): time.sleep(600)
+load() if os.environ["SLURM_PROCID"] == "1" else barrier()"""
 TWICE = "--on-failure=requeue --max-requeues=2"
 PEER = 'srun -N1 -n1 sh -c "[ $i = 1 ] && sleep 3 && echo KeyError: 3 >&2 && exit 1; sleep 600"'
 JOBS = {
@@ -28,6 +33,9 @@ JOBS = {
     "needed": ("--on-failure=requeue --max-requeues=1 -N4", ON_N1),
     "forbidden": ("--on-failure=requeue --no-requeue -wn1", ON_N1),
     "of_srun": ("-N2", ON_N1.replace("srun", "srun --on-failure=requeue")),
+    "tolerated": ("--on-failure=requeue -N2 -xn2", f"srun python3 -c pritn || true; {ON_N1}"),
+    "nan": ("--on-failure=requeue", "srun sh -c 'echo step 4 loss 0.5; echo step 5 loss nan; exit 1'"),
+    "counter": ("--on-failure=requeue", "srun sh -c 'echo Volatile uncorrectable ECC errors: 0; exit 1'"),
     "bug": ("--on-failure=requeue", "srun python3 -c 'pritn(1)'"),
     "again": ("--on-failure=requeue", f"srun sh -c 'echo step 5; {RESET}'"),
     "further": (TWICE, f"echo step 1$SLURM_RESTART_COUNT; {RESET}"),
@@ -39,6 +47,7 @@ JOBS = {
         "--on-failure=requeue --max-requeues=1",
         f'case $SLURM_RESTART_COUNT in "") scontrol requeue $SLURM_JOB_ID; sleep 600;; 1) {RESET};; esac',
     ),
+    "hung": ("--hang-after=3 --on-hang=requeue --max-requeues=0 -n3", f"srun {sys.executable} -c '{HANGS}'"),
     "signalled": ("--on-failure=requeue", "kill -USR1 $$"),
 }
 
@@ -73,6 +82,9 @@ def ended(fabric, name):
         ("needed", "FAILED", ["requeue", "none"], "n1 is not left out, since the job could never run"),
         ("forbidden", "FAILED", ["none"], "--no-requeue"),
         ("of_srun", "COMPLETED", ["requeue", None], "without n1"),
+        ("tolerated", "COMPLETED", ["requeue", None], "without n1"),
+        ("nan", "FAILED", ["none"], "the fault is in its code"),
+        ("counter", "FAILED", ["none"], "the fault is in its code"),
         ("bug", "FAILED", ["none"], "the fault is in its code"),
         ("again", "FAILED", ["requeue", "none"], "no new progress"),
         ("further", "FAILED", ["requeue", "requeue", "none"], "--max-requeues is 2"),
@@ -80,6 +92,7 @@ def ended(fabric, name):
         ("rows", "FAILED", ["requeue", "requeue", "none"], "--max-requeues is 2"),
         ("hidden", "COMPLETED", [], "is not requeued, as its script exited with 0"),
         ("itself", "COMPLETED", [None, "requeue", None], "(1 of 1)"),
+        ("hung", "CANCELLED", ["cancel"], "hangs in load"),
         ("signalled", "FAILED", ["none"], "on purpose"),
         ("stranded", "FAILED", ["cancel"], "the others only waited"),
         ("peers", "COMPLETED", ["cancel"], "and 1 other step: a task had failed"),
