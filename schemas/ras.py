@@ -48,6 +48,8 @@ class Ras(Struct, omit_defaults=True):
     """On which they listen, but for loopback. RAS names a host by one of them."""
     standing: Standing | None = None
     """Of the whole job, from the one task that was to ask."""
+    is_fragile: bool = False
+    """Its release of NCCL may crash if it is asked, and the job has not allowed that."""
 
 
 RAS = ReadingFormat("nccl_ras", 1, Ras)

@@ -16,6 +16,7 @@ from msgspec import MsgspecError
 from stepwire.daemons.host import processes
 from stepwire.daemons.node.look import Look, Sensor, Subject
 from stepwire.daemons.node.sensors.tools.descriptors import threads
+from stepwire.daemons.node.sensors.tools.nccl_release import survives_questions
 from stepwire.daemons.node.sensors.tools.ras_answers import standing_of
 from stepwire.daemons.node.sensors.tools.ras_client import Endpoint, ask, endpoints, socket_inodes
 from stepwire.schemas.ras import RAS, Ras, Standing
@@ -35,6 +36,10 @@ def _ras_listener(pid: int, listeners: Collection[Endpoint]) -> Endpoint | None:
     if variables.get(b"NCCL_RAS_ENABLE") == b"0" or variables.get(b"MASTER_PORT") == port:
         return None
     return next((each for each in listeners if b"%d" % each.port == port), None)
+
+
+def _may_be_asked(pid: int) -> bool:
+    return processes.first_environment(pid).get(b"STEPWIRE_ASK_RAS") == b"1" or survives_questions(pid)
 
 
 def _newest_thread_seconds(pid: int) -> float:
@@ -71,7 +76,10 @@ class RasSensor(Sensor):
     format = RAS
 
     def read(self, look: Look) -> dict[Subject, Ras]:
-        return _survey(look)[0] if look.may_pause else {}
+        found = _survey(look)[0] if look.may_pause else {}
+        for subject, reading in found.items():
+            reading.is_fragile = not all(map(_may_be_asked, subject.pids[:_PROCESSES]))
+        return found
 
 
 class RasQuestion(Sensor):

@@ -26,6 +26,8 @@ def task_to_ask(ranks: Sequence[Rank], look: Look) -> int | None:
     Until 2.26 that is so while a communicator is being set up, and from 2.26 to 2.28 while one lacks a rank.
     """
     listening = {rank: found for rank, found in _readings(look.running).items() if found.listens}
+    if any(found.is_fragile for found in listening.values()):
+        return None
     is_whole = all(
         rank.state == "running" and activity(rank) in ("computing", "sleeping", "disk")
         for rank in ranks

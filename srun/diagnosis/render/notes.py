@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stepwire.schemas.hostlist import compress, natural_key
+from stepwire.schemas.ras import RAS
 from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.case import Case, JobCase
 from stepwire.srun.diagnosis.read.forms import form_of
@@ -21,6 +22,13 @@ def notes_on(case: JobCase, verdict: Verdict) -> Iterator[str]:
     yield from _on_files(case)
     probes = [probe for step in case.steps for probe in step.seen_probes]
     yield from (printable(probe.stack_error) for probe in probes if probe.stack_error)
+    readings = (RAS.of(each) for probe in probes for each in probe.workers or [probe])
+    if (
+        verdict.kind in ("hang", "unknown")
+        and not verdict.ranks
+        and any(r and r.is_fragile for r in readings)
+    ):
+        yield "NCCL's RAS was not asked, as that can crash a release before 2.29: see STEPWIRE_ASK_RAS"
     if case.left_out:
         yield f"{case.left_out} earlier steps are left out: name one as JOB.STEP"
     for step in case.steps:

@@ -40,11 +40,12 @@ def start(tmp_path, address, monkeypatch):
     monkeypatch.setattr(nccl_ras, "_FROZEN_SECONDS", 0.01)
     monkeypatch.setattr(rules, "_SETTLED_SECONDS", 0)
 
-    def run(version, ranks, job="job"):
+    def run(version, ranks, job="job", **variables):
         (tmp_path / job).mkdir()
         started = []
         for rank, (manner, counts) in enumerate(ranks):
             env = {"RAS_FOLDER": str(tmp_path / job), "NCCL_RAS_ADDR": address, "SLURM_PROCID": str(rank)}
+            env |= variables
             command = [sys.executable, "-S", PEER, version, manner, json.dumps(counts)]
             started.append(stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE)))
             stack.callback(started[-1].kill)
@@ -120,6 +121,31 @@ def test_nothing_is_asked_where_a_question_may_crash_the_job(start, tmp_path, mo
     os.kill(roots[1], signal.SIGSTOP)
     assert without_stacks(roots).ranks == [1]
     assert not (tmp_path / "job/asked").exists()
+
+
+@pytest.mark.parametrize(
+    ("library", "header", "allowed", "is_asked"),
+    [
+        ("libnccl.so.2.27.3", None, "", False),
+        ("libnccl.so.2.27.3", None, "1", True),
+        ("libnccl.so.2.30.7", None, "", True),
+        ("libnccl.so.2", 28, "", False),
+        ("libnccl.so.2", 29, "", True),
+        ("libnccl.so.2", None, "", False),
+        ("libcuda.so.1", None, "", False),
+    ],
+)
+def test_a_release_that_may_crash_is_asked_only_if_the_job_allows_it(
+    start, tmp_path, library, header, allowed, is_asked
+):
+    for name in ("lib", "include"):
+        (tmp_path / name).mkdir()
+    subprocess.run(["gcc", "-shared", "-xc", os.devnull, "-o", tmp_path / "lib" / library], check=True)
+    if header:
+        (tmp_path / "include/nccl.h").write_text(f"#define NCCL_MAJOR 2\n#define NCCL_MINOR {header}\n")
+    roots = start("2.30.7", ONE_BEHIND, LD_PRELOAD=tmp_path / "lib" / library, STEPWIRE_ASK_RAS=allowed)
+    without_stacks(roots)
+    assert (tmp_path / "job/asked").exists() == is_asked
 
 
 def test_a_pid_that_two_nodes_have_is_told_apart_by_the_address():
