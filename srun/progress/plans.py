@@ -1,6 +1,11 @@
-"""Layouts that are found once for all lines of one shape, which is what makes reading fast."""
+"""Layouts that are found once for all lines of one shape, which is what makes reading fast.
 
+Lines with many numbers of varying width have too many shapes. They get a pattern instead.
+"""
+
+import copy
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
@@ -12,6 +17,11 @@ SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 
 _KEPT_BYTES = 1 << 20
 _LEAST_WIPE = 8
+_SHAPES_FOR_A_PATTERN = 32
+_PATTERNS = 64
+_IN_NUMBERS = b"0.e+- "
+_REAL = rb"(?:(?<!\w)-)?\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+)"
+_NUMBERS = re.compile(rb"(%s)|(\d+)|( +)|." % _REAL, re.DOTALL)
 _WORTH_READING = re.compile(rb"(?i)\d|nan|inf|loss")
 _INDENTED = re.compile(rb"(?: *\d+: )?(?:\[\w+\]: ?)*  ")
 
@@ -20,6 +30,12 @@ Cut = Callable[[bytes], Sequence[bytes]]
 
 def _cutter(spans: Sequence[slice]) -> Cut:
     return itemgetter(*spans) if len(spans) > 1 else lambda line: [line[each] for each in spans]
+
+
+def _loosely(text: bytes) -> bytes:
+    """A pattern for it with any other numbers, and other padding."""
+    patterns = {1: _REAL, 2: rb"\d+", 3: rb" +"}
+    return _NUMBERS.sub(lambda each: patterns.get(each.lastindex or 0) or re.escape(each[0]), text)
 
 
 class Plan:
@@ -39,8 +55,9 @@ class Plan:
             return spans.index(span) if span else None
 
         self.step, self.total, self.epoch = map(place, (layout.step, layout.total, layout.epoch))
-        self.cut = _cutter([*map(in_bytes, spans)])
-        self.fixed = _cutter([*map(in_bytes, layout.fixed)]) if layout.fixed else None
+        self._spans, self._fixed_spans = [*map(in_bytes, spans)], [*map(in_bytes, layout.fixed)]
+        self.cut = _cutter(self._spans)
+        self.fixed = _cutter(self._fixed_spans) if layout.fixed else None
         self.expected = self.fixed(line) if self.fixed else None
         self.end = in_bytes((0, layout.end)).stop if layout.end else None
         self.rank = int(text[slice(*layout.rank)]) if layout.rank else None
@@ -55,6 +72,22 @@ class Plan:
         self.sets_epoch = not self.is_aside and self.kind != "record"
         self.is_usual = self.kind == "line" and bool(layout.step)
 
+    def widened(self, line: bytes) -> "tuple[re.Pattern[bytes], Plan] | None":
+        """A pattern for lines like the one that it was made for, and a plan for those."""
+        if self.kind not in ("line", "record") or len(self._spans) < 2:
+            return None
+        parts, at = [], 0
+        for span in sorted(self._spans + self._fixed_spans, key=lambda each: each.start):
+            own = b"(%s)" % _loosely(line[span]) if span in self._spans else re.escape(line[span])
+            parts += _loosely(line[at : span.start]), own
+            at = span.stop
+        pattern = re.compile(b"".join(parts) + _loosely(line[at:]))
+        starts = sorted(each.start for each in self._spans)
+        groups = itemgetter(*(starts.index(each.start) for each in self._spans))
+        plan = copy.copy(self)
+        plan.cut, plan.fixed = lambda text: groups(m.groups()) if (m := pattern.fullmatch(text)) else (), None
+        return (pattern, plan) if plan.cut(line) == self.cut(line) else None
+
 
 WIPE = Plan(b"", "", Layout())
 """The spaces with which a bar makes room for a line."""
@@ -64,13 +97,25 @@ class Plans:
     def __init__(self, mask: Callable[[bytes], bytes]) -> None:
         self.by_shape: dict[bytes, Plan | None] = {}
         self._variants: dict[object, Plan | None] = {}
+        self._patterns: dict[bytes, list[tuple[re.Pattern[bytes], Plan]]] = {}
+        self._shapes: Counter[bytes] = Counter()
+        """Both by a line's words."""
         self._mask = mask
         self._size = 0
 
     def learn(self, line: bytes, shape: bytes) -> Plan | None:
         if len(line) > 4 * LINE_CHARACTERS:
             return None
+        words = shape.translate(None, _IN_NUMBERS)
+        for pattern, known in self._patterns.get(words, ()):
+            if pattern.fullmatch(line):
+                return known
         plan = self.by_shape[shape] = self._plan(line, ())
+        self._shapes[words] += 1
+        if plan and self._shapes[words] % _SHAPES_FOR_A_PATTERN == 0 and (wide := plan.widened(line)):
+            if sum(map(len, self._patterns.values())) >= _PATTERNS:
+                self._patterns.clear()
+            self._patterns.setdefault(words, []).append(wide)
         return plan
 
     def variant(self, plan: Plan, line: bytes, shape: bytes, header: tuple[str, ...] = ()) -> Plan | None:
@@ -86,6 +131,7 @@ class Plans:
         if self._size > _KEPT_BYTES:
             self.by_shape.clear()
             self._variants.clear()
+            self._shapes.clear()
             self._size = 0
         if line.isspace():
             return WIPE if len(line) >= _LEAST_WIPE else None

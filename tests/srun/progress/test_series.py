@@ -1,6 +1,7 @@
 """From what programs print to the right series: their steps, names, numbers and borders."""
 
 import math
+import random
 
 import pytest
 
@@ -117,6 +118,19 @@ def test_large_steps(read, text, step):
 )
 def test_forms_of_a_value(read, text, value):
     assert loss_of(read([f"step 1 loss= {text} lr=1"])).points == [(1, value)]
+
+
+@pytest.mark.parametrize("form", ["={!r}", ": {:9.3f} |", " {:.4e},", "': {:g}, '"])
+def test_numbers_of_ever_new_widths_keep_all_digits_and_their_names(read, form):
+    rng, lines, expected = random.Random(0), [], {}
+    for step in range(1, 600):
+        lines.append(f"2030-01-02 03:04:05 step {step}")
+        for name in ("loss", "kl", f"top{step % 2 * 4 + 1}", "reward", "norm", "lr", "ppl"):
+            text = form.format(math.inf if step == 500 else rng.choice([-1, 1]) * rng.lognormvariate(0, 2))
+            lines[-1] += f" {name}{text}"
+            expected.setdefault(name, []).append((step, float(text.strip("=:|,' "))))
+    found = {name: sorted(each.points + each.not_finite) for name, each in read(lines).series.items()}
+    assert found == expected
 
 
 def test_the_terms_of_a_loss_stay_apart(read):
