@@ -157,6 +157,8 @@ match NAME:
     case "slow-compute" | "slow-sleep":
         slow = compute if NAME == "slow-compute" else time.sleep
         steps(10, lambda: (compute(0.01), slow(0.2 * ODD)), pause=0)
+    case "slow-under-a-coordinator":
+        steps(12, lambda: (compute(0.01 * bool(RANK)), time.sleep(0.6 * ODD)), pause=0)
     case "one-gpu":
         gpu(0)
         steps(8)

@@ -44,6 +44,7 @@ LOOPBACK = {
     ),
     "slow-compute": ("straggler", [1], "unknown", "held the others up"),
     "slow-sleep": ("straggler", [1], "unknown", "held the others up"),
+    "slow-under-a-coordinator": ("straggler", [1], "unknown", "held the others up"),
     "slow-gpu": ("straggler", [1], "unknown", "left the GPU idle in 65%"),
     "one-gpu": ("healthy", [], "unknown", r"ranks 0-3 share GPU 0"),
     "unused-gpus": ("healthy", [], "unknown", r"no rank has used 2 of the 4 GPUs"),

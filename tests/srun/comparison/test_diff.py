@@ -3,6 +3,8 @@
 import json
 import sys
 
+from stepwire.srun.comparison.result import Change
+from stepwire.srun.comparison.screen import in_brief
 from tests.comparing import check_two_runs
 from tests.faults.rig import contact_for, key_file
 from tests.support import wait_until
@@ -111,3 +113,7 @@ def test_long_log_files_are_compared_at_both_ends(fabric):
     assert [each["text"] for each in found["only_a"]] == ["precision fp32", "done"]
     assert [each["text"] for each in found["only_b"]] == ["precision bf16", "api_key=*** refused"]
     assert "only a part of the output of a.log" in found["notes"][1]
+
+
+def test_why_only_names_where_a_secret_has_changed():
+    assert in_brief(Change("variable", "URL", "x://a:***@b", "x://a:***@b", secret=True)) == "a secret in URL"
