@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from stepwire.daemons.store.rulings import rulings_on
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.hostlist import compress
+from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.story import Reach, Ruling, Trouble
+from stepwire.schemas.text import printable
 from stepwire.srun.reading.sendable import masker_of, sendable
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.story.trouble import reach_of, trouble_of
@@ -72,6 +74,15 @@ def _read(target: Target, state: str) -> Trouble:
     return Trouble(kind="unknown")
 
 
+def _breaking_off(target: Target) -> str:
+    """Slurm keeps no word of a node's crash once the job runs again."""
+    with suppress(StepwireError, OSError):
+        state = target.catalog.state(StepKey(target.job.id, BATCH, target.attempt))
+        if not state.outcome and state.sources:
+            return f"its journal breaks off, as when its node {printable(state.sources[0].node)} goes down"
+    return ""
+
+
 def _attempt(target: Target, ruling: Ruling | None, deadline: float) -> Attempt:
     job, is_last = target.job, target.attempt >= target.job.attempt
     told = Attempt(job=job.display_id, attempt=target.attempt, state=job.state if is_last else "REQUEUED")
@@ -90,6 +101,8 @@ def _attempt(target: Target, ruling: Ruling | None, deadline: float) -> Attempt:
     if (not ruling or ruling.target == "step") and time.monotonic() < deadline:  # its script went on
         trouble = _read(target, told.state)
     told = told if trouble.is_reach_private else replace(told, reach=trouble.reach)
+    if trouble.kind == "ended" and not (ruling or is_last) and trouble.fault == "unknown":
+        return replace(told, ending=_breaking_off(target) or trouble.summary, fault=trouble.fault)
     if trouble.kind in ("healthy", "unknown"):
         return told
     return replace(told, ending=trouble.summary, fault=trouble.fault)

@@ -3,9 +3,12 @@
 import importlib.util
 import itertools
 import json
+import signal
 import subprocess
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support import REPO, need, wait_until
@@ -142,6 +145,22 @@ def test_pytorch_goes_on_without_a_broken_node_and_stops_at_a_bug(cluster, troub
     else:
         assert told == [("REQUEUED", "node", ["n2"], 11), ("COMPLETED", None, [], 30)]
         assert cluster.out("logs", job, "--stream=stdout", "--grep=^step").count("\n") == 20
+
+
+def test_the_story_tells_of_an_attempt_that_went_down_with_all_our_processes(cluster):
+    script = '[ "$SLURM_RESTART_COUNT" ] || srun sh -c "echo up; sleep 600"'
+    job = cluster.out("sbatch", "--parsable", "-wn2", "--wrap", script).strip()
+    wait_until(lambda: b"up" in cluster.run("logs", job, check=False).stdout)
+    processes = cluster.processes()
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another end
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    cluster.await_job_end(job)
+    cluster.real("scontrol", "requeue", job)
+    run_to_their_ends(cluster)
+    first, second = json.loads(cluster.out("why", job, "--json"))["story"]
+    assert first["ending"] == "its journal breaks off, as when its node n2 goes down" and not second["ending"]
 
 
 def test_a_site_that_requeues_nothing_by_default(cluster):
