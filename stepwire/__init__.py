@@ -7,7 +7,7 @@
 `stepwire.aio` has the same for asyncio, and `stepwire.dask` a cluster for dask-jobqueue.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

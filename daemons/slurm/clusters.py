@@ -29,7 +29,7 @@ class StateFolder(Struct, frozen=True):
     cluster: str = ""
     """Empty where that is not known, which stands for the first."""
 
-    def home(self, *, create: bool = False) -> Home:
+    def home(self, *, create: bool = False, ask: bool = True) -> Home:
         first = Home(self.root)
         if not self.cluster:
             return first
@@ -37,6 +37,8 @@ class StateFolder(Struct, frozen=True):
         own, path = Home(f"{first.root}/clusters/{name}"), f"{first.root}/cluster"
         with suppress(OSError):
             if (owner := read_stored(_OWNER, path)) is None:
+                if not ask:
+                    return own if os.path.isdir(own.root) else first
                 is_theirs = not os.path.isdir(own.root) and _has_jobs_of_this_cluster(first)
                 if is_theirs is False:
                     os.makedirs(own.root, 0o700, exist_ok=True)

@@ -1,6 +1,5 @@
 #!/bin/bash
 # Eight tasks hang with the same last line. Their stacks show which one is to blame.
-# Python's stacks need the `stacks` extra: pip install '.[stacks]'
 set -euo pipefail
 
 step=$(stepwire srun -Q --detach --overcommit -N1 -n8 python "$(dirname "$0")/train.py")

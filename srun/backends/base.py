@@ -58,6 +58,9 @@ class Backend(Protocol):
     def catalog(self) -> "Catalog":
         """Stored jobs and journals. It starts no daemon, and is for one thread at a time."""
 
+    def stored_catalog(self) -> "Catalog":
+        """For completion: only what is stored, with no question to a scheduler."""
+
     def client(self, step: StepKey) -> "Client":
         """A new connection to the hub of a running step."""
 

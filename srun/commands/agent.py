@@ -18,6 +18,7 @@ from stepwire.schemas import limits
 from stepwire.schemas.contact import Contact
 from stepwire.schemas.errors import StepwireError, Unreachable
 from stepwire.schemas.hostlist import check_node_name
+from stepwire.srun.commands.click_support import PATH
 
 _ANSWER_SECONDS = 20.0
 
@@ -98,13 +99,21 @@ class _Service:
 
 @click.command()
 @click.option(
-    "--key", "key_file", required=True, metavar="FILE", help="From `stepwire key node`; - is stdin."
+    "--key",
+    "key_file",
+    required=True,
+    type=PATH,
+    metavar="FILE",
+    help="From `stepwire key node`; - is stdin.",
 )
 @click.option("--node", help="The node's name, as in its key. Default: this host's.")
 @click.option("--cpus", type=click.IntRange(1, limits.CPUS_PER_NODE), help="Default: all of this host's.")
 @click.option("--detach", is_flag=True, help="Return once the controller has answered, and run on.")
 def agent(key_file: str, node: str | None, cpus: int | None, detach: bool) -> None:
-    """Run a node's agent in the foreground, until `stepwire down` or SIGTERM. Tasks survive a restart."""
+    """Run a node's agent in the foreground, until `stepwire down` or SIGTERM. Tasks survive a restart.
+
+    It serves a fabric of `stepwire up --listen`. Jobs on Slurm need none.
+    """
     node = node or host_name()
     check_node_name(node)
     if key_file == "-":

@@ -4,14 +4,25 @@ import click
 
 from stepwire.schemas.errors import UnknownOption, UsageError
 from stepwire.srun.backend_table import BACKENDS
+from stepwire.srun.command_help import examples_text
 
+PATH = click.Path(readable=False)
+"""Any text, which the shell completes as a file."""
 backend_option = click.option(
-    "--backend", type=click.Choice(list(BACKENDS)), help="Who launches tasks. Default: chosen for you."
+    "--backend", type=click.Choice(list(BACKENDS)), help="Whose jobs. Default: as `stepwire status` shows."
 )
 
 
 class _BadUsage(UsageError):
     exit_code = 2
+
+
+def add_examples(command: click.Command, name: str) -> click.Command:
+    command.epilog = f"\b\n{examples_text(name)}"
+    if isinstance(command, click.Group):
+        for word, each in command.commands.items():
+            add_examples(each, f"{name} {word}")
+    return command
 
 
 def run_command(command: click.Command, argv: list[str], name: str) -> int:

@@ -29,9 +29,6 @@ def doctor(options: tuple[str, ...], no_job: bool, timeout: int, as_json: bool, 
     """Run one short job, and say what works here and what to do about the rest.
 
     The job takes one CPU on each of up to two nodes. Exits with 1 if a check has failed.
-
-    \b
-    Try: stepwire doctor -- -p debug -A my-account
     """
     chosen = choose_backend(backend)
     found, home = chosen.checks(), chosen.home(create=True)

@@ -9,9 +9,8 @@ from stepwire.srun.shims import own_commands
 
 @click.command()
 def env() -> None:
-    """Print the export that puts the Slurm-named commands on PATH.
+    """Print the line that makes plain srun, sbatch and the rest mean Stepwire's.
 
-    \b
-    Use it as: eval "$(stepwire env)"
+    It is for bash and zsh, and puts one folder on PATH, which has those commands and no Python.
     """
     click.echo(f'export PATH={shlex.quote(own_commands())}:"$PATH"')

@@ -12,7 +12,7 @@ from stepwire.fabric.render.labels import SLURM_LABEL
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.specs import LoggerSpec
-from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.commands.click_support import PATH, backend_option
 from stepwire.srun.console.wiring import file_route
 from stepwire.srun.logfiles.catalog import files_of
 from stepwire.srun.options.invocation import current_directory
@@ -68,9 +68,14 @@ class _Forwarding:
 @click.command()
 @click.argument("target", metavar="JOB[.STEP]", shell_complete=complete_target)
 @click.option(
-    "-o", "--output", required=True, metavar="PATTERN", help="As for srun -o, with %j, %s, %t, %N and so on."
+    "-o",
+    "--output",
+    required=True,
+    type=PATH,
+    metavar="PATTERN",
+    help="As for srun -o, with %j, %s, %t, %N and so on.",
 )
-@click.option("-e", "--error", metavar="PATTERN", help="Where stderr goes. Default: with stdout.")
+@click.option("-e", "--error", type=PATH, metavar="PATTERN", help="Where stderr goes. Default: with stdout.")
 @click.option("--open-mode", type=click.Choice(["truncate", "append"]), default="truncate", show_default=True)
 @click.option("-l", "--label", is_flag=True, help="Put the task number before each line.")
 @click.option("--label-format", help="A label made of {task}, {node} and {time}.")
@@ -91,7 +96,7 @@ def forward(
     """Have a logger write all output of a step or job to files.
 
     For one that has ended, this returns when the files are complete. Otherwise the logger goes on by itself.
-    An array needs %a or %j in the pattern.
+    An array needs %a or %j in the pattern. On Slurm, the job must have been started with Stepwire.
     """
     found = resolve(target, backend, attempt=attempt)
     array = found.job.array if found.whole_array else None

@@ -14,6 +14,7 @@ from stepwire.schemas.contact import Identity, Role
 from stepwire.schemas.errors import NotFound, UsageError
 from stepwire.schemas.hostlist import check_node_name
 from stepwire.schemas.text import printable
+from stepwire.srun.commands.click_support import PATH
 
 
 def issue_key(home: Home, identity: Identity, address: str | None = None) -> str:
@@ -29,13 +30,15 @@ def issue_key(home: Home, identity: Identity, address: str | None = None) -> str
 
 @click.group()
 def key() -> None:
-    """Issue and revoke keys to a fabric that listens on TCP."""
+    """Issue and revoke keys to a fabric of `stepwire up --listen`. They open no job on Slurm."""
 
 
 def _issuing(role: Role, help: str) -> None:
     @key.command(role, help=help)
     @click.argument("name")
-    @click.option("-o", "--output", metavar="FILE", help="Write it to a file that only you can read.")
+    @click.option(
+        "-o", "--output", type=PATH, metavar="FILE", help="Write it to a file that only you can read."
+    )
     @click.option("--address", help="The address that its holder uses, such as 127.0.0.1 behind a tunnel.")
     def issue(name: str, output: str | None, address: str | None) -> None:
         text = issue_key(Home.local(), Identity(role, name), address)

@@ -21,6 +21,7 @@ from stepwire.schemas.stored import FabricConfig
 from stepwire.srun.backends.choice import chosen_mark
 from stepwire.srun.backends.local import backend as local
 from stepwire.srun.backends.local.ssh import SshStarter, parse_hosts
+from stepwire.srun.commands.click_support import PATH
 from stepwire.srun.commands.key import issue_key
 
 _READY_SECONDS = 60.0
@@ -115,7 +116,7 @@ def _wished_config(
     "--nodes",
     type=click.IntRange(0, limits.LOCAL_NODES),
     envvar="STEPWIRE_NODES",
-    help="Local nodes n1..nN. Default: as it runs now, or 4.",
+    help="Local nodes n1..nN. Default: as it runs now, or 4; with --hosts, 0.",
 )
 @click.option(
     "--cpus",
@@ -123,7 +124,7 @@ def _wished_config(
     envvar="STEPWIRE_CPUS",
     help="CPUs to count on each node. Default: 8, or all of a host's.",
 )
-@click.option("--hosts", metavar="LIST|FILE", help="Start agents on these hosts through ssh.")
+@click.option("--hosts", type=PATH, metavar="LIST|FILE", help="Start agents on these hosts through ssh.")
 @click.option("--ssh", envvar="STEPWIRE_SSH", default="ssh", help="The ssh command, with any options.")
 @click.option("--remote-command", envvar="STEPWIRE_REMOTE_COMMAND", help="How to run stepwire on the hosts.")
 @click.option("--listen", help="Also accept keys over TCP, on this address or interface.")
@@ -137,7 +138,11 @@ def up(
     listen: str | None,
     ports: str | None,
 ) -> int:
-    """Start a fabric, and return when its nodes are ready."""
+    """Start a fabric of Stepwire's own nodes, and return when they are ready.
+
+    On Slurm you do not need it. Until `stepwire down`, the jobs that you start on this host then run on
+    these nodes, and not on Slurm.
+    """
     if os.environ.get("STEPWIRE_KEY"):
         raise UsageError("STEPWIRE_KEY names somebody else's fabric: unset it to start your own")
     home = Home.local()
@@ -173,5 +178,8 @@ def up(
 
 @click.command()
 def down() -> None:
-    """Cancel all jobs and stop the fabric. Journals stay readable."""
+    """Stop the fabric of Stepwire's own nodes, and cancel its jobs.
+
+    Journals stay readable. Jobs on Slurm are left alone.
+    """
     click.echo("The fabric is down." if stop_fabric(Home.local()) else "No fabric was running.")

@@ -10,7 +10,7 @@ import click
 
 from stepwire.schemas.errors import NotFound, StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
-from stepwire.srun.commands.click_support import backend_option
+from stepwire.srun.commands.click_support import PATH, backend_option
 from stepwire.srun.meter import meter
 from stepwire.srun.progress.searching import trainers_files_in
 from stepwire.srun.reading.piped import piped_log
@@ -23,7 +23,7 @@ from stepwire.srun.views.completion import complete_target
 
 @click.command()
 @click.argument("target", metavar="[JOB[.STEP] | FILE...]", nargs=-1, shell_complete=complete_target)
-@click.option("-o", "--output", metavar="PATH", help="Default: stepwire-JOB.html. With -, stdout.")
+@click.option("-o", "--output", type=PATH, metavar="PATH", help="Default: stepwire-JOB.html. With -, stdout.")
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Of a requeued job; 0 is the first.")
 @backend_option
 def report(target: tuple[str, ...], output: str | None, attempt: int | None, backend: str | None) -> None:

@@ -77,7 +77,10 @@ def _show(status: FabricStatus) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @backend_option
 def status(as_json: bool, backend: str | None) -> None:
-    """Show the back end, nodes, steps, viewers and queues. It starts no fabric."""
+    """Show the back end in use, its state folder, and the steps that run, with their viewers.
+
+    On the local back end it also shows the nodes. It starts no fabric.
+    """
     chosen = choose_backend(backend)
     root, found = chosen.home().root, chosen.status()
     if as_json:

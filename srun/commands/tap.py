@@ -12,6 +12,7 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.text import printable
 from stepwire.srun.backends.choice import backend_called
 from stepwire.srun.backends.rank_variables import find_rank
+from stepwire.srun.commands.click_support import PATH
 from stepwire.srun.site import in_real_job
 
 
@@ -28,13 +29,9 @@ from stepwire.srun.site import in_real_job
     envvar="STEPWIRE_TAP_RUN",
     help="A name that all ranks of this run share, if the launcher gives none.",
 )
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, required=True, type=PATH)
 def tap(job_name: str | None, size: int | None, run: str | None, command: tuple[str, ...]) -> None:
-    """Publish a task that mpirun, torchrun or another launcher starts. All its ranks form one step.
-
-    \b
-    Example: mpirun -n 4 stepwire tap -- ./solver
-    """
+    """Publish a task that mpirun, torchrun or another launcher starts. All its ranks form one step."""
     argv = [os.fsencode(word) for word in command]
     environment = dict(os.environb)
     name = printable(job_name or os.path.basename(command[0]))[: limits.NAME_CHARACTERS]

@@ -41,9 +41,8 @@ def check_home(home: Home) -> Check:
 def check_stack_tools() -> Check:
     """On this host. The nodes are mostly alike."""
     if py_spy() is None:
-        return Check(
-            "stacks", "warning", "py-spy is missing: a hang names no line", "install the `stacks` extra"
-        )
+        advice = "install Stepwire again, or put a py-spy on PATH: `cargo install py-spy` builds one"
+        return Check("stacks", "warning", "py-spy is missing: a hang names no line", advice)
     if not (shutil.which("eu-stack") or shutil.which("gdb")):
         return Check(
             "stacks", "warning", "there are tools for Python only", "for C and Fortran, load gdb or elfutils"

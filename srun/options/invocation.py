@@ -4,7 +4,6 @@ import os
 import sys
 
 from stepwire.schemas.errors import UsageError
-from stepwire.srun.options.help import help_text
 from stepwire.srun.options.parsed import Options
 
 
@@ -21,11 +20,13 @@ def current_directory() -> bytes:
         ) from None
 
 
-def answer_help(options: Options) -> bool:
+def answer_help(options: Options, backend: str) -> bool:
     if options.version:
         from stepwire import __version__
 
         print(f"stepwire {__version__}")
     elif options.help:
-        print(help_text(options.command))
+        from stepwire.srun.options.help import help_text
+
+        print(help_text(options.command, backend))
     return options.version or options.help

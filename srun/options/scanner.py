@@ -20,12 +20,12 @@ class Flag:
         """An optional value must be attached: --name=VALUE or -xVALUE."""
         self.own = own
         """Not one of Slurm's: it gives way where an abbreviation would otherwise be ambiguous."""
-        self._placeholder = spelling.removeprefix(names)
-        self._help = help
+        self.placeholder = spelling.removeprefix(names)
+        self.help = help
 
     def help_line(self) -> str:
         short = next((f"-{name}, " for name in self.names if len(name) == 1), "    ")
-        return f"  {short + self.flag + self._placeholder:<32} {self._help}"
+        return f"  {short + self.flag + self.placeholder:<32} {self.help}"
 
 
 FlagT = TypeVar("FlagT", bound=Flag)

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-from collections.abc import Callable
 
 from stepwire.schemas import hostlist, limits
 from stepwire.schemas.errors import UsageError
@@ -55,13 +54,14 @@ def parse_exclusive(text: str) -> bool:
     return text not in ("user", "mcs") and (text in ("exclusive", "topo") or parse_switch(text))
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise UsageError(f"{quoted(text)} is not a choice; write {' or '.join(choices)}")
-        return text
+class OneOf:
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
 
-    return parse
+    def __call__(self, text: str) -> str:
+        if text not in self.choices:
+            raise UsageError(f"{quoted(text)} is not a choice; write {' or '.join(self.choices)}")
+        return text
 
 
 def parse_count(text: str) -> int:
@@ -151,12 +151,12 @@ def parse_host_path(text: str) -> tuple[str, ...]:
 def parse_distribution(text: str) -> str:
     """The order across nodes. What follows it is about sockets and cores, to which nothing is bound."""
     across_nodes = re.split("[:,]", text, maxsplit=1)[0].lower()
-    return one_of("block", "cyclic", "arbitrary")("block" if across_nodes == "*" else across_nodes)
+    return OneOf("block", "cyclic", "arbitrary")("block" if across_nodes == "*" else across_nodes)
 
 
 def parse_open_mode(text: str) -> str:
     # Jobs inherit the mode as a single letter.
-    return one_of("append", "truncate")({"a": "append", "t": "truncate"}.get(text, text.lower()))
+    return OneOf("append", "truncate")({"a": "append", "t": "truncate"}.get(text, text.lower()))
 
 
 def parse_mpi(text: str) -> str:

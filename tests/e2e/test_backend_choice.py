@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from stepwire.daemons.host.home import Home
+from stepwire.daemons.slurm.records import record_submission
+from stepwire.schemas.jobs import Job, Share
+from stepwire.schemas.stored import StoredJob
 from stepwire.srun import site as slurm_site
 from stepwire.srun.backends import choice
 from stepwire.srun.options.parse import backend_flag, parse_command_line, split_sbatch_arguments
@@ -44,6 +48,46 @@ def inside_site(site, inside):
 
 def backend(fabric):
     return fabric.status()["backend"]
+
+
+@pytest.mark.parametrize("command", ["srun", "sbatch", "salloc"])
+def test_the_help_is_that_of_the_back_end(site, command):
+    on_slurm, local = site.out(command, "--help"), site.out(command, "--backend", "local", "--help")
+    assert "Back end: slurm" in on_slurm and "--set-env" in on_slurm and f"  stepwire {command} " in on_slurm
+    assert not any(words in on_slurm for words in ("not enforced", "Refused", "not bound"))
+    assert "Back end: local" in local and "not enforced" in local
+    assert site.out(command, "--version").startswith("stepwire ")
+    assert site.read("calls") == b""
+    assert site.bash(f"{command} --help").stdout.decode() == HELP
+
+
+def test_the_help_of_a_command_that_is_slurms_own_says_so(site):
+    ours = site.out("squeue", "--help")
+    assert ours.startswith("Back end: slurm") and "stepwire squeue --me" in ours and ours.endswith(HELP)
+    assert site.bash("squeue --help").stdout.decode() == HELP
+
+
+def test_salloc_sets_variables_on_slurm(site):
+    (site.cwd / "slurm/salloc").write_text('#!/bin/sh\necho "$GREETING" "$@"\n')
+    assert site.out("salloc", "--set-env", "GREETING=a,b", "-N1", "true") == "a,b -N1 true\n"
+
+
+@pytest.mark.parametrize("owned", [False, True])
+def test_completion_asks_slurm_nothing(site, owned):
+    """Neither for the cluster's name, nor whose jobs an old state folder has, nor for their state."""
+    home = Home(f"{site.home}/slurm")
+    record_submission(
+        home,
+        StoredJob(
+            job=Job(id=4711, name="train", user="ada", kind="sbatch", shares=(Share("n1", 1, 1),)), token=1
+        ),
+    )
+    (site.cwd / "slurm/slurm.conf").write_text("ClusterName=peer\n" * owned)
+    env = {"_STEPWIRE_COMPLETE": "bash_complete", "COMP_CWORD": "2"}
+    for command in ("wait", "scancel", "sattach"):
+        assert site.out(env=env | {"COMP_WORDS": f"stepwire {command} 4"}) == "plain,4711\n"
+    assert site.out(env=env | {"COMP_WORDS": "stepwire sbatch --hang"}) == "plain,--hang-after\n"
+    assert site.read("calls") == b""
 
 
 def test_a_slurm_that_does_not_answer_is_an_error(site):

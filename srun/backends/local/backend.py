@@ -130,6 +130,9 @@ class LocalBackend:
     def catalog(self) -> Catalog:
         return catalog()
 
+    def stored_catalog(self) -> Catalog:
+        return catalog()
+
     def client(self, step: StepKey) -> Client:
         return connect(start=False)
 

@@ -20,6 +20,7 @@ from stepwire.srun.site import is_spur
 if TYPE_CHECKING:
     from stepwire.daemons.host.home import Home
     from stepwire.daemons.slurm.says.accounts import Account
+    from stepwire.daemons.store.catalog import Catalog
     from stepwire.fabric.net.client import Client
     from stepwire.schemas.story import Standing
     from stepwire.srun.backends.rank_variables import LaunchedRank
@@ -60,6 +61,13 @@ class SlurmBackend:
         from stepwire.srun.backends.slurm.job_state.cluster import state_folder
 
         return SlurmCatalog(state_folder())
+
+    def stored_catalog(self) -> "Catalog":
+        from stepwire.daemons.store.catalog import Catalog
+        from stepwire.fabric.journal.disk import LocalDisk
+        from stepwire.srun.backends.slurm.job_state.cluster import state_folder
+
+        return Catalog(LocalDisk(state_folder(ask=False).home(ask=False).jobs))
 
     def client(self, step: StepKey) -> "Client":
         from stepwire.fabric.net.client import Client

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from stepwire import __version__
 from stepwire.schemas.errors import UsageError
 from stepwire.schemas.parsing import is_number, quoted
+from stepwire.srun.command_help import SUMMARIES, examples_text
 from stepwire.srun.options.scanner import Flag, Scanner
 
 _CLUSTER = "stepwire"
@@ -46,13 +47,14 @@ def _user_name(uid: int) -> str:
 
 class CommandLine:
     def __init__(self, usage: str, *flags: Flag, footer: str = "") -> None:
-        self._usage = usage
-        self._flags = (*flags, Flag("help|usage", "show this text"), Flag("version|V", "show the version"))
-        self._footer = footer
+        self.usage = usage
+        self._name = usage.split()[0]
+        self.flags = (*flags, Flag("help|usage", "show this text"), Flag("version|V", "show the version"))
+        self.footer = footer
 
     def parse(self, argv: Sequence[str]) -> Arguments:
         """Flags may follow operands."""
-        found, operands = Scanner(self._usage.split()[0], self._flags).scan(argv, permute=True)
+        found, operands = Scanner(self._name, self.flags).scan(argv, permute=True)
         values: dict[str, list[str]] = {}
         for flag, use in found:
             if flag:
@@ -69,9 +71,10 @@ class CommandLine:
         if "help" in arguments:
             from textwrap import fill
 
-            lines = [flag.help_line() for flag in self._flags]
-            footer = ["", *(fill(line, 100) for line in self._footer.split("\n"))] if self._footer else []
-            write_lines([f"Usage: {self._usage}", "", "Options:", *lines, *footer])
+            lines = [flag.help_line() for flag in self.flags]
+            footer = ["", *(fill(line, 100) for line in self.footer.split("\n"))] if self.footer else []
+            head = [f"Usage: {self.usage}", "", f"{SUMMARIES[self._name]} Back end: local.", ""]
+            write_lines([*head, "Options:", *lines, *footer, "", examples_text(self._name)])
         elif "version" in arguments:
             write_lines([f"stepwire {__version__}"])
         return "help" in arguments or "version" in arguments

@@ -27,7 +27,7 @@ _HANGUP_GRACE_SECONDS = 5.0
 
 def main(argv: list[str]) -> int:
     options = parse_command_line("salloc", argv, os.environ)
-    if answer_help(options):
+    if answer_help(options, "local"):
         return 0
 
     def tell(text: str) -> None:

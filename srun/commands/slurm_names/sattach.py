@@ -13,13 +13,14 @@ from stepwire.schemas.hostlist import compress
 from stepwire.schemas.ids import StepKey, is_stderr, task_of
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
-from stepwire.srun.commands.click_support import backend_option, run_command
+from stepwire.srun.commands.click_support import add_examples, backend_option, run_command
 from stepwire.srun.console.attachment import Attachment, InputSource
 from stepwire.srun.console.screen import Screen, die_of_broken_pipe, raw_terminal
 from stepwire.srun.console.session import Session
 from stepwire.srun.console.wiring import Shown, has_input
 from stepwire.srun.options.values import parse_label_format
 from stepwire.srun.reading.targets import resolve
+from stepwire.srun.views.completion import complete_target
 
 HISTORY_LINES = 1000
 _TASK = click.IntRange(min=0)
@@ -50,14 +51,14 @@ def _recent(
 
 
 @click.command("sattach")
-@click.argument("step", metavar="JOB[.STEP]")
+@click.argument("step", metavar="JOB[.STEP]", shell_complete=complete_target)
 @click.option("-l", "--label", is_flag=True, help="Put the task number before each line.")
 @click.option("--label-format", help="A label made of {task}, {node} and {time}.")
 @click.option("--layout", is_flag=True, help="Print which tasks run on which node, and exit.")
 @click.option("--output-filter", type=_TASK, help="Show the stdout of this task only.")
 @click.option("--error-filter", type=_TASK, help="Show the stderr of this task only.")
 @click.option("--input-filter", type=_TASK, hidden=True)
-@click.option("--pty", is_flag=True, help="Pass every key to the terminal of task 0.")
+@click.option("--pty", is_flag=True, help="Pass every key to task 0 of `srun --pty`. Not on Slurm.")
 @click.option("-Q", "--quiet", is_flag=True, help="Leave out informational messages.")
 @backend_option
 def command(
@@ -72,7 +73,11 @@ def command(
     quiet: bool,
     backend: str | None,
 ) -> int:
-    """Attach to a step: its last 1,000 lines per task, then its live output. Input goes to the tasks."""
+    """Attach to a step: its last 1,000 lines per task, then its live output. Input goes to the tasks.
+
+    On Slurm, the step must be one of `stepwire srun` or `stepwire sbatch`, and its tasks take input only
+    until that of their srun has ended.
+    """
     if input_filter is not None:
         raise UsageError("--input-filter is not supported: start the step with `srun -i TASK`")
     target = resolve(step, backend)
@@ -109,4 +114,4 @@ def command(
 
 
 def main(argv: list[str]) -> int:
-    return run_command(command, argv, "sattach")
+    return run_command(add_examples(command, "sattach"), argv, "sattach")

@@ -4,8 +4,9 @@ import os
 import time
 
 from stepwire.srun.api.jobs import submit_arguments
-from stepwire.srun.backends.choice import choose_backend
+from stepwire.srun.backends.choice import backend_name, choose_backend
 from stepwire.srun.options.invocation import answer_help, say
+from stepwire.srun.options.parse import backend_flag
 
 _REQUEUED_SECONDS = 20.0
 """By then the listing that waits share has the requeue."""
@@ -14,7 +15,7 @@ _REQUEUED_SECONDS = 20.0
 def main(argv: list[str]) -> int:
     job, options = submit_arguments(argv, os.environ, notify=lambda text: say("sbatch", text))
     if job is None:
-        answer_help(options)
+        answer_help(options, backend_name(backend_flag("sbatch", argv)))
         return 0
     if options.parsable:
         print(job.id, flush=True)

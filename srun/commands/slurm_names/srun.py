@@ -12,7 +12,7 @@ from stepwire.srun.options.parse import backend_flag, parse_command_line
 def main(argv: list[str]) -> int:
     backend = choose_backend(backend_flag("srun", argv))
     options = parse_command_line("srun", argv, os.environ, foreign=backend.passes_unknown_options)
-    if answer_help(options):
+    if answer_help(options, backend.name):
         return 0
     give_notices(options, backend.name, lambda text: say("srun", text))
     if not options.detach:

@@ -231,6 +231,7 @@ def test_a_node_that_does_not_answer_is_named(cluster):
 def test_a_missing_py_spy_is_said_plainly(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr("stepwire.__path__", [str(tmp_path / "lib/python3/site-packages/stepwire")])
     (probe,) = Prober().probe({0: os.getpid()}, stacks=True)
     assert (probe.stacks, "py-spy is not installed" in probe.stack_error) == ([], True)
 

@@ -147,7 +147,7 @@ def test_the_shell_completes_jobs_and_steps(past):
             "COMP_WORDS": f"stepwire logs {word}",
             "COMP_CWORD": "2",
         }
-        return [line.removeprefix("plain,") for line in past.out(env=env).split()]
+        return [line.removeprefix("plain,") for line in past.out(env=env).split() if "file," not in line]
 
     assert str(objects(past, "four")[0]["job"]) in complete("")
     assert complete("steps.") == ["steps.batch", "steps.0", "steps.1"]

@@ -42,7 +42,7 @@ def test_the_table_is_consistent(command):
     names = [name for option in options_of(command) for name in option.names]
     assert len(names) == len(set(names))
     assert {option.field for option in options_of(command)} <= {"", *Options.__struct_fields__}
-    assert all(option.flag in help_text(command) for option in options_of(command))
+    assert all(option.flag in help_text(command, "local") for option in options_of(command))
 
 
 def test_getopt_rules():

@@ -86,13 +86,17 @@ def language(pid: int) -> str:
 
 
 def py_spy() -> str | None:
-    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+    """Our own is not on PATH. It is beside our Python, or where `pip --user` or `--target` has put it."""
+    packages = os.path.dirname(sys.modules["stepwire"].__path__[0])
+    scripts = f"{packages}/../../../bin" if packages.endswith("/site-packages") else f"{packages}/bin"
+    folders = os.path.dirname(sys.executable), scripts
+    return next(filter(None, (shutil.which(f"{each}/py-spy") for each in folders)), shutil.which("py-spy"))
 
 
 def python_stack(pid: int, deadline: float, *, may_pause: bool = False) -> list[str]:
     """Of the main thread. Python sees no MPI call, so under mpi4py the native frames come first."""
     if (spy := py_spy()) is None:
-        raise NoStack("py-spy is not installed: add Stepwire's `stacks` extra")
+        raise NoStack("py-spy is not installed: `stepwire doctor` says how to get it")
     uses_mpi = b"/mpi4py/" in processes.read_proc(pid, "maps")
     for _ in range(2):  # a running stack can change under it
         command = [spy, "dump", "--json", "--nonblocking", "--pid", str(pid)]

@@ -19,10 +19,10 @@ _SILENCE_SECONDS = 60
 _ANSWER_SECONDS = 10
 
 
-def state_folder() -> StateFolder:
+def state_folder(ask: bool = True) -> StateFolder:
     """For viewers, STEPWIRE_CLUSTER names another cluster."""
     chosen = os.environ.get("STEPWIRE_CLUSTER")
-    return StateFolder(slurm_root(), cluster_name() if chosen is None else chosen.lower())
+    return StateFolder(slurm_root(), cluster_name(ask) if chosen is None else chosen.lower())
 
 
 def cluster_folder() -> str:
@@ -31,17 +31,17 @@ def cluster_folder() -> str:
     return f"{runtime_root()}/queue-{xxh3_64_hexdigest(os.fsencode(chr(10).join(words)))}"
 
 
-def cluster_name() -> str:
-    """Empty if there is none to be had."""
+def cluster_name(ask: bool = True) -> str:
+    """Empty if there is none to be had. Without `ask`, the controller's last answer must do."""
     if in_real_job():
         return os.environ.get("SLURM_CLUSTER_NAME", "").lower()
     chosen = os.environ.get("SLURM_CLUSTERS", "")
     if chosen not in ("", "all") and "," not in chosen:
         return chosen.lower()
-    return (site_config.cluster_name() or _ask_controller()).lower()
+    return (site_config.cluster_name() or _controllers_answer(ask)).lower()
 
 
-def _ask_controller() -> str:
+def _controllers_answer(ask: bool) -> str:
     """Where the configuration is no file that we know of."""
     srun, scontrol = real_command("srun") or "", real_command("scontrol") or ""
     if not may_be_configured() or is_spur() or os.path.dirname(scontrol) != os.path.dirname(srun):
@@ -55,6 +55,8 @@ def _ask_controller() -> str:
         name = os.fsdecode(read_file(path) or b"")
         if time.time() - os.stat(path).st_mtime < (_NAME_SECONDS if name else _SILENCE_SECONDS):
             return name
+    if not ask:
+        return name
     with suppress(OSError, StepwireError):
         name = (
             listings.setting("ClusterName", run_real("scontrol", "show", "config", seconds=_ANSWER_SECONDS))
