@@ -20,8 +20,8 @@ _LEAST_WIPE = 8
 _SHAPES_FOR_A_PATTERN = 32
 _PATTERNS = 64
 _IN_NUMBERS = b"0.e+- "
-_REAL = rb"(?:(?<!\w)-)?\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+)"
-_NUMBERS = re.compile(rb"(%s)|(\d+)|( +)|." % _REAL, re.DOTALL)
+_REAL = rb"-?\d+(?:\.\d+|(?=e))(?:e[-+]\d+|)"
+_NUMBERS = re.compile(rb"((?:(?<!\w)-)?\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+))|(\d+)|( +)|.", re.DOTALL)
 _WORTH_READING = re.compile(rb"(?i)\d|nan|inf|loss")
 _INDENTED = re.compile(rb"(?: *\d+: )?(?:\[\w+\]: ?)*  ")
 
@@ -55,9 +55,9 @@ class Plan:
             return spans.index(span) if span else None
 
         self.step, self.total, self.epoch = map(place, (layout.step, layout.total, layout.epoch))
-        self._spans, self._fixed_spans = [*map(in_bytes, spans)], [*map(in_bytes, layout.fixed)]
-        self.cut = _cutter(self._spans)
-        self.fixed = _cutter(self._fixed_spans) if layout.fixed else None
+        self.spans, self.fixed_spans = [*map(in_bytes, spans)], [*map(in_bytes, layout.fixed)]
+        self.cut = _cutter(self.spans)
+        self.fixed = _cutter(self.fixed_spans) if layout.fixed else None
         self.expected = self.fixed(line) if self.fixed else None
         self.end = in_bytes((0, layout.end)).stop if layout.end else None
         self.rank = int(text[slice(*layout.rank)]) if layout.rank else None
@@ -72,21 +72,28 @@ class Plan:
         self.sets_epoch = not self.is_aside and self.kind != "record"
         self.is_usual = self.kind == "line" and bool(layout.step)
 
-    def widened(self, line: bytes) -> "tuple[re.Pattern[bytes], Plan] | None":
-        """A pattern for lines like the one that it was made for, and a plan for those."""
-        if self.kind not in ("line", "record") or len(self._spans) < 2:
+
+class _Pattern:
+    """For lines like the one that a plan was made for, with any other numbers."""
+
+    def __init__(self, plan: Plan, line: bytes) -> None:
+        source, at = b"", 0
+        for span in sorted(plan.spans + plan.fixed_spans, key=lambda each: each.start):
+            own = b"(%s)" % _loosely(line[span]) if span in plan.spans else re.escape(line[span])
+            source, at = source + _loosely(line[at : span.start]) + own, span.stop
+        self._match = re.compile(source + _loosely(line[at:])).fullmatch
+        starts = sorted(each.start for each in plan.spans)
+        self._in_order = itemgetter(*(starts.index(each.start) + 1 for each in plan.spans))
+        self._numbers: Sequence[bytes] = ()
+        self._plan = copy.copy(plan)
+        self._plan.cut, self._plan.fixed = lambda line: self._numbers, None
+
+    def plan_for(self, line: bytes) -> Plan | None:
+        """Good until the next call."""
+        if not (match := self._match(line)):
             return None
-        parts, at = [], 0
-        for span in sorted(self._spans + self._fixed_spans, key=lambda each: each.start):
-            own = b"(%s)" % _loosely(line[span]) if span in self._spans else re.escape(line[span])
-            parts += _loosely(line[at : span.start]), own
-            at = span.stop
-        pattern = re.compile(b"".join(parts) + _loosely(line[at:]))
-        starts = sorted(each.start for each in self._spans)
-        groups = itemgetter(*(starts.index(each.start) for each in self._spans))
-        plan = copy.copy(self)
-        plan.cut, plan.fixed = lambda text: groups(m.groups()) if (m := pattern.fullmatch(text)) else (), None
-        return (pattern, plan) if plan.cut(line) == self.cut(line) else None
+        self._numbers = self._in_order(match)
+        return self._plan
 
 
 WIPE = Plan(b"", "", Layout())
@@ -97,7 +104,7 @@ class Plans:
     def __init__(self, mask: Callable[[bytes], bytes]) -> None:
         self.by_shape: dict[bytes, Plan | None] = {}
         self._variants: dict[object, Plan | None] = {}
-        self._patterns: dict[bytes, list[tuple[re.Pattern[bytes], Plan]]] = {}
+        self._patterns: dict[bytes, list[_Pattern]] = {}
         self._shapes: Counter[bytes] = Counter()
         """Both by a line's words."""
         self._mask = mask
@@ -107,15 +114,16 @@ class Plans:
         if len(line) > 4 * LINE_CHARACTERS:
             return None
         words = shape.translate(None, _IN_NUMBERS)
-        for pattern, known in self._patterns.get(words, ()):
-            if pattern.fullmatch(line):
+        for pattern in self._patterns.get(words, ()):
+            if known := pattern.plan_for(line):
                 return known
         plan = self.by_shape[shape] = self._plan(line, ())
         self._shapes[words] += 1
-        if plan and self._shapes[words] % _SHAPES_FOR_A_PATTERN == 0 and (wide := plan.widened(line)):
+        is_due = self._shapes[words] % _SHAPES_FOR_A_PATTERN == 0
+        if is_due and plan and plan.kind in ("line", "record", "bar") and plan.spans[1:] and not plan.end:
             if sum(map(len, self._patterns.values())) >= _PATTERNS:
                 self._patterns.clear()
-            self._patterns.setdefault(words, []).append(wide)
+            self._patterns.setdefault(words, []).append(_Pattern(plan, line))
         return plan
 
     def variant(self, plan: Plan, line: bytes, shape: bytes, header: tuple[str, ...] = ()) -> Plan | None:

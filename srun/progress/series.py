@@ -20,7 +20,7 @@ from stepwire.srun.progress.tracks import Track
 _LONG_TRACKS = 128
 _LONG_WRITERS = 2
 _LONG_ROOM = 2048
-_SHORT_ROOM = 128
+_SHORT_ROOM = 64
 _TRACKS = 8192
 _WAITING_SAMPLES = 16_384
 _NAMES = 256
@@ -267,8 +267,10 @@ def _identity(loop: Loop) -> object:
     return _step(loop), loop.wording, loop.total
 
 
-def _voice(track: Track, name: str) -> tuple[int, ...]:
-    return track.count(name), track.room, -(track.loop.worker or 0), -track.loop.stream
+def _voice(track: Track, name: str) -> tuple[float, ...]:
+    """A few more lines do not make up for a coarser curve."""
+    weight = 1.1 if track.room == _LONG_ROOM and track.count(name) > _SHORT_ROOM else 1
+    return track.count(name) * weight, track.room, -(track.loop.worker or 0), -track.loop.stream
 
 
 def _claim(track: Track, name: str) -> tuple[int, ...]:

@@ -55,7 +55,7 @@ class Column:
         kept = {each.index: each for each in (self._points[0], self._points[-1])}
         for _, stretch in groupby(self._points, lambda point: point.index // self._width):
             own = [*stretch]
-            for at in _extremes([*map(_VALUE, own)], len(own)):
+            for at in _extremes([*map(_VALUE, own)], len(own)) if len(own) > 2 else range(len(own)):
                 kept[own[at].index] = own[at]
         return [kept[index] for index in sorted(kept)]
 

@@ -209,6 +209,11 @@ def test_thinning_keeps_spikes_and_the_first_nan(read, steps, ranks):
     assert run.remarks == [f"loss became nan at step {steps - 101}"]
 
 
+def test_a_rank_that_got_one_line_further_does_not_coarsen_the_curve(read):
+    lines = [f"{rank}: step {n} loss={rank}.{n:03}" for n in range(900) for rank in range(8)]
+    assert loss_of(read([*lines, "5: step 900 loss=5.9"])).points == [(n, n / 1000) for n in range(900)]
+
+
 def trainers_output(before="", after_loading="\n"):
     """As Hugging Face's Trainer prints it, with an evaluation every 40 steps."""
     text = before + after_loading + bar(0, 120)
