@@ -61,6 +61,8 @@ class HubStep:
         self.sealed_at = live.writer.end
         """Where the end record begins, once there is one."""
         self.job_ending = False
+        self.cancelled_ns = 0
+        """When its tasks were told to stop. The notice of that comes after their last words and exits."""
         self.cancelled = False
         """By somebody who now waits for its end."""
         self.ending_seconds = 0.0

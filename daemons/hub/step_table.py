@@ -105,9 +105,12 @@ class StepTable:
         except OSError:
             self._unsaved.add(step.key)
 
-    def notice(self, step: HubStep, kind: str, text: str, tasks: list[int] | None = None) -> None:
+    def notice(
+        self, step: HubStep, kind: str, text: str, tasks: list[int] | None = None, at_ns: int = 0
+    ) -> None:
         if not step.outcome:
-            self.collector.note(step.live, Notice(kind, text, time.time_ns(), tasks or []), time.time_ns())
+            now_ns = time.time_ns()
+            self.collector.note(step.live, Notice(kind, text, at_ns or now_ns, tasks or []), now_ns)
 
     def order(self, step: HubStep, order: Order) -> None:
         orders = step.stored.orders
@@ -140,6 +143,7 @@ class StepTable:
     def cancel(self, step: HubStep, number: int, grace_seconds: float = 0, why: str = "") -> None:
         state = "TIMEOUT" if why == "TIME LIMIT" else "CANCELLED"
         notice = cancel_notice(step.key, step.state.sources[0].node, why)
+        step.cancelled_ns = step.cancelled_ns or time.time_ns()
         self.terminate(step, EarlyEnd(state, why.lower(), notice), number, grace_seconds)
 
     def lose(self, step: HubStep, source: int, reason: str) -> None:
@@ -165,7 +169,7 @@ class StepTable:
         elif step.enter(Phase.SYNCING):
             verdict = step.stored.verdict
             if verdict and verdict.notice and all(each.kind != "cancel" for each in step.state.notices):
-                self.notice(step, "cancel", verdict.notice)
+                self.notice(step, "cancel", verdict.notice, at_ns=step.cancelled_ns)
             writer = step.live.writer
             paths = [*step.unsynced, *writer.unsynced, writer.path, step.key.folder]
             if self.durable:

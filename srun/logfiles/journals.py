@@ -25,6 +25,7 @@ from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.labels import Author, LabelReader, by_worker
 from stepwire.srun.logfiles.memory_journal import MemoryJournal
 from stepwire.srun.logfiles.sieve import Sieve
+from stepwire.srun.logfiles.stretches import Parts, stretches
 from stepwire.srun.needles import Needles
 
 FILES_STEP_NAME = "files"
@@ -37,6 +38,7 @@ _FIRST_ERRORS_BYTES = 256 * limits.KIB
 _READ_ANYWAY_BYTES, _PART_BYTES = 32 * limits.KIB, 4 * limits.KIB
 _KEPT_TROUBLES = 8
 _FRAMES_PER_RECORD = 256
+_RECORD_BYTES = 64 * limits.KIB
 
 _Run = tuple[MemoryJournal, int, bytes]
 """Where some lines go, their stream, and the lines."""
@@ -205,7 +207,7 @@ class FileJournals:
                     texts.append((log, each, text))
                     if not self._is_planned:
                         log.sieves[each].add(text)
-        self._add(texts)
+        self._add(texts, is_for_verdict=not self._is_planned)
         satisfied = enough_lines is not None and min(self._lines.values(), default=0) >= enough_lines
         for each in self.inputs:
             if each.skipped_bytes and not satisfied:
@@ -250,29 +252,34 @@ class FileJournals:
         with_tasks = [each for each in self._journals.values() if each.state.tasks]
         return with_tasks[-1] if with_tasks else self._unlabelled
 
-    def _add(self, texts: list[tuple[_Log, LogInput, bytes]]) -> None:
+    def _add(self, texts: list[tuple[_Log, LogInput, bytes]], *, is_for_verdict: bool = False) -> None:
         for log, each, text in texts:
             log.labels.learn(text)
             self._time_ns = max(self._time_ns, each.changed_ns)
         # All tasks are placed before anything is written, so that the first record knows them.
-        runs = [
-            run
-            for log, each, text in texts
-            for part in self._sought_parts(log, each, text)
-            for run in self._runs(log, each, part)
-        ]
+        runs: list[_Run] = []
+        for (log, each), row in groupby(texts, itemgetter(0, 1)):
+            pieces = [text for _, _, text in row]
+            if is_for_verdict:
+                for part, gathered in stretches(log.labels, pieces):
+                    runs += self._runs(log, each, part, gathered)
+            else:
+                for part in (part for text in pieces for part in self._sought_parts(log, each, text)):
+                    runs += self._runs(log, each, part)
         for journal, own in groupby(runs, itemgetter(0)):
             sizes: dict[int, int] = {}
             frames: list[Frame] = []
+            record_bytes = 0
             for stream, rank, data in self._with_workers(journal, own):
                 if stream not in sizes:
                     sizes[stream] = known.size if (known := journal.state.streams.get(stream)) else 0
                 self._time_ns += 1
                 frames.append(Output(stream, sizes[stream], self._time_ns, memoryview(data), rank))
                 sizes[stream] += len(data)
-                if len(frames) == _FRAMES_PER_RECORD or len(data) > _LEAST_END_BYTES:
+                record_bytes += len(data)
+                if len(frames) == _FRAMES_PER_RECORD or record_bytes > _RECORD_BYTES:
                     self._append(journal, frames)
-                    frames = []
+                    frames, record_bytes = [], 0
             if frames:
                 self._append(journal, frames)
 
@@ -312,13 +319,15 @@ class FileJournals:
             for rank, part in by_worker(data) if nested else [(None, data)]:
                 yield stream, rank, part
 
-    def _runs(self, log: _Log, source: LogInput, text: bytes) -> Iterator[_Run]:
+    def _runs(
+        self, log: _Log, source: LogInput, text: bytes, gathered: Parts | None = None
+    ) -> Iterator[_Run]:
         parts: list[tuple[Author | None, bytes]] = []
         cut = 0
         if source in log.unfinished:
             cut = text.find(b"\n") + 1 or len(text)
             parts.append((log.unfinished.pop(source), text[:cut]))
-        parts += log.labels.split(text[cut:])
+        parts += gathered if gathered and not cut else log.labels.split(text[cut:])
         if not text.endswith(b"\n"):
             log.unfinished[source] = [author for author, data in parts if data or not cut][-1]
         for author, data in filter(itemgetter(1), parts):

@@ -22,6 +22,7 @@ _LONGEST_ROW_OF_TASKS = 64
 _SRUN_PIECE_BYTES = 1024
 _KNOWN_LABELS = 4 * limits.TASKS
 _COUNTED_THING = rb"(?:step|epoch|iter|iteration|batch|layer|fold|run|test|trial|rank|task|python|sha|md)"
+_BARE_TASK = re.compile(rb" {0,4}(?:0|[1-9][0-9]{0,4})")
 _WORKERS_LINE = re.compile(rb"((?:(?:\[default[0-9]+\]: ?)?\[rank([0-9]{1,5})\]:)?(?:.*\n|.+))")
 
 
@@ -170,6 +171,11 @@ class LabelReader:
         if (form := self._form) is None:
             yield None, text
             return
+        if form is _SRUN and not self.may_have_pieces(text) and (plain := _by_srun_label(text)):
+            yield from (
+                (self._author(form, label + b": "), b"\n".join([*lines, b""])) for label, lines in plain
+            )
+            return
         own: dict[bytes, list[bytes]] = defaultdict(list)
         for stamp, label, line in form.lines.findall(text):
             own[label].append(stamp + line if form.removed else stamp + label + line)
@@ -205,6 +211,18 @@ class LabelReader:
             channel = None if "channel" not in said else STDOUT if said["channel"] == b"stdout" else STDERR
             self._authors[label] = Author(task, node.decode(), channel) if task < limits.TASKS else None
         return self._authors.get(label)
+
+
+def _by_srun_label(text: bytes) -> list[tuple[bytes, list[bytes]]]:
+    """At twice the speed of a pattern. Empty unless each line is whole and has a bare label."""
+    if not (text.endswith(b"\n") and _BARE_TASK.fullmatch(text[:12].partition(b": ")[0])):
+        return []
+    own: dict[bytes, list[bytes]] = defaultdict(list)
+    for line in text[:-1].split(b"\n"):
+        label, colon, rest = line.partition(b": ")
+        own[label if colon else b""].append(rest)
+    is_plain = all(_BARE_TASK.fullmatch(label) for label in own)
+    return [*own.items()] if is_plain else []
 
 
 def by_worker(text: bytes) -> Iterator[tuple[int | None, bytes]]:

@@ -21,6 +21,9 @@ from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.error_lines import Meaning
 from stepwire.srun.foresight.forecast import Forecast
 
+_LATE_WORD_NS = 2 * 10**9
+"""Word of a cancellation may come after the exits that it has caused."""
+
 
 class Member(Struct, frozen=True):
     step: StepKey
@@ -96,8 +99,8 @@ def _may_be_first(step: Decision, task: int) -> bool:
     ranks = [rank for rank in step.facts.ranks if rank.task == task]
     if step.finding.kind in ("error", "killed") and any(rank.task == task for rank in step.finding.guilty):
         return True
-    ending = step.facts.ending
-    if ending and ending.time_ns <= step.state.tasks[task].exited_ns and not ending.by_itself:
+    slack_ns = 0 if any(rank.errors for rank in ranks) else _LATE_WORD_NS
+    if (ending := step.facts.ending) and ending.time_ns - slack_ns <= step.state.tasks[task].exited_ns:
         return False
     is_stopped = any(
         rank.was_signalled or any(each.meaning == Meaning.TERMINATED for each in rank.errors)

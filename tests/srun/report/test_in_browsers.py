@@ -25,7 +25,8 @@ if (rate, rank) == (0.01, "1"):
 PAINTED = """const canvas = document.querySelector("canvas"), rows = new Set(), size = canvas.width;
 const pixels = canvas.getContext("2d").getImageData(0, 0, size, canvas.height).data;
 for (let at = 0; at < pixels.length; at += 4)
-  if (pixels[at + 3] > 99 && pixels[at + 2] - pixels[at] > 99 && pixels[at + 2] > 205) rows.add(Math.floor(at / 4 / size));
+  if (pixels[at + 3] > 99 && pixels[at + 2] - pixels[at] > 99 && pixels[at + 2] > 205)
+    rows.add(Math.floor(at / 4 / size));
 return rows.size"""
 """The height in pixels of the first curve, which is blue."""
 

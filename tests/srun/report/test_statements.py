@@ -61,6 +61,7 @@ def test_stacks_are_under_their_own_nodes_and_no_cancelled_task_failed_first(fab
     fabric.run("scancel", step.partition(".")[0])
     wait_until(lambda: "CANCELLED" in fabric.out("jobs"))
     assert "failed first" not in report(fabric, step) + fabric.out("why", step)
+    assert json.loads(fabric.out("why", step, "--json"))["verdict"]["kind"] != "error"
 
 
 def test_the_order_of_sruns_words_in_a_file_makes_nobody_fail_first(fabric):
