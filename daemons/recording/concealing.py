@@ -10,14 +10,24 @@ from stepwire.schemas.privacy import Fingerprint, Privacy
 from stepwire.schemas.runs import MARK, mark_of
 
 _STARS = re.compile(rb"\*+")
-_RANDOM_WORD = re.compile(rb"(?<![A-Za-z0-9/.@-])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{24,}")
+_RANDOM_WORD = re.compile(
+    rb"(?<![A-Za-z0-9/.@-])(?:(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{24,}"
+    rb"|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})"
+)
 """A key of no known name or shape. Digests in paths and in the names of images stay."""
+_URL = re.compile(rb"(https?://[^/?\s]*)([^\s'\"]*)")
+_KEY_IN_URL = re.compile(rb"(?<=\?).+|(?<=/)(?=(?:[A-Za-z_-]*[0-9]){3})[\w-]{16,}")
+"""Whoever knows the address of a ping or a download may use it."""
 _SHORTEST_BYTES = 4
 _MOST_SECRETS = 128
 
 
 def readable(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
+
+
+def _stars(found: re.Match[bytes]) -> bytes:
+    return b"*" * len(found[0])
 
 
 class Concealer:
@@ -31,7 +41,8 @@ class Concealer:
     def __call__(self, data: bytes, limit_bytes: int = 4096) -> str:
         """Of what is past the limit, only a mark is kept."""
         masked = self._masker.mask(data[: 2 * limit_bytes])[:limit_bytes]
-        masked = _RANDOM_WORD.sub(lambda word: b"*" * len(word[0]), masked)
+        masked = _RANDOM_WORD.sub(_stars, masked)
+        masked = _URL.sub(lambda url: url[1] + _KEY_IN_URL.sub(_stars, url[2]), masked)
 
         def marked(stars: re.Match[bytes]) -> bytes:
             secret = data[stars.start() : stars.end()]

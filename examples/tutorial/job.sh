@@ -3,4 +3,4 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
 #SBATCH --time=10
-srun python3 train.py "$@"
+srun --label python3 train.py "$@"

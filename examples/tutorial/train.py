@@ -25,10 +25,9 @@ def load_batch(step: int) -> dict[str, float]:
         signal.pause()
     if fault == "leak" and step >= 10:
         kept.append(b"x" * 8_000_000)
-    if fault == "slow":
-        until = time.monotonic() + 0.5
-        while time.monotonic() < until:
-            pass
+    until = time.monotonic() + (1 if fault == "slow" else 0.01)
+    while time.monotonic() < until:
+        pass
     return {} if fault == "crash" and step == 8 else {"label": 0.1 * math.sin(step)}
 
 

@@ -21,6 +21,7 @@ _BLOCK = re.compile(r"(?ms)^```console\n(.*?)^```$")
 _COMMAND = re.compile(r"(?m)^\$ (.*\n)((?:(?!\$ ).*\n)*)")
 _MARK = "\0\n"
 _FIGURE = re.compile(r"(\d[\d.,:]*[smh]?)+( ?[KMG]?i?B\b)?")
+_WAITING = re.compile(r"stepwire: (waiting for job|job \d+ is queued)")
 _COMPLAINT = re.compile(r"(?m)^\S+: error: |^bash: ")
 
 
@@ -35,7 +36,7 @@ def _form(line):
 
 def faults(shown, printed):
     """Figures vary, and so does evidence. The first line and whose fault it is must be as shown."""
-    lines = shown.splitlines()
+    lines = [each for each in shown.splitlines() if not _WAITING.match(each)]
     forms = set(map(_form, printed.splitlines()))
     firm = lines[:1] + [each for each in lines if each.lstrip().startswith("fault:")]
     found = [f"lacks {each!r}" for each in firm if _form(each) not in forms]

@@ -44,10 +44,17 @@ def _gpu_idle(rank: RankHistory, end_ms: float) -> float | None:
     return (1 - pace(points, "busy_ms")) * _GPU_SCALE if len(points) >= _LEAST_LOOKS else None
 
 
+def _computing(rank: RankHistory, end_ms: float) -> float | None:
+    """Ranks that wait by polling sleep as one at work may, but use no CPU."""
+    points = _window(rank.points, end_ms)
+    return min(1, pace(points, "cpu_ms") + pace(points, "queued_ms")) if len(points) >= _LEAST_LOOKS else None
+
+
 _SIGNS = (
     (_looks("disk_looks"), "waited for a disk", 1.0),
     (_gpu_idle, "left the GPU idle", _GPU_SCALE),
     (_looks("busy_looks"), "was at work", 1.0),
+    (_computing, "computed", 1.0),
 )
 
 

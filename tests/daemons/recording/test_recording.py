@@ -46,6 +46,22 @@ def test_marks_are_the_same_however_often_they_are_made():
     assert recorded(given) == recorded(with_marks(Invocation(environment=given)).environment)
 
 
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        (
+            b"curl https://ping.example.org/5f3c9a1e-7b2d-4c8e-9a6f-0d1e2f3a4b5c/fail",
+            "curl https://ping.example.org/#/fail",
+        ),
+        (b"wget 'https://example.org/data.tar?s=x7Qp&e=9' -q", "wget 'https://example.org/data.tar?#' -q"),
+        (b"login 5f3c9a1e-7b2d-4c8e-9a6f-0d1e2f3a4b5c", "login #"),
+        (b"https://example.org/whl/cu124", "https://example.org/whl/cu124"),
+    ],
+)
+def test_addresses_and_ids_that_give_access_are_concealed(text, kept):
+    assert MARK.sub("#", Concealer([])(text)) == kept
+
+
 def test_a_scripts_secret_is_concealed_where_it_comes_again_and_past_the_limit():
     conceal = Concealer([], b"DB_PASSWORD=tiger1lily\n")
     assert MARK.sub("#", conceal(b"fit tiger1lily '*'")) == "fit # '*'"
