@@ -25,6 +25,7 @@ class _Turn(Struct, gc=False):
     before: Place
     after: Place
     attempt: int | None
+    is_next_epoch: bool
 
 
 class Way:
@@ -36,11 +37,17 @@ class Way:
         self.turns: list[_Turn] = []
         self.epochs: list[tuple[int, Place]] = []
         """Where they begin."""
-        self.restarts_with_epochs = self.lacks_first_epoch = False
+        self.lacks_first_epoch = False
+        self._restarts = self._goings_on = 0
+        """Of the steps, when the next epoch began."""
         self.longest = self.total = self.stride = 0.0
         self.lowest_epoch: float | None = None
         self._last: Place = None, None
         self._attempt: int | None = None
+
+    @property
+    def restarts_with_epochs(self) -> bool:
+        return self._restarts > self._goings_on
 
     def extend(self, samples: Sequence[Sample]) -> None:
         """They are of one attempt."""
@@ -79,26 +86,29 @@ class Way:
         (old_epoch, old), (epoch, step) = before, after
         self.longest = max(self.longest, old or 0)
         goes_back = is_again or old is not None and step is not None and step < old
+        restarts = False
         if epoch is not None and epoch != old_epoch:
             self.epoch_moves += 1
-            self.lacks_first_epoch |= bool(index and self.lowest_epoch is None)
+            self.lacks_first_epoch |= goes_back and self.lowest_epoch is None
             self.lowest_epoch = epoch if self.lowest_epoch is None else min(self.lowest_epoch, epoch)
             is_next = old_epoch is None or epoch > old_epoch
             is_whole = epoch % 1 == 0 and (old_epoch or 0) % 1 == 0
-            if is_next and is_whole and old is not None and step is not None and step <= old and not attempt:
-                self.restarts_with_epochs, goes_back = True, False
+            if is_next and is_whole and old is not None and step is not None and not attempt:
+                restarts = step <= old
+                self._restarts += restarts
+                self._goings_on += not restarts and old_epoch is not None
+                goes_back &= not (self.restarts_with_epochs and self._restarts > _RESUMES)
             goes_back |= not is_next
             if index and epoch // 1 != (old_epoch or 0) // 1 and len(self.epochs) <= _EPOCH_BORDERS:
                 self.epochs.append((index, after))
         if (goes_back or attempt) and len(self.turns) < _TURNS:
-            self.turns.append(_Turn(index, before, after, attempt))
+            self.turns.append(_Turn(index, before, after, attempt, restarts))
 
 
 class Placement:
-    def __init__(self, way: Way, *, is_exact: bool = False) -> None:
-        """In a trainer's file, which `is_exact`, steps count through all epochs."""
+    def __init__(self, way: Way) -> None:
         self._way = way
-        self._by_epochs = way.restarts_with_epochs and not is_exact
+        self._by_epochs = way.restarts_with_epochs
         self._length = way.total or way.longest + (way.stride if way.first[1] == 0 else 0)
         self.warnings: list[str] = []
         self.borders: list[Border] = []
@@ -161,7 +171,8 @@ class Placement:
         way = self._way
         stride = way.stride if self.axis == "step" else 1
         start = self._own_x(way.first) or 0
-        turns = [(t, self._own_x(t.before) or 0, self._own_x(t.after) or 0) for t in way.turns]
+        own = [each for each in way.turns if not (each.is_next_epoch and self._by_epochs)]
+        turns = [(each, self._own_x(each.before) or 0, self._own_x(each.after) or 0) for each in own]
         turns = [(turn, old, new) for turn, old, new in turns if new <= old or turn.attempt]
         resumes = sum(new > start + stride / 2 and not turn.attempt for turn, _, new in turns)
         is_shuffled = resumes > min(_RESUMES, max(1, way.count // 8))

@@ -13,13 +13,14 @@ BLANK = "\0"
 """Stands in for what is already read, such as a counter."""
 
 _NAMES = 64
-_WORDS = 4
+_WORDS = 5
 _WRAPPER = (
     r"(?:(?:(?:np|numpy|jnp|tf)\.)?(?:float\d*|tensor|(?:device)?array)\(\[{0,2}|\[ ?(?=[^\],]{1,30}\])"
     r"|<tf\.Tensor: [^>]{0,60}numpy=)?"
 )
 _VALUE = re.compile(
-    rf"(?P<link>['\"]? {{0,30}}[=:：][ \t]{{0,30}}|(?: is| was| became| of)?[ \t]{{1,12}})"
+    rf"(?P<link>(?: is|['\"])? {{0,30}}[=:：][ \t]{{0,30}}"
+    rf"|(?<!number)(?<!number of)(?: is| was| became| of)?[ \t]{{1,12}})"
     rf"['\"]?{_WRAPPER}(?P<value>{NUMBER})(?:ms|s)?(?![\w/]|-\w|[.:]\d|\.[a-z]|,\d{{3}}\b)",
     re.IGNORECASE | re.ASCII,
 )
@@ -38,6 +39,7 @@ _FILLERS = frozenset(
     "s ms sec secs seconds min mins minutes h day days it/s s/it mb gb mib gib am pm finished done "
     "completed complete ended end results result summary set now".split()
 )
+_LOSS_AS_A_HEADING = re.compile(r"(?i)loss(?:es)?\W{1,6}$")
 _BARE_MEASURE = re.compile(r"(?i)loss|^(?:train|val|cost)$")
 _FILE = re.compile(r"\.(?:py|cc|cpp|c|h|cu|go|rs|sh|lua)$|^\w+/\w+/\w+/")
 
@@ -56,10 +58,9 @@ def _words(phrase: str) -> list[str]:
     elif (side := side_of(" ".join(words[: len(words) - len(kept)]))) and not side_of(" ".join(kept)):
         kept = [side, *kept]
     if len(kept) > _WORDS:
-        kept = [
-            *filter(None, [side_of(" ".join(kept[:-1]))]),
-            next(filter(is_loss, map(str.lower, kept)), kept[-1]),
-        ]
+        end = next((at for at, word in enumerate(kept, 1) if is_loss(word.lower())), len(kept))
+        side, kept = side_of(" ".join(kept)), kept[max(0, end - 2) : end]
+        kept = [side] * bool(side and not side_of(" ".join(kept))) + kept
     return kept
 
 
@@ -78,7 +79,7 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
         if not phrase or _FILE.search(phrase[0].rpartition(" ")[2]):
             continue
         words, link = _words(phrase[0]), value["link"].strip(" \t'\"")
-        if link not in ("=", ":", "："):
+        if not link.endswith(("=", ":", "：")):
             is_real = not value["value"].lstrip("+-").isdigit()
             if (
                 words[-1].lower() in _FILLERS
@@ -88,6 +89,8 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
                 continue
             if not is_counted and not found and not _BARE_MEASURE.search(" ".join(words)) and len(words) > 2:
                 continue
+        if words[-1].lower() == "total" and _LOSS_AS_A_HEADING.search(text, start, start + phrase.start()):
+            words = ["total", "loss"]
         if not (name := name_of(" ".join(words))):
             continue
         if name in ("train", "val", "valid") and "loss" not in text.lower():

@@ -27,6 +27,7 @@ class _Writer:
     def __init__(self, key: StepKey, stream: int, worker: int | None, plans: Plans) -> None:
         self._origin, self._worker, self._plans = (key, stream), worker, plans
         self._loops: dict[object, Loop] = {}
+        self._lenders: dict[Loop, Loop] = {}
         self._header: tuple[str, ...] = ()
         self._epoch: float | None = None
         self._place: Sample | None = None
@@ -92,6 +93,7 @@ class _Writer:
         if len(self._loops) >= _LOOPS:
             kept = [*dict.fromkeys(self._loops.values())]
             self._loops.clear()
+            self._lenders.clear()
             self._loops |= {loop: loop for loop in kept[: _LOOPS // 4] + kept[-_LOOPS // 4 :]}
         worker = plan.rank if self._worker is None else self._worker
         for loop in self._loops.values():
@@ -121,7 +123,11 @@ class _Writer:
 
     def _add_stepless(self, plan: Plan, sample: Sample, done: list[Sample]) -> None:
         place = self._place
-        if place and (_is_open(place) if place.loop.is_bar else plan.epoch is None):
+        # A bar that has ended lends its last step only to lines that have followed it there.
+        has_followed = place and self._lenders.pop(sample.loop, None) is place.loop
+        if place and place.loop.is_bar and _is_open(place):
+            self._lenders[sample.loop] = place.loop
+        if place and (_is_open(place) or has_followed if place.loop.is_bar else plan.epoch is None):
             sample.step, sample.total, sample.is_lent = place.step, place.total, True
         if plan.kind == "record":
             self._is_wiped |= plan.follows_wipe

@@ -160,7 +160,7 @@ class RunProgress:
         for track in self._settled:
             if track.loss.first:
                 name, value, (index, sample) = track.loss.first
-                placement = _placement(track)
+                placement = Placement(track.way)
                 x = None if placement.axis == "sample" else placement.x(index, (sample.epoch, sample.step))
                 where = "" if x is None else f" at {placement.axis} {x:.10g}"
                 found.append((placement.axis != "step", x or 0, f"{name} became {value}{where}"))
@@ -170,7 +170,7 @@ class RunProgress:
         placements: dict[Track, Placement] = {}
 
         def series(name: str, track: Track, points: Sequence[Point], count: int) -> Series:
-            placement = placements.get(track) or placements.setdefault(track, _placement(track))
+            placement = placements.get(track) or placements.setdefault(track, Placement(track.way))
             curve = placement.curve(points)
             is_placed = placement.axis != "sample" and len(curve) > (2 if name == "rate" else 1)
             is_placed &= is_loss(name) or name == "rate"
@@ -277,7 +277,3 @@ def _claim(track: Track, name: str) -> tuple[int, ...]:
     """To a name that several loops use."""
     is_curve = track.count(name) >= _CURVE_POINTS
     return is_curve, not track.loop.is_aside, track.count(name), track.way.count - track.way.lent
-
-
-def _placement(track: Track) -> Placement:
-    return Placement(track.way, is_exact=bool(track.loop.source))

@@ -64,6 +64,8 @@ def whole_bar(total, title=""):
         "step {step} loss tensor([{loss}])",
         " ITER = {step:5d}  LOSS = {loss}D+00",
         "step {step} loss {loss}d0",
+        "[E 0 | it {step}] loss {{total {loss}, last 0.5, nll_pos 0.25}}",
+        "step {step}, the loss is: {loss}",
         "{{'step': {step}.0, 'loss': {loss}}}",
         "Step {step} Loss: {loss}  Rc Loss: 0.5  Triplet Loss: 0.027",
         "Step {step} Rc Loss: 0.5  Triplet Loss: 0.027  Total Loss: {loss}",
@@ -131,6 +133,15 @@ def test_numbers_of_ever_new_widths_keep_all_digits_and_their_names(read, form):
             expected.setdefault(name, []).append((step, float(text.strip("=:|,' "))))
     found = {name: sorted(each.points + each.not_finite) for name, each in read(lines).series.items()}
     assert found == expected
+
+
+def test_long_names(read):
+    line = "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 | number of nan iterations: 0 |"
+    assert {name: each.last for name, each in read([line]).series.items()} == {
+        "lm_loss": 3.5,
+        "elapsed_time_per_iteration_ms": 6.5,
+        "number_of_nan_iterations": 0,
+    }
 
 
 def test_the_terms_of_a_loss_stay_apart(read):
@@ -301,6 +312,21 @@ def test_epochs_of_unknown_length_or_start_say_so(read, line, first):
     series = loss_of(read(lines))
     assert [x - series.points[0][0] for x, _ in series.points] == [*range(0, 120, 10)]
     assert series.warnings and len(series.borders) == 2
+
+
+def test_a_bar_that_gets_its_title_late_lacks_no_epoch(read):
+    states = [bar(step, 40, "Epoch 0: ", rest=f", loss={loss}") for step, loss in CURVE]
+    assert loss_of(read([bar(0, 40) + "".join(states)])).points == CURVE
+
+
+def test_steps_that_go_on_through_epochs_stay_so_after_a_restart(read):
+    places = [(1, 10), (2, 20), (3, 30), (4, 40), (5, 30), (6, 40), (7, 50)]
+    series = loss_of(read(f"epoch {epoch} step {step} loss={epoch}.5" for epoch, step in places))
+    assert series.points == [(10, 1.5), (20, 2.5), (30, 5.5), (40, 6.5), (50, 7.5)]
+
+
+def test_lines_that_follow_a_bar_have_its_last_step_too(read):
+    assert loss_of(read(f"{bar(step, 40)}loss={loss}" for step, loss in CURVE)).points == CURVE
 
 
 def test_a_resumed_run_replaces_the_steps_that_it_does_again(read):

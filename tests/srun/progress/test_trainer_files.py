@@ -97,6 +97,11 @@ def test_half_a_number_in_a_table_that_is_being_written_is_no_value(read):
     assert read(start + b"3,1.2e-05", "metrics.csv").series["loss"].last == 1.2e-5
 
 
+def test_a_table_whose_steps_start_again_in_each_epoch(read):
+    series = read(b"epoch,step,loss\n0,1,4\n0,2,3\n1,1,2\n1,2,1\n", "metrics.csv").series["loss"]
+    assert series.points == [(1, 4), (2, 3), (3, 2), (4, 1)]
+
+
 def test_a_table_of_epochs(read):
     series = read(b"epoch,loss,lr\n0,2,0.1\n1,1,0.1\n2,nan,0.1\n", "history.csv").series["loss"]
     assert (series.axis, series.points, series.not_finite[0][0]) == ("epoch", [(0, 2), (1, 1)], 2)
