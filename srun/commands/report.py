@@ -4,18 +4,16 @@ import os
 import shutil
 import stat
 import tempfile
-from itertools import chain
 
 import click
 
-from stepwire.schemas.errors import NotFound, StepwireError, UsageError
+from stepwire.schemas.errors import StepwireError, UsageError
 from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import PATH, backend_option
 from stepwire.srun.meter import meter
-from stepwire.srun.progress.searching import trainers_files_in
+from stepwire.srun.progress.following import resolve_runs
 from stepwire.srun.reading.piped import piped_log
 from stepwire.srun.reading.sendable import masker_of
-from stepwire.srun.reading.targets import Target, resolve
 from stepwire.srun.report.contents import gather, paths_of, short_paths
 from stepwire.srun.report.page import ReportPage
 from stepwire.srun.views.completion import complete_target
@@ -36,7 +34,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
     target = target or piped_log()
     with tempfile.TemporaryDirectory() as folder:
         names = [_rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
-        found = _resolve(names, backend, attempt)
+        found = resolve_runs(names, backend, attempt)
         of_files = found.job.kind == "file"
         path = output or f"stepwire-{'report' if of_files else found}.html"
         if (
@@ -65,17 +63,6 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
     except OSError as error:
         raise _unwritable(path, error.strerror) from None
     click.echo(f"{printable(path)} ({size_text(len(page))})")
-
-
-def _resolve(names: list[str], backend: str | None, attempt: int | None) -> Target:
-    """A folder stands for the trainers' files in it."""
-    try:
-        return resolve(names, backend, attempt=attempt)
-    except NotFound:
-        files = [trainers_files_in(name) if os.path.isdir(name) else [name] for name in names]
-        if not all(files) or not any(map(os.path.isdir, names)):
-            raise
-        return resolve([*chain(*files)], backend, attempt=attempt)
 
 
 def _unwritable(path: str, cause: str | None) -> StepwireError:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -67,9 +68,10 @@ def resolve_runs(names: Sequence[str], backend: str | None, attempt: int | None)
     try:
         return resolve(names, backend, attempt=attempt)
     except NotFound:
-        if len(names) == 1 and os.path.isdir(names[0]) and (files := trainers_files_in(names[0])):
-            return resolve(files, backend, attempt=attempt)
-        raise
+        files = [trainers_files_in(name) if os.path.isdir(name) else [name] for name in names]
+        if not all(files) or not any(map(os.path.isdir, names)):
+            raise
+        return resolve([*chain(*files)], backend, attempt=attempt)
 
 
 def sources_of(targets: Sequence[Target]) -> list[Source]:

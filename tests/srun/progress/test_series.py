@@ -136,7 +136,9 @@ def test_numbers_of_ever_new_widths_keep_all_digits_and_their_names(read, form):
 
 
 def test_long_names(read):
-    line = "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 | number of nan iterations: 0 |"
+    line = (
+        "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 | number of nan iterations: 0 |"
+    )
     assert {name: each.last for name, each in read([line]).series.items()} == {
         "lm_loss": 3.5,
         "elapsed_time_per_iteration_ms": 6.5,

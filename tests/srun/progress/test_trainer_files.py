@@ -13,6 +13,7 @@ import pytest
 
 from stepwire.srun.progress.runs import read_runs
 from stepwire.srun.reading.targets import resolve
+from tests.srun.report.pages import plots
 from tests.trainers.comparing import RECORDED, assert_filed, assert_printed
 
 KINDS = ("trainer", "trainer-without-bars", "lightning", "lightning-tqdm-csv")
@@ -174,7 +175,7 @@ def test_files_and_folders_as_targets(fabric):
         (events, "eval_loss"),
     ):
         assert name in fabric.out("metrics", target)
-        assert name in fabric.out("report", target, "-o", "-")
+        assert name in str(plots(fabric.out("report", target, "-o", "-")))
     assert "step 60/60" in fabric.out("metrics", "out") and "best" not in fabric.out("metrics", "out")
     rows = json.loads(fabric.out("metrics", "metrics.csv", "--json", "-m", "train_loss"))
     assert [(each["step"], each["train_loss"]) for each in rows] == POINTS
