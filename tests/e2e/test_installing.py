@@ -1,41 +1,76 @@
-"""The README's job, from installations outside the checkout."""
+"""The ways of docs/install.md. Each puts only `stepwire` on PATH, and brings what reads stacks."""
 
+import json
+import os
+import shutil
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
-from tests.support import REPO, need
+from stepwire import __version__
+from tests.support import BIN, REPO, need
 
 MAIN_JOB = "for i in $(seq 1 1000); do echo tick-$i; sleep 1; done"
+STUCK = """import sys, time
+def read_shard():
+    print(sys.executable, flush=True)
+    time.sleep(600)
+read_shard()"""
+
+
+def run(*words, **options):
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def install(way, requirement, folder):
+    """Returns the folder for PATH."""
+    commands, python = folder / "bin", os.path.realpath(sys.executable)
+    places = {"UV_TOOL_DIR": folder / "uv", "UV_TOOL_BIN_DIR": commands}
+    places |= {"PIPX_HOME": folder / "pipx", "PIPX_BIN_DIR": commands, "PIPX_MAN_DIR": folder / "man"}
+    env = os.environ | places | {"PIP_NO_COMPILE": "0"}  # which, to pip, means not to compile
+    if way == "uv":
+        run(BIN / "uv", "tool", "install", "--python", python, requirement, env=env)
+    elif way == "pipx":
+        run(BIN / "pipx", "install", "--python", python, requirement, env=env)
+    else:
+        venv = folder / "venv"
+        run(python, "-m", "venv", "--without-pip", venv)
+        run(BIN / "pip", "--python", venv / "bin/python", "install", requirement, env=env)
+        commands.mkdir()
+        (commands / "stepwire").symlink_to(venv / "bin/stepwire")
+    return commands
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs(fabric, tmp_path, source):
+@pytest.mark.parametrize(("way", "source"), [("uv", "git"), ("pipx", "wheel"), ("venv", "git")])
+def test_a_job_keeps_its_python_and_shows_its_stack(fabric, tmp_path, way, source):
     need((REPO / ".git").exists(), "needs a git checkout")
-    subprocess.run(["git", "clone", "-q", REPO, tmp_path / "clone"], check=True)
+    run("git", "clone", "-q", REPO, tmp_path / "clone")
     requirement = f"git+file://{tmp_path}/clone"
     if source == "wheel":
-        subprocess.run(
-            [sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "clone"],
-            check=True,
-            capture_output=True,
-        )
+        run(sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "clone")  # by way of an sdist
         (requirement,) = tmp_path.glob("*.whl")
-    venv = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    subprocess.run([*pip, "install", "-q", "--no-compile", requirement], check=True)
-    packages = sysconfig.get_path("purelib", vars={"base": str(venv)})
-    assert (
-        subprocess.check_output(
-            ["find", packages, "-name", "task.sh", "-o", "-name", "py.typed", "-path", "*/stepwire/*"]
-        ).count(b"\n")
-        == 2
-    )
-    srun = fabric.start("srun", "-N4", "-l", "bash", "-c", MAIN_JOB, program=venv / "bin/stepwire")
+    commands = install(way, requirement, tmp_path)
+    assert os.listdir(commands) == ["stepwire"]
+    (package,) = (commands / "stepwire").resolve().parent.parent.glob("lib/*/site-packages/stepwire")
+    assert (package / "py.typed").exists() and (package / "daemons/slurm/task/task.sh").exists()
+
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "own")
+    path = f"{commands}:{tmp_path}/own/bin:/usr/bin:/bin"
+    assert shutil.which("py-spy", path=path) is None
+    installed = {"program": "stepwire", "env": {"PATH": path}}
+    assert fabric.out("--version", **installed) == f"stepwire {__version__}\n"
+    (fabric.cwd / "train.py").write_text(STUCK)
+    script = 'eval "$(stepwire env)"; sbatch --parsable -o out --wrap "srun python train.py"'
+    job = fabric.out("-c", script, program="bash", env={"PATH": path}).strip()
+    assert fabric.await_text("out").decode() == f"{tmp_path}/own/bin/python\n"
+    told = fabric.out("why", job, "--json", **installed)
+    need("not permitted" not in told, "py-spy may not read other processes here")
+    assert json.loads(told)["ranks"][0]["stack"][0].startswith("read_shard (train.py:")
+
+    srun = fabric.start("srun", "-N4", "-l", "bash", "-c", MAIN_JOB, **installed)
     expected = {b"%d: tick-%d\n" % (task, tick) for task in range(4) for tick in (1, 2)}
     while expected:
         line = srun.stdout.readline()
