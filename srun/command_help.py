@@ -27,7 +27,7 @@ GROUPS = {
     },
     "Set up": {
         "doctor": "Say what works at this site.",
-        "completion": "Switch on Tab completion in your shell.",
+        "completion": "Set up Tab completion for your shell.",
         "env": "Make plain srun and sbatch mean Stepwire's.",
         "status": "Show the back end in use, and the steps that run.",
     },

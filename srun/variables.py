@@ -28,7 +28,7 @@ VARIABLES: dict[str, tuple[Variable, ...]] = {
          "A Python that has Stepwire, for Slurm's nodes that do not see this installation"),
     ),
     "The network": (
-        ("STEPWIRE_LISTEN", "", "The interface or address on which a collector or a fabric takes connections"),
+        ("STEPWIRE_LISTEN", "", "The interface or address on which a collector or a fabric listens"),
         ("STEPWIRE_PORTS", "Slurm's `SrunPortRange`, or any",
          "The range for its three TCP ports, such as `40000-40099`"),
     ),
@@ -62,7 +62,7 @@ VARIABLES: dict[str, tuple[Variable, ...]] = {
          "Seconds without a job after which a fabric exits, unless it listens on TCP"),
         ("STEPWIRE_QUIET_FLAGS", "`0`", "With `1`, nothing is said of options that are not enforced"),
         ("STEPWIRE_CONTAINERS", "", "With `host`, container options are ignored, and tasks run on the host"),
-        ("STEPWIRE_CONTAINER_COMMAND", "", "What `srun` puts in front of each task that asks for a container"),
+        ("STEPWIRE_CONTAINER_COMMAND", "", "What `srun` puts before each task that asks for a container"),
         ("STEPWIRE_TAP_SIZE", "", "As `--size` of `stepwire tap`"),
         ("STEPWIRE_TAP_RUN", "", "As `--run` of `stepwire tap`"),
     ),

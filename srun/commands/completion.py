@@ -101,6 +101,7 @@ _SHELLS = {"bash": _Bash, "zsh": _Zsh, "fish": _Fish}
 def completion(ctx: click.Context, shell: str) -> None:
     """Print the script with which Tab completes commands, options, jobs and files.
 
-    The jobs are those that Stepwire has stored. Slurm is never asked.
+    The jobs are those that Stepwire has stored: Slurm is never asked. If your shell's file is read before
+    stepwire is on PATH, write its whole path there.
     """
     click.echo(_SHELLS[shell](ctx.find_root().command, {}, "stepwire", "_STEPWIRE_COMPLETE").source())

@@ -170,7 +170,7 @@ def variables_page():
     return _page(
         "Variables",
         "None has to be set. An option wins over its variable. [Commands](commands.md) has the options, and "
-        "the variables of Slurm's that stand for them. Any other `STEPWIRE_*` variable that you find in a job "
+        "the variables of Slurm's that stand for them. Any other `STEPWIRE_*` variable in a job "
         "is Stepwire's own, and may change.",
         *blocks,
     )

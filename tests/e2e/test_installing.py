@@ -68,7 +68,7 @@ def test_a_job_keeps_its_python_and_shows_its_stack(fabric, tmp_path, way, sourc
     assert fabric.await_text("out").decode() == f"{tmp_path}/own/bin/python\n"
     told = fabric.out("why", job, "--json", **installed)
     need("not permitted" not in told, "py-spy may not read other processes here")
-    assert json.loads(told)["ranks"][0]["stack"][0].startswith("read_shard (train.py:")
+    assert json.loads(told)["ranks"][0]["stack"][0] == f"read_shard ({fabric.cwd}/train.py:4)"
 
     srun = fabric.start("srun", "-N4", "-l", "bash", "-c", MAIN_JOB, **installed)
     expected = {b"%d: tick-%d\n" % (task, tick) for task in range(4) for tick in (1, 2)}
