@@ -74,7 +74,7 @@ class Way:
                 None,
             )
         self._last, self.longest = (epoch, step), max(self.longest, step or 0)
-        self.total = max(self.total, samples[-1].total or 0)
+        self.total = max(self.total, samples[0].total or 0, samples[-1].total or 0)
         self.lent += sum([each.is_lent for each in samples])
         self.count, self.moves, self.stepless = (
             self.count + len(samples),
@@ -109,7 +109,8 @@ class Placement:
     def __init__(self, way: Way) -> None:
         self._way = way
         self._by_epochs = way.restarts_with_epochs
-        self._length = way.total or way.longest + (way.stride if way.first[1] == 0 else 0)
+        guess = way.longest + (way.stride if way.first[1] == 0 else 0)
+        self._length = max(way.total, way.longest) if way.total else guess
         self.warnings: list[str] = []
         self.borders: list[Border] = []
         self.axis = self._choose()

@@ -20,6 +20,7 @@ from stepwire.srun.progress.names import is_loss, name_of, side_of
 from stepwire.srun.progress.pairs import BLANK, NUMBER, pairs_in
 
 LINE_CHARACTERS = 2000
+_COUNTED_LINE_CHARACTERS = 8000
 NESTED = "\x01"
 """Stands in for the move of the cursor that follows a bar below another."""
 
@@ -41,6 +42,7 @@ _FILLING = re.compile(r"\d+%(?:\|| [━─╸]).*|[━╸╺─].*")
 _PACE = re.compile(r"(?<![\w.])(\d{1,15}(?:\.\d+)?)(it/s|s/it|[mu]?s/step)", re.ASCII)
 _PACE_SECONDS = {"s/it": 1, "s/step": 1, "ms/step": 1e-3, "us/step": 1e-6}
 _HINT = re.compile(r"[=:]|loss|step|iter|epoch|train|cost|val", re.IGNORECASE)
+_EARLY_COUNTER = re.compile(r"(?i)(?:step|iter|iteration|epoch)\W{1,8}\d|^\{'loss'")
 _TELLS_OF_A_LOSS = re.compile(r"(?i)loss|(?:\b|avg)(?:cost|nll)\b|^\s*\d+ (?:train|val) \d+\.\d")
 _JUNK = re.compile(
     r"\w(?:Error|Exception|Warning):|slurmstepd|\b(?:srun|stepwire): |CANCELLED AT|NCCL (?:INFO|WARN)"
@@ -91,7 +93,8 @@ class Layout(Struct, kw_only=True):
 
 def layout_of(text: str, header: tuple[str, ...] = ()) -> Layout | None:
     """`header` has the columns of the writer's last table."""
-    if len(text) > LINE_CHARACTERS:
+    is_counted = _EARLY_COUNTER.search(text, 0, TITLE_CHARACTERS) and "loss" in text
+    if len(text) > (_COUNTED_LINE_CHARACTERS if is_counted else LINE_CHARACTERS):
         return None
     if " [" in text and (bar := _BAR.search(text)):
         return _of_bar(bar, header)
@@ -137,6 +140,7 @@ def _named(layout: Layout, text: str, hidden: str, title_end: int | None = None)
     names = [name for name, _, _ in pairs]
     if side not in ("", "train") and "train" not in map(side_of, names):
         names = [name if side_of(name) or name == "epoch" else f"{side}_{name}" for name in names]
+    layout.is_aside &= not any(is_loss(name) and side_of(name) == "train" for name in names)
     layout.names += tuple(names)
     layout.values += tuple(value for _, _, value in pairs)
     layout.fixed = tuple(name for _, name, _ in pairs if re.search(r"\d", text[slice(*name)]))

@@ -9,7 +9,7 @@ _NOT_MEASURES = re.compile(
     r"|job|task|job_step|timestamp|time_ns|step_id|attempt|\w*error_code|train/step|[^a-z].*|"
 )
 _LOSS = re.compile(
-    r"loss(?:es)?(?![a-z])(?![_/]?(?:scal|weight|coef|factor|lambda|alpha|type|fn|func|ratio|time|std|diff))"
+    r"loss(?:es)?(?![a-z])(?![_/]?(?:scal|w$|weight|coef|factor|lambda|alpha|type|fn|func|ratio|time|std|diff))"
 )
 _OTHER_WORD_FOR_LOSS = re.compile(
     r"(?:train(?:ing)?[_/])?(?:(?:avg|average|mean)_?)?(?:cost|nll|xent|ce|cross_entropy|objective|mse)"
@@ -52,4 +52,5 @@ def is_record(name: str) -> bool:
 
 def is_whole_loss(name: str) -> bool:
     """Not one of its terms."""
+    name = re.sub(r".*/(?=.*loss)", "", name)  # actor/loss
     return _PLAIN_WORDS.issuperset(re.findall(r"[a-z0-9]+", name.replace("loss", "_loss")))

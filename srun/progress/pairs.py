@@ -12,7 +12,7 @@ NUMBER = (
 BLANK = "\0"
 """Stands in for what is already read, such as a counter."""
 
-_NAMES = 64
+_NAMES = 128
 _WORDS = 5
 _WRAPPER = (
     r"(?:(?:(?:np|numpy|jnp|tf)\.)?(?:float\d*|tensor|(?:device)?array)\(\[{0,2}|\[ ?(?=[^\],]{1,30}\])"
@@ -79,8 +79,10 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
         if not phrase or _FILE.search(phrase[0].rpartition(" ")[2]):
             continue
         words, link = _words(phrase[0]), value["link"].strip(" \t'\"")
+        is_real = not value["value"].lstrip("+-").isdigit()
+        if value["link"] == ":" and "." in words[-1] and not is_real:  # a logger's module and line
+            continue
         if not link.endswith(("=", ":", "：")):
-            is_real = not value["value"].lstrip("+-").isdigit()
             if (
                 words[-1].lower() in _FILLERS
                 or not takes_bare
@@ -93,7 +95,7 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
             words = ["total", "loss"]
         if not (name := name_of(" ".join(words))):
             continue
-        if name in ("train", "val", "valid") and "loss" not in text.lower():
+        if name in ("train", "val", "valid") and is_real and "loss" not in text.lower():
             name += "_loss"
         if found:
             section = side_of(text[start : start + phrase.start()]) or section

@@ -11,7 +11,7 @@ from operator import itemgetter
 
 from stepwire.srun.progress.counters import Span
 from stepwire.srun.progress.layouts import LINE_CHARACTERS, Layout, layout_of
-from stepwire.srun.progress.names import is_evaluation
+from stepwire.srun.progress.names import is_evaluation, is_loss
 
 SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 
@@ -65,7 +65,10 @@ class Plan:
         self.is_indented = bool(_INDENTED.match(line))
         self.follows_wipe = line.startswith(b" " * _LEAST_WIPE)
         self.is_nested = layout.is_nested
-        first = next((name for name in layout.names if name != "epoch"), "") if self.kind != "bar" else ""
+        names = [name for name in layout.names if name != "epoch"] if self.kind != "bar" else []
+        first = min(
+            names, key=lambda name: (not is_loss(name), is_loss(name) and is_evaluation(name)), default=""
+        )
         self.is_aside = layout.is_aside or is_evaluation(first)
         kind = "stepless" if self.kind == "line" and not layout.step else self.kind
         self.wording = kind, layout.title, first

@@ -14,7 +14,7 @@ class Loop(Struct, eq=False, gc=False):
     worker: int | None = None
     """Its rank, if the task is a launcher or the line names one."""
     wording: tuple[str, str, str] = ("line", "", "")
-    """Its kind, its title and its first name."""
+    """Its kind, its title and the name of its loss, or else its first name."""
     total: float | None = None
     is_aside: bool = False
     source: str = ""

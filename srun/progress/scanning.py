@@ -96,8 +96,15 @@ class _Writer:
             self._lenders.clear()
             self._loops |= {loop: loop for loop in kept[: _LOOPS // 4] + kept[-_LOOPS // 4 :]}
         worker = plan.rank if self._worker is None else self._worker
+        # tqdm drops its total when it counts past it.
+        overrun = (
+            bar.loop
+            if (bar := self._bar) and total is None and (bar.step or 0) >= (bar.loop.total or 0)
+            else None
+        )
         for loop in self._loops.values():
-            if (loop.wording, loop.worker) == (plan.wording, worker) and is_same_total(loop.total, total):
+            fits = loop is overrun or is_same_total(loop.total, total)
+            if fits and (loop.wording, loop.worker) == (plan.wording, worker):
                 break
         else:
             key, stream = self._origin

@@ -200,7 +200,8 @@ class RunProgress:
         rivals = [
             called
             for called, (other, own) in self._sources.items()
-            if own == name != called and not other.loop.is_aside and other.count(own) >= _CURVE_POINTS
+            if own == name != called and other.loop.is_aside <= track.loop.is_aside
+            if other.count(own) >= _CURVE_POINTS
             if other.count(own) * 4 >= track.count(own) or other.way.moves and not other.way.lent
         ]
         return [f"other lines use the same name, and are kept apart as {', '.join(rivals)}"] if rivals else []

@@ -64,6 +64,14 @@ def whole_bar(total, title=""):
         "step {step} loss tensor([{loss}])",
         " ITER = {step:5d}  LOSS = {loss}D+00",
         "step {step} loss {loss}d0",
+        "time: 1.5, batch: {step}, train loss: {loss}\ntime: 2.5, batch: {step}, dev loss: 9.5",
+        "Config: {{'filter': 'wide', 'loss_w': 0.5}}, Step {step}, Train Loss: {loss}",
+        pytest.param(
+            "step:{step}"
+            + "".join(f" - perf/timing_of_part_{n}:0.123456789" for n in range(99))
+            + " - actor/pg_loss:0.5 - actor/loss:{loss}",
+            id="long",
+        ),
         "[E 0 | it {step}] loss {{total {loss}, last 0.5, nll_pos 0.25}}",
         "step {step}, the loss is: {loss}",
         "{{'step': {step}.0, 'loss': {loss}}}",
@@ -136,9 +144,8 @@ def test_numbers_of_ever_new_widths_keep_all_digits_and_their_names(read, form):
 
 
 def test_long_names(read):
-    line = (
-        "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 | number of nan iterations: 0 |"
-    )
+    line = "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 |"
+    line += " number of nan iterations: 0 |"
     assert {name: each.last for name, each in read([line]).series.items()} == {
         "lm_loss": 3.5,
         "elapsed_time_per_iteration_ms": 6.5,
@@ -319,6 +326,21 @@ def test_epochs_of_unknown_length_or_start_say_so(read, line, first):
 def test_a_bar_that_gets_its_title_late_lacks_no_epoch(read):
     states = [bar(step, 40, "Epoch 0: ", rest=f", loss={loss}") for step, loss in CURVE]
     assert loss_of(read([bar(0, 40) + "".join(states)])).points == CURVE
+
+
+def test_a_bar_that_counts_past_its_total_stays_one_loop(read):
+    def state(epoch, step):
+        count = f"9%|█ | {step}/3" if step <= 3 else f"{step}it"
+        return f"Epoch {epoch}: {count} [00:01, 2.00it/s, loss={epoch}.{step}]"
+
+    series = loss_of(read(state(epoch, step) for epoch in (1, 2) for step in range(1, 6)))
+    assert series.points == [*enumerate([1.1, 1.2, 1.3, 1.4, 1.5, 2.1, 2.2, 2.3, 2.4, 2.5], 1)]
+
+
+def test_a_block_of_lines_has_the_step_of_its_heading(read):
+    block = "fit.train:990 INFO [step={}/99]\n    train/CrossEntropyLoss={}\ntrain: 417"
+    run = read(block.format(*each) for each in CURVE)
+    assert loss_of(run).points == CURVE and [*run.series] == [run.loss]
 
 
 def test_steps_that_go_on_through_epochs_stay_so_after_a_restart(read):

@@ -170,7 +170,7 @@ def test_files_and_folders_as_targets(fabric):
     (fabric.cwd / "metrics.csv").write_text(CSV)
     events = str(next(fabric.cwd.glob("out/runs/*/events.*")))
     for target, name in (
-        ("metrics.csv", "val_loss"),
+        ("metrics.csv", "train_loss"),
         (STATE, "eval_loss"),
         (events, "eval_loss"),
     ):
