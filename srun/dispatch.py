@@ -51,8 +51,10 @@ def _run(name: str | None, argv: list[str], by_slurms_name: bool) -> int:
         from stepwire.srun.commands.cli import cli
         from stepwire.srun.commands.click_support import run_command
 
-        if "_STEPWIRE_COMPLETE" in os.environ:
-            import_module("stepwire.srun.commands.completion")  # it tells click of its shells
+        if os.environ.get("_STEPWIRE_COMPLETE"):
+            from stepwire.srun.commands.completion import answer_shell
+
+            return answer_shell(cli)
         return run_command(cli, argv, "stepwire")
     if name not in _ON_EITHER_BACKEND or (by_slurms_name and len(argv) == 1 and argv[0] in _ABOUT_SLURM):
         from stepwire.srun.commands.slurm_names.delegation import pass_to_real_slurm

@@ -1,13 +1,22 @@
 """Running click commands so that every mistake is one line."""
 
+from typing import Any
+
 import click
 
 from stepwire.schemas.errors import UnknownOption, UsageError
 from stepwire.srun.backend_table import BACKENDS
 from stepwire.srun.command_help import examples_text
 
-PATH = click.Path(readable=False)
-"""Any text, which the shell completes as a file."""
+
+class _Path(click.Path):
+    """Any text, which the shell completes as a file. click's own would look at it, and that may hang."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value
+
+
+PATH = _Path()
 backend_option = click.option(
     "--backend", type=click.Choice(list(BACKENDS)), help="Whose jobs. Default: as `stepwire status` shows."
 )

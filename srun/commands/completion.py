@@ -3,6 +3,8 @@
 click finds the offers. Its own scripts cannot mix jobs with files, and wait for ever on a file server.
 """
 
+import os
+
 import click
 from click.shell_completion import (
     BashComplete,
@@ -10,8 +12,10 @@ from click.shell_completion import (
     FishComplete,
     ZshComplete,
     add_completion_class,
+    shell_complete,
 )
 
+_VARIABLE = "_STEPWIRE_COMPLETE"
 _ASK = "timeout -s KILL 8 env %(complete_var)s"
 
 
@@ -95,6 +99,14 @@ complete --no-files --keep-order --command %(prog_name)s --arguments '(%(complet
 _SHELLS = {"bash": _Bash, "zsh": _Zsh, "fish": _Fish}
 
 
+def answer_shell(cli: click.Command) -> int:
+    code = shell_complete(
+        cli, {"help_option_names": ["-h", "--help"]}, "stepwire", _VARIABLE, os.environ[_VARIABLE]
+    )
+    os.close(1)  # a thread that is stuck in the state folder may outlast us, and the shell would wait for it
+    return code
+
+
 @click.command()
 @click.argument("shell", type=click.Choice(list(_SHELLS)))
 @click.pass_context
@@ -104,4 +116,4 @@ def completion(ctx: click.Context, shell: str) -> None:
     The jobs are those that Stepwire has stored: Slurm is never asked. If your shell's file is read before
     stepwire is on PATH, write its whole path there.
     """
-    click.echo(_SHELLS[shell](ctx.find_root().command, {}, "stepwire", "_STEPWIRE_COMPLETE").source())
+    click.echo(_SHELLS[shell](ctx.find_root().command, {}, "stepwire", _VARIABLE).source())
