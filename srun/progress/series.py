@@ -51,7 +51,7 @@ class RunProgress:
                     waiting[each.loop] = track.waiting
                     track.waiting.append(each)
         self._unsettled += len(samples)
-        if self._unsettled > _WAITING_SAMPLES:
+        if self._unsettled > _WAITING_SAMPLES * (4 if len(self._all) > _LONG_TRACKS else 1):
             self._unsettled = 0
             waiting.clear()
             for track in self._all:

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterable
 from typing import TextIO
 
+import msgspec
+
 from stepwire.schemas.ids import task_of
 from stepwire.srun.progress.samples import Sample
 
@@ -41,13 +43,13 @@ def write_json(samples: Iterable[tuple[str, Sample]], file: TextIO) -> None:
 def write_csv(samples: Iterable[tuple[str, Sample]], file: TextIO) -> None:
     """The rows wait in a file for the header. A name starts with a letter: it is no formula."""
     columns = dict.fromkeys(_FIELDS)
-    with tempfile.TemporaryFile("w+") as waiting:
+    with tempfile.TemporaryFile() as waiting:
         for job, sample in samples:
             record = _record(f"./{job}" if job.startswith(_FORMULA_STARTS) else job, sample)
             if len(columns) < _COLUMNS:
                 columns |= dict.fromkeys(record)
-            waiting.write(json.dumps(record) + "\n")
+            waiting.write(msgspec.json.encode(record) + b"\n")
         waiting.seek(0)
         writer = csv.DictWriter(file, list(columns), extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
-        writer.writerows(map(json.loads, waiting))
+        writer.writerows(map(msgspec.json.decode, waiting))

@@ -68,6 +68,7 @@ def measure():
             figures[f"400,000 lines, {name}: CPU time, s"] = min(ours)[0]
             figures[f"400,000 lines, {name}: times that of the loop"] = min(ours)[0] / min(loops)[0]
             figures[f"400,000 lines, {name}: memory, MiB"] = min(ours)[1]
+        figures["The same with --csv: CPU time, s"] = _cost(*metrics, "--csv")[0]
         _write(path, _labelled(8), 10 * _LINES)
         figures["4,000,000 lines, 8 labelled ranks: memory, MiB"] = _cost(*metrics)[1]
     return figures
