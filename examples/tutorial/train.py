@@ -23,7 +23,7 @@ kept = []
 def load_batch(step: int) -> dict[str, float]:
     if fault == "hang" and step == 8:
         signal.pause()
-    if fault == "leak" and step >= 10:
+    if fault == "leak":
         kept.append(b"x" * 8_000_000)
     until = time.monotonic() + (1 if fault == "slow" else 0.01)
     while time.monotonic() < until:
@@ -44,5 +44,5 @@ def barrier(step: int, timeout: float) -> None:
 for step in range(1, options.steps + 1):
     loss = 4 / math.sqrt(step) + load_batch(step)["label"]
     time.sleep(0.1)
-    barrier(step, timeout=3 if options.fault == "crash" and step == 8 else 600)
+    barrier(step, timeout={"crash": 3, "leak": 15}.get(options.fault, 600) if step >= 8 else 600)
     print(f"step {step}/{options.steps} loss={loss:.3f}")

@@ -13,7 +13,7 @@ import pytest
 from tests.support import REPO, STEPWIRE, Fabric, clean_environment, need, wait_until
 
 NOBODY = pwd.getpwnam("nobody")
-SOURCES = ("stepwire", "srun", "daemons", "fabric", "schemas", "tests")
+SOURCES = ("stepwire", "srun", "daemons", "fabric", "schemas", "tests", "docs", "examples")
 METADATA = ("setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 AS_USER = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
 

@@ -65,5 +65,16 @@ def test_cases(at_site, cases, pattern):
     at_site(f'{recording}; eval "$(stepwire env)"; {conform}')
 
 
+def test_the_tutorial_and_the_guides(at_site):
+    """The others need guests, containers, Ray or dask, and run beside the tests of those."""
+    guides = {page.stem for page in (REPO / "docs/guides").iterdir()} - {
+        "killed",
+        "containers",
+        "ray",
+        "dask",
+    }
+    at_site("python tests/docs/pages.py docs/tutorial.md " + " ".join(f"docs/guides/{x}.md" for x in guides))
+
+
 def test_twin_runs(at_site):
     at_site("python -m tests.twins --seeds 0-11 --shrink 0 --jobs 4")

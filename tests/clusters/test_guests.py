@@ -42,6 +42,7 @@ def env():
         "few-nfs-calls",
         "crash-of-other",
         "memory-kills",
+        "guide",
         "crash-of-scripts-node-costs",
     ],
 )

@@ -77,6 +77,10 @@ def test_why_names_the_one_of_sixteen_containers_that_hangs(isolated):
     assert "15 tasks" in shown and "no answer" not in shown, shown
 
 
+def test_the_guide_to_containers(isolated):
+    isolated(2, 'python "$REPO/tests/docs/pages.py" "$REPO/docs/guides/containers.md"')
+
+
 def test_nodes_behind_a_firewall_keep_their_output_until_it_opens(isolated):
     script = """
         ip rule add pref 100 lookup local

@@ -16,7 +16,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TUTORIAL = Path(__file__).parents[2] / "examples/tutorial"
+DOCS = Path(__file__).parents[2] / "docs"
+TUTORIAL = DOCS.parent / "examples/tutorial"
 _BLOCK = re.compile(r"(?ms)^```console\n(.*?)^```$")
 _COMMAND = re.compile(r"(?m)^\$ (.*\n)((?:(?!\$ ).*\n)*)")
 _MARK = "\0\n"
@@ -62,6 +63,11 @@ def check(page, outputs):
         for (command, shown), printed in zip(commands_of(page.read_text()), outputs, strict=True)
         for fault in faults(shown, printed)
     ]
+
+
+def check_one(page, printed):
+    """For a page of one command, which a test has run in a setting of its own."""
+    assert not (found := check(DOCS / page, [printed])), found
 
 
 def record(page, outputs):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+from tests.docs.pages import check_one
 from tests.support import BIN, REPO, need
 
 
@@ -44,6 +45,7 @@ def test_ray_actors_and_a_crash_reach_the_output_file_while_the_job_runs(fabric)
     tools = shutil.which("unshare") and shutil.which("ip", path=f"{fabric.env['PATH']}:/usr/sbin:/sbin")
     need(tools and subprocess.run(isolate).returncode == 0, "Ray runs only in namespaces of its own")
     shown = example(fabric, "ray_cluster")
+    check_one("guides/ray.md", shown)
     assert shown.startswith("The job is RUNNING")
     assert re.search(r"Simulator\[\d+\]\.err: Fatal Python error: Segmentation fault", shown)
     assert shown.endswith("The job is COMPLETED.\n")

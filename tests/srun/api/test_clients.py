@@ -2,6 +2,7 @@
 
 import sys
 
+from tests.docs.pages import check_one
 from tests.support import REPO
 
 DASK_EXAMPLE = REPO / "examples" / "dask_workers"
@@ -52,6 +53,7 @@ def test_a_retired_workers_output_stays(fabric):
 def test_the_dask_example(fabric):
     env = {"TMPDIR": str(fabric.cwd)}
     lines = fabric.out(DASK_EXAMPLE / "worker_logs.py", program=sys.executable, env=env).splitlines()
+    check_one("guides/dask.md", "\n".join(lines))
     assert lines[:2] == ["result: 49", "healthy-0: squaring 7"]
     assert lines[2].startswith("broken-0: ") and "No such file" in lines[2]
 
