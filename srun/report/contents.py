@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from stepwire.daemons.host.masking import Masker
 from stepwire.schemas.errors import NotFound
+from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.jobs import Job
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.result import Diagnosis
@@ -72,6 +73,7 @@ def gather(target: Target, masker: Masker) -> Contents:
         raise NotFound(
             next(iter(troubles), f"there are no numbers in {job.name}") + ": name a log or another file"
         )
+    runs.sort(key=lambda run: [] if run.job is None else natural_key(run.name))
     sweep = None
     if len(runs) > 1:
         from stepwire.srun.comparison.sweep import sweep_of

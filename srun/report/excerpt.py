@@ -82,11 +82,11 @@ class Excerpt:
         self.size += len(lines)
         self.held_bytes += len(lines)
         if self.size - self._searched > _SEARCHED_BYTES or len(self._slots) > _MARKS:
-            self._search()
+            self.search()
 
     def thin(self, room: int) -> None:
         """Drops what no page with this room or less would show."""
-        self._search()
+        self.search()
         # An error that is yet to come needs the lines before it.
         wanted = [*self._wanted(room), (self.size - self._context(room), self.size)]
         self._keep(_joined((first - _MARGIN_BYTES, stop + _MARGIN_BYTES) for first, stop in wanted))
@@ -95,7 +95,7 @@ class Excerpt:
         self.pieces = [each._replace(data=mask(each.data)) for each in self.pieces]
 
     def size_in(self, room: int) -> int:
-        self._search()
+        self.search()
         return sum(min(stop, self.size) - max(first, 0) for first, stop in self._wanted(room))
 
     def shown(self, room: int) -> list[Piece]:
@@ -147,7 +147,8 @@ class Excerpt:
             self._ranked = [*dict.fromkeys([*quoted, *self.errors])]
         return self._ranked
 
-    def _search(self) -> None:
+    def search(self) -> None:
+        """Through the newest lines, for errors and quotes."""
         if not self._unsearched:
             return
         data, start = b"".join(self._unsearched), self._searched

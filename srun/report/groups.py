@@ -14,6 +14,7 @@ from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.diagnosis.render.screen import headline_of
 from stepwire.srun.report.markup import Html, tag
 
+BLAMED_STACK = "stack"
 _GROUPS = 16
 _STACKS = 4
 _FRAMES = 30
@@ -33,7 +34,9 @@ def section(diagnosis: Diagnosis, masker: Masker, left_out: list[str]) -> Html:
     if groups[_GROUPS:]:
         left_out.append(f"{counted(len(groups) - _GROUPS, 'more group')} of tasks.")
     shown = [_group(group, diagnosis, masker) for group in groups[:_GROUPS]]
-    return tag("section", tag("h2", "Errors and stacks"), *shown) if shown else Html()
+    has_blamed = bool(groups) and any(is_blamed for _, _, is_blamed in _stacks(groups[0], diagnosis))
+    anchor = BLAMED_STACK if has_blamed else None
+    return tag("section", tag("h2", "Errors and stacks"), *shown, id=anchor) if shown else Html()
 
 
 def _stacks(group: Group, diagnosis: Diagnosis) -> list[tuple[str, _Stack, bool]]:

@@ -51,7 +51,7 @@ class LogSection:
         self._survey, self._name, self._masker, self._command = survey, name, masker, command
         self._links = {each.log: each for each in survey.logs.links()}
         order = {log: number for number, log in enumerate(self._links)}
-        self._written = [log for log in survey.logs if log.text.size]
+        self._written = [log for log in survey.logs if log.text.size or log in order]
         self._shown = sorted(
             self._written,
             key=lambda log: (order.get(log, len(order)), log.ending[1] != "bad", not log.text.errors),
@@ -154,6 +154,10 @@ class LogSection:
                 parts.append(tag("p.gap", f"{size_text(piece.offset - done)} left out"))
             parts += [_block(block, marks, anchors) for block in _blocks(piece)]
             done = piece.end
-        parts += [tag("i", id=anchor)] if anchor and not anchors else []
+        if anchor and not anchors:
+            lacking = (
+                "Its output was captured or discarded." if log.is_withheld else "No output of it is known."
+            )
+            parts.append(tag("i", "" if log.text.size else lacking, id=anchor))
         is_open = log in self._anchors and log in self._shown[:_OPEN_LOGS]
         return tag("details.log", summary, tag("div.text", *parts, tabindex=0), open="" if is_open else None)

@@ -1,25 +1,27 @@
 """The logs of a page, each with whose it is and when it grew, in bounded memory. No I/O."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
 
 from stepwire.fabric.render.states import StateCutter, last_state, last_states
-from stepwire.schemas import limits
 from stepwire.schemas.frames import Exit
 from stepwire.schemas.ids import StepKey
 from stepwire.srun.diagnosis.render.result import Culprit, Diagnosis
 from stepwire.srun.report.excerpt import Excerpt, room_for
-from stepwire.srun.report.quotes import Quotes, quote_of
+from stepwire.srun.report.quotes import Quotes, quotes_against
 
 SLOTS = 120
 """Of the timeline."""
 PAGE_BYTES = 9_800_000
 _HELD_BYTES = 3 * PAGE_BYTES
 _FAVOURED = 16
-_BAR_BYTES = 8 * limits.KIB
+_LINKS = 256
+_NAMELESS = ("unlabelled", "rest", "launcher")
 
 Role = Literal["task", "worker", "launcher", "script", "mixed", "forwarded", "unlabelled", "rest"]
 """In a log file, `unlabelled` lines name no task, and the `rest` of a task's lines name none of its ranks."""
@@ -79,7 +81,6 @@ class Logs:
         self._quotes = diagnosis and Quotes(diagnosis)
         self._culprits = diagnosis.culprits if diagnosis else ()
         self._has_failed = bool(diagnosis and diagnosis.verdict.kind in ("error", "killed"))
-        self._is_well = not diagnosis or diagnosis.verdict.kind in ("healthy", "unknown")
         self._room = 2 * PAGE_BYTES
         self._added_bytes = 0
 
@@ -90,7 +91,7 @@ class Logs:
         if (owner := (key, stream, worker)) not in self.by_owner:
             text = Excerpt(self._quotes.of_task(key, task) if self._quotes else ())
             text.is_favoured = any(
-                (each.step, each.task) == (key, task) and worker in (None, each.rank)
+                task is not None and (each.step, each.task) == (key, task) and worker in (None, each.rank)
                 for each in self._culprits[:_FAVOURED]
             )
             self.by_owner[owner] = Log(key=key, task=task, worker=worker, text=text)
@@ -102,7 +103,7 @@ class Logs:
         whole, newline, rest = (drawn + cutter.feed(data)).rpartition(b"\n")
         if newline:
             log.text.add(last_states(whole + newline), slot)
-        log.cutters[stream] = cutter, last_state(rest)[:_BAR_BYTES] + b"\r" if rest else b""
+        log.cutters[stream] = cutter, last_state(rest) + b"\r" if rest else b""
         self._added_bytes += len(data)
         if self._added_bytes > _HELD_BYTES:
             self._added_bytes = 0
@@ -114,7 +115,7 @@ class Logs:
                 if rest := last_state(drawn + cutter.finish()):
                     log.text.add(rest + b"\n", max(0, log.slots.bit_length() - 1))
             log.cutters = {}
-            log.text.size_in(0)
+            log.text.search()
 
     def masked(self, shown: list[Log], total_bytes: int, mask: Callable[[bytes], bytes]) -> int:
         """Only what may go on the page is masked. Returns the room that each log can have at most."""
@@ -128,41 +129,35 @@ class Logs:
         for log in logs:
             log.text.thin(self._room)
 
-    def blamed(self) -> dict[Log, Culprit]:
-        """In the verdict's order."""
-        by_task: dict[tuple[StepKey, int | None, int | None], Log] = {
-            (log.key, log.task, log.worker): log for log in self
-        }
+    def _owners(self) -> Iterator[tuple[Culprit, Log | None]]:
+        by_task = {(log.key, log.task, log.worker): log for log in self}
         mixed = {log.key: log for log in self if log.role == "mixed"}
-        found: dict[Log, Culprit] = {}
         for each in self._culprits:
             log = by_task.get((each.step, each.task, each.rank)) or by_task.get((each.step, each.task, None))
-            if log := log or mixed.get(each.step):
-                found.setdefault(log, each)
-        return found
+            yield each, None if each.task is None else log or mixed.get(each.step)
+
+    def blamed(self) -> set[Log]:
+        return {log for _, log in self._owners() if log}
 
     def links(self) -> list[Link]:
-        """A rank's error may be among lines without a label, and a verdict may quote and name no rank."""
-        links = []
-        for log, culprit in self.blamed().items():
-            quote = quote_of(culprit.cause)
-            if quote not in log.text.quoted and not log.text.errors:
-                log = next((each for each in self._beside(log) if quote in each.text.quoted), log)
-            last_error = max(log.text.errors, default=None) if self._has_failed else None
-            links.append(Link(log, log.text.quoted[quote][1] if quote in log.text.quoted else last_error))
-        if self._quotes and not links and not self._is_well:
-            links = [
-                Link(log, log.text.quoted[quote][0])
-                for quote in self._quotes.of_verdict
-                for log in self
-                if quote in log.text.quoted
-            ][:1]
-        return [*{each.log: each for each in links if each.log.text.size}.values()]
-
-    def _beside(self, log: Log) -> Iterable[Log]:
-        return (
-            each
-            for each in self
-            if each.role in ("unlabelled", "rest", "launcher")
-            and (each.key.job, each.file) == (log.key.job, log.file)
-        )
+        """In the verdict's order. A rank's error may be among lines that name no rank."""
+        links: dict[Log, Link] = {}
+        by_job: dict[int, list[Log]] = defaultdict(list)
+        for each in self:
+            by_job[each.key.job] += [each] if each.text.quoted else []
+        for culprit, log in islice(self._owners(), _LINKS):
+            others = [
+                e for e in by_job[culprit.step.job] if not log or (e.role in _NAMELESS and e.file == log.file)
+            ]
+            places = [log] if log and log.text.errors else [log, *others] if log else others
+            quoted = (
+                # An error's last time is the fatal one, and the first NaN tells most.
+                Link(each, each.text.quoted[quote][bool(log) or quote.decode() in culprit.cause])
+                for quote in quotes_against(culprit)[: 2 if log else None]
+                for each in places
+                if quote in each.text.quoted
+            )
+            last_error = max(log.text.errors, default=None) if log and self._has_failed else None
+            if link := next(quoted, log and Link(log, last_error)):
+                links.setdefault(link.log, link)
+        return [*links.values()]

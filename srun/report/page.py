@@ -69,15 +69,16 @@ class ReportPage:
         contents, left_out = self._contents, self._left_out
         progress = Progress(contents.runs, contents.sweep, left_out)
         anchors = {link.log.key.job: anchor for link, anchor in reversed(self._logs.links())}
+        stacks = groups.section(contents.diagnosis, self._masker, left_out) if contents.diagnosis else Html()
         story = story_lines(contents.story, _ATTEMPTS)
         return [
             self._header(),
-            self._verdict(contents.diagnosis) if contents.diagnosis else Html(),
+            self._verdict(contents.diagnosis, stacks) if contents.diagnosis else Html(),
             tag("section", tag("h2", "Attempts"), items(story)) if story else Html(),
             progress.table(anchors),
             progress.plots(),
             timeline.section(self._survey, self._name, left_out),
-            groups.section(contents.diagnosis, self._masker, left_out) if contents.diagnosis else Html(),
+            stacks,
             usage.section(contents.usage, left_out) if contents.usage else Html(),
             self._notices(),
         ]
@@ -118,7 +119,7 @@ class ReportPage:
             tag("dl.facts", *(tag("div", tag("dt", name), tag("dd", text)) for name, text in facts.items())),
         )
 
-    def _verdict(self, diagnosis: Diagnosis) -> Html:
+    def _verdict(self, diagnosis: Diagnosis, stacks: Html) -> Html:
         verdict = diagnosis.verdict
         members = [each.strip() for each in diagnosis.array.lines(LINE_CHARACTERS)] if diagnosis.array else []
         links = [
@@ -130,6 +131,8 @@ class ReportPage:
             )
             for link, anchor in self._logs.links()[:_LINKS]
         ]
+        if f'id="{groups.BLAMED_STACK}"' in stacks:
+            links.append(tag("a", "show the stack", href=f"#{groups.BLAMED_STACK}"))
         return tag(
             f"section.verdict.{_TONES.get(verdict.kind, 'warn')}",
             tag("span.badge", verdict.kind),

@@ -154,7 +154,7 @@ class Progress:
             names = [*dict.fromkeys(each.name for each in own.values())]
             warnings = warnings_on([self._runs[number] for number in own], names)
             sources = [f"From {each.source}" for each in own.values() if each.source and len(own) == 1]
-            title = ", ".join(names) + ", in steps per second" * (name == "rate")
+            title = ", ".join(names) + ", steps per second" * (name == "rate")
             notes = [clip(each, 400) for each in (*warnings[:_REMARKS], *sources)]
             yield charts.plot(title, axis, lines, *notes, most_points=most_points, from_zero=name == "rate")
 

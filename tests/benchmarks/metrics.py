@@ -1,4 +1,4 @@
-"""The CPU time and memory of `metrics` on long logs, against a loop that runs one findall on each line."""
+"""The CPU time and memory of `metrics` and `report` on long logs, against a loop of one findall a line."""
 
 import os
 import random
@@ -62,13 +62,18 @@ def measure():
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/run.out"
         loop, metrics = (sys.executable, "-c", _LOOP, path), (STEPWIRE, "metrics", path)
+        report = STEPWIRE, "report", path, "-o", "-"
         for name, style in _STYLES.items():
             _write(path, style, _LINES)
             loops, ours = zip(*((_cost(*loop), _cost(*metrics)) for _ in range(3)), strict=True)
             figures[f"400,000 lines, {name}: CPU time, s"] = min(ours)[0]
             figures[f"400,000 lines, {name}: times that of the loop"] = min(ours)[0] / min(loops)[0]
             figures[f"400,000 lines, {name}: memory, MiB"] = min(ours)[1]
-        figures["The same with --csv: CPU time, s"] = _cost(*metrics, "--csv")[0]
+            page = min(_cost(*report) for _ in range(3))
+            figures[f"400,000 lines, {name}: report, times the loop"] = page[0] / min(loops)[0]
+            figures[f"400,000 lines, {name}: report, memory, MiB"] = page[1]
+        figures["metrics --csv on the last: CPU time, s"] = _cost(*metrics, "--csv")[0]
         _write(path, _labelled(8), 10 * _LINES)
         figures["4,000,000 lines, 8 labelled ranks: memory, MiB"] = _cost(*metrics)[1]
+        figures["4,000,000 lines, 8 labelled ranks: report, memory, MiB"] = _cost(*report)[1]
     return figures

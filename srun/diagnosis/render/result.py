@@ -1,6 +1,6 @@
 """The one result that `why`, srun's summary, the watchdog, the dashboard and the report show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,10 +34,12 @@ class Member(Struct, frozen=True):
 
 class Culprit(Struct, frozen=True):
     step: StepKey
-    task: int
+    task: int | None
+    """None if the trouble is no known task's."""
     rank: int | None
     """None for a launcher."""
     cause: str
+    evidence: Sequence[str]
 
 
 class Diagnosis(Struct, kw_only=True):
@@ -72,11 +74,7 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts
         result.steps = [step.state for step in steps]
         result.job_names = {job: step.facts.case.job.display_id for job, step in choice.by_job.items()}
-        result.culprits = [
-            Culprit(step.state.info.key, rank.task, rank.number, step.finding.cause)
-            for step in _explaining(choice)
-            for rank in step.finding.guilty
-        ]
+        result.culprits = [*_culprits(choice)]
         result.ranks = _ranks_with_stacks(choice.decisive[0])
         # The script is unlike any task, and would always be the odd one out.
         for scripts in (False, True):
@@ -89,9 +87,15 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
     return result
 
 
-def _explaining(choice: Choice) -> list[Decision]:
+def _culprits(choice: Choice) -> Iterator[Culprit]:
     jobs = {step.state.info.key.job for step in choice.decisive}
-    return [*choice.decisive, *(step for job, step in choice.by_job.items() if job not in jobs)]
+    for step in [*choice.decisive, *(step for job, step in choice.by_job.items() if job not in jobs)]:
+        key, found = step.state.info.key, step.finding
+        yield from (
+            Culprit(key, rank.task, rank.number, found.cause, found.evidence) for rank in found.guilty
+        )
+        if not found.guilty and found.kind in ("error", "killed", "diverged"):
+            yield Culprit(key, None, None, found.cause, found.evidence)
 
 
 def _may_be_first(step: Decision, task: int) -> bool:

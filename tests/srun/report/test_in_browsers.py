@@ -48,8 +48,8 @@ def pages(tmp_path_factory):
         fabric.run("sbatch", *options, env={"TOKEN": "variable-secret"}, check=False)
         fabric.run("report", "1001", "-o", "sweep.html")
         fabric.run("report", "1001_1", "-o", "one.html")
-        lines = [f"{rank}: line {n} {'.' * 150}\n" for n in range(40_000) for rank in range(2)]
-        lines.insert(40_000, "1: Traceback (most recent call last):\n1: KeyError: 'labels'\n")
+        lines = [f"{rank}: line {n} {'.' * 150}\n" for n in range(40_000) for rank in range(1 + (n < 30_000))]
+        lines.insert(60_000, "1: Traceback (most recent call last):\n1: KeyError: 'labels'\n")
         (fabric.cwd / "long.out").write_text(
             "".join(lines) + "srun: error: n1: task 1: Exited with exit code 1\n"
         )
@@ -57,6 +57,13 @@ def pages(tmp_path_factory):
         (fabric.cwd / "odd.out").write_text(
             "".join(f"epoch {n // 5} step {n % 5}/5 loss={n + 1}e-200 gain={n - 9}e250\n" for n in range(15))
         )
+        script = "n=$((SLURM_RESTART_COUNT * 4)); seq $n $((n + 4)) | sed 's/.*/step &\\nloss=0.&5/'"
+        script += '; [ "$SLURM_RESTART_COUNT" ] || { echo ready; sleep 600; }'
+        job = fabric.out("sbatch", "--parsable", "-o", "again.out", "--wrap", script).strip()
+        fabric.await_text("again.out", b"ready")
+        fabric.run("scontrol", "requeue", job)
+        fabric.run("wait", job)
+        fabric.run("report", job, "-o", "again.html")
         fabric.run("report", "odd.out", "-o", "odd.html")
     finally:
         fabric.close()
@@ -125,17 +132,24 @@ def test_epochs_are_marked_and_any_magnitude_is_drawn(browser, pages):
     assert "without values of 0 and less" in browser.texts("figure")[1] and browser.run(PAINTED) > 100
 
 
+def test_an_attempts_border_is_marked_and_a_guessed_step_is_said_to_be_one(browser, pages):
+    browser.open(pages / "again.html")
+    assert browser.point(0.75) == "step 6 (guessed), attempt 1: 0.65"
+    assert "an attempt begins" in (told := browser.texts("figure")[0]) and "each is guessed" in told
+    assert "Attempts" in browser.texts("h2") and "other attempts" in browser.texts("#uncovered")[0]
+
+
 def test_a_long_log_opens_at_its_error_and_a_search_says_what_it_lacks(browser, pages):
     browser.open(pages / "long.html", width=360)
     browser.one(".verdict a").click()
     assert browser.sees(error := browser.one("#blamed-1")) and error.text == "KeyError: 'labels'"
     assert not browser.one("#uncovered").is_displayed()
-    browser.one("#search").send_keys("LINE 39000 .")
+    browser.one("#search").send_keys("LINE 29000 .")
     assert browser.texts("#tally") == ["Matching lines: 2, in 2 of 3 logs. "]
     assert "from the middle of 1 log" in browser.one("#uncovered").text and not browser.overflows()
-    assert [each.split()[1] for each in browser.texts(".hits span")[5:]] == [*map(str, range(38_998, 39_003))]
-    assert browser.texts("mark") == ["line 39000 ."] * 2 and browser.texts(".hits button")[7] == "39001"
+    assert [each.split()[1] for each in browser.texts(".hits span")[5:]] == [*map(str, range(28_998, 29_003))]
+    assert browser.texts("mark") == ["line 29000 ."] * 2 and browser.texts(".hits button")[7] == "29001"
     browser.all(".hits button")[7].click()
     script = """const box = getSelection().getRangeAt(0).getBoundingClientRect();
         return [getSelection().toString().slice(0, 10), box.top > 0 && box.bottom < innerHeight]"""
-    assert browser.run(script) == ["line 39000", True]
+    assert browser.run(script) == ["line 29000", True]

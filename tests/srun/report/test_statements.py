@@ -41,6 +41,13 @@ def test_the_ranks_within_a_files_task_stay_apart_and_the_guilty_one_is_first(fa
     assert text_of(section(page, "Logs")).startswith("rank 3 ") and '"blamed-1">[rank3]: KeyError' in page
 
 
+def test_a_guilty_rank_without_output_is_shown_as_such(fabric):
+    fabric.run("srun", "-n2", "sh", "-c", "[ $SLURM_PROCID = 0 ] || exit 3; echo ready", check=False)
+    assert text_of(section(report(fabric), "Logs")).startswith(
+        "task 1 on n1 exit 3 0 BNo output of it is known"
+    )
+
+
 def test_only_tasks_that_wrote_nothing_are_said_to(fabric):
     fabric.run("srun", "-n3", "sh", "-c", "[ $SLURM_PROCID != 1 ] || echo ready")
     assert "2 tasks wrote nothing" in report(fabric)
