@@ -41,7 +41,12 @@ _OTHER_BAR = re.compile(
 _FILLING = re.compile(r"\d+%(?:\|| [━─╸]).*|[━╸╺─].*")
 _PACE = re.compile(r"(?<![\w.])(\d{1,15}(?:\.\d+)?)(it/s|s/it|[mu]?s/step)", re.ASCII)
 _PACE_SECONDS = {"s/it": 1, "s/step": 1, "ms/step": 1e-3, "us/step": 1e-6}
-_HINT = re.compile(r"[=:]|loss|step|iter|epoch|train|cost|val", re.IGNORECASE)
+_HINT = re.compile(r'[=:]|loss|step|iter|epoch|train|cost|val|", line ')
+_SECOND_HINT = re.compile(
+    r"(?:=|：|:(?!\d\d[: ,\]]|\d\d\.\d+ ))\s*\S{0,20}?(?:\d|nan|inf)|/ *\d| of \d"
+    r'|loss|step|iter|epoch|cost|nll|\d (?:train|val) |", line '
+)
+"""Both are for lower case. They spare most prose the slow way."""
 _EARLY_COUNTER = re.compile(r"(?i)(?:step|iter|iteration|epoch)\W{1,8}\d|^\{'loss'")
 _TELLS_OF_A_LOSS = re.compile(r"(?i)loss|(?:\b|avg)(?:cost|nll)\b|^\s*\d+ (?:train|val) \d+\.\d")
 _JUNK = re.compile(
@@ -57,7 +62,8 @@ _STAMP = re.compile(
     r"\d{2,4}[-/]\d\d[-/]\d{2,4}|(?<![\d.])\d{1,4}:\d\d:\d\d(?:[.,]\d+)?|\b\d\d/\d\d(?= \d\d:\d\d)", re.ASCII
 )
 _WRITER = re.compile(r"(?i)(?<![a-z])(?:rank|gpu|worker|process)[ _:=#]{0,2}(\d{1,5})\b(?![.%/])", re.ASCII)
-_LOGGER = re.compile(r"[\w/.-]*\.py\b|[\w.-]*/[a-z][\w.-]*/[\w/.-]*|\b[a-z_]+(?:\.[a-z_]+)+\b")
+HASH = r"\b[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}\b|\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{6,}\b"
+_LOGGER = re.compile(HASH + r"|[\w/.-]*\.py\b|[\w.-]*/[a-z][\w.-]*/[\w/.-]*|\b[a-z_]+(?:\.[a-z_]+)+\b")
 _NO_TITLE = re.compile(
     r"\b(?:mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|[a-z]|am|pm"
     r"|info|warning|debug|rank|default|epoch|nan|inf|eta|days?|new best)\b"
@@ -104,7 +110,7 @@ def layout_of(text: str, header: tuple[str, ...] = ()) -> Layout | None:
         return _of_other_bar(bar, header)
     if row := _of_row(text, header):
         return row
-    if not _HINT.search(text):
+    if not (_HINT.search(lower := text.lower()) and _SECOND_HINT.search(lower)):
         return None
     if (glued := _GLUED_TROUBLE.search(text)) and "loss" in text[: glued.start()].lower():
         text = text[: glued.start()]

@@ -1,6 +1,6 @@
 """Layouts that are found once for all lines of one shape, which is what makes reading fast.
 
-Lines with many numbers of varying width have too many shapes. They get a pattern instead.
+Lines with hashes, or with many numbers of varying width, have too many shapes. They get a pattern instead.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from stepwire.srun.progress.counters import Span
-from stepwire.srun.progress.layouts import LINE_CHARACTERS, Layout, layout_of
+from stepwire.srun.progress.layouts import HASH, LINE_CHARACTERS, Layout, layout_of
 from stepwire.srun.progress.names import is_evaluation, is_loss
 
 SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
@@ -19,9 +19,11 @@ _KEPT_BYTES = 1 << 20
 _LEAST_WIPE = 8
 _SHAPES_FOR_A_PATTERN = 32
 _PATTERNS = 64
-_IN_NUMBERS = b"0.e+- "
+_IN_NUMBERS = b"0.abcdef+- "
 _REAL = rb"-?\d+(?:\.\d+|(?=e))(?:e[-+]\d+|)"
-_NUMBERS = re.compile(rb"((?:(?<!\w)-)?\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+))|(\d+)|( +)|.", re.DOTALL)
+_NUMBERS = re.compile(
+    rb"((?:(?<!\w)-)?\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+(?![\w-])))|(%s)|(\d+)|( +)|." % HASH.encode(), re.DOTALL
+)
 _WORTH_READING = re.compile(rb"(?i)\d|nan|inf|loss")
 _INDENTED = re.compile(rb"(?: *\d+: )?(?:\[\w+\]: ?)*  ")
 
@@ -33,8 +35,8 @@ def _cutter(spans: Sequence[slice]) -> Cut:
 
 
 def _loosely(text: bytes) -> bytes:
-    """A pattern for it with any other numbers, and other padding."""
-    patterns = {1: _REAL, 2: rb"\d+", 3: rb" +"}
+    """A pattern for it with any other numbers, hashes and padding."""
+    patterns = {1: _REAL, 2: rb"[-0-9a-f]+", 3: rb"\d+", 4: rb" +"}
     return _NUMBERS.sub(lambda each: patterns.get(each.lastindex or 0) or re.escape(each[0]), text)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import uuid
 
 import pytest
 
@@ -9,6 +10,7 @@ STEPS = [10, 20, 30, 40]
 LOSSES = [4.5, 3.25, 2.75, 1.5]
 CURVE = [*zip(STEPS, LOSSES, strict=True)]
 TRAINING = [f"step {step} loss={loss}" for step, loss in CURVE]
+TIMINGS = "".join(f" - perf/timing_of_part_{n}:0.123456789" for n in range(99))
 
 
 def loss_of(run):
@@ -66,12 +68,7 @@ def whole_bar(total, title=""):
         "step {step} loss {loss}d0",
         "time: 1.5, batch: {step}, train loss: {loss}\ntime: 2.5, batch: {step}, dev loss: 9.5",
         "Config: {{'filter': 'wide', 'loss_w': 0.5}}, Step {step}, Train Loss: {loss}",
-        pytest.param(
-            "step:{step}"
-            + "".join(f" - perf/timing_of_part_{n}:0.123456789" for n in range(99))
-            + " - actor/pg_loss:0.5 - actor/loss:{loss}",
-            id="long",
-        ),
+        pytest.param("step:{step}" + TIMINGS + " - actor/pg_loss:0.5 - actor/loss:{loss}", id="long"),
         "[E 0 | it {step}] loss {{total {loss}, last 0.5, nll_pos 0.25}}",
         "step {step}, the loss is: {loss}",
         "{{'step': {step}.0, 'loss': {loss}}}",
@@ -143,6 +140,13 @@ def test_numbers_of_ever_new_widths_keep_all_digits_and_their_names(read, form):
     assert found == expected
 
 
+def test_hashes_do_not_part_a_loop(read):
+    rng = random.Random(0)
+    ids = [(uuid.UUID(int=rng.getrandbits(128)), f"a{rng.getrandbits(40):010x}1") for _ in range(300)]
+    run = read(f"[{one}] {other} step {n} loss={n}.5" for n, (one, other) in enumerate(ids))
+    assert loss_of(run).points == [(n, n + 0.5) for n in range(300)] and [*run.series] == ["loss"]
+
+
 def test_long_names(read):
     line = "iteration 1/5 | elapsed time per iteration (ms): 6.5 | lm loss: 3.5 |"
     line += " number of nan iterations: 0 |"
@@ -193,6 +197,7 @@ JUNK = {
     "command": "+ python train.py --step 900 --loss 0.5 lr=0.1",
     "traceback": 'Traceback (most recent call last):\n  File "t.py", line 9, in step\n'
     "    loss = 0.5 * f(step=900)\nValueError: step 900: loss=7.5 is too large",
+    "plain frame": '  File "t.py", line 9, in main\n    loss = 0.5 * f(step=900)',
     "ranks' traceback": '[rank1]:   File "t.py", line 9, in step\n[rank1]:     loss = 0.5 * f(step=900)',
     "boxed traceback": "│ /a/t.py:9 in main │\n"
     "│ ❱  9 │   loss = 0.5 * f(step=900) │\n│   10 │   step = 900 │",
