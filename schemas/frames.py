@@ -116,7 +116,7 @@ HELPER_NOTICE = "helper "
 
 
 class Notice(_Frame, tag=7):
-    """A remark to all viewers. docs/protocol.md lists the kinds."""
+    """A remark to all viewers. docs/internals/protocol.md lists the kinds."""
 
     kind: str
     text: str

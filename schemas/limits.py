@@ -1,4 +1,4 @@
-"""Every bound, with its unit in its name. docs/guarantees.md explains those that users can meet."""
+"""Every bound, with its unit in its name. docs/internals/guarantees.md explains those that users can meet."""
 
 KIB = 1024
 MIB = 1024 * KIB

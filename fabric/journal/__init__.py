@@ -1,1 +1,1 @@
-"""Append-only segments per step. docs/protocol.md gives the format."""
+"""Append-only segments per step. docs/internals/protocol.md gives the format."""

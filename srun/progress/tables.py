@@ -1,4 +1,4 @@
-"""Samples as CSV and as JSON. docs/metrics.md describes the fields."""
+"""Samples as CSV and as JSON. docs/reference/metrics.md describes the fields."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""One JSON object for each event. docs/logs.md describes them."""
+"""One JSON object for each event. docs/reference/logs.md describes them."""
 
 from base64 import b64encode
 from datetime import datetime, timedelta
