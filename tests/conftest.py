@@ -2,7 +2,19 @@ import os
 
 import pytest
 
-from tests.support import Fabric
+from tests.support import REPO, Fabric
+
+
+_SLOW_FOLDERS = ("clusters", "e2e", "faults", "twins")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        folder = item.path.relative_to(REPO / "tests").parts[0]
+        if folder not in _SLOW_FOLDERS and "fabric" not in item.fixturenames:
+            if not item.get_closest_marker("slow"):
+                item.add_marker("quick")
 
 
 @pytest.fixture

@@ -89,7 +89,9 @@ def test_a_request_past_a_limit_gets_one_line_within_little_memory(fabric):
 
 
 def test_the_table_of_limits_is_true():
-    rows = re.findall(r"\| ([0-9][^|]*?) \|[^|]*\| `([A-Z_]+)` \|", (REPO / "docs/internals/guarantees.md").read_text())
+    rows = re.findall(
+        r"\| ([0-9][^|]*?) \|[^|]*\| `([A-Z_]+)` \|", (REPO / "docs/internals/guarantees.md").read_text()
+    )
     assert len(rows) > 12
     for shown, name in rows:
         value = getattr(limits, name)

@@ -2,6 +2,17 @@
 
 Slurm never frees what it has queued for a task or a node that is gone, and its buffers are then used up
 after a megabyte. So the publisher discards the input of ended tasks, and keeps its node in the step.
+That is done for input from a pipe or a large file. The end of a node's last task is kept from Slurm:
+
+    as a rule                             until the input or all tasks have ended
+    if it has failed                      the same, but for 3 s only if no input comes
+    the same, under -K or KillOnBadExit   not at all; nor where slurm.conf cannot be read
+    with --wait or WaitTime               for at most that time
+    while the collector is away           for 20 s if input comes, and otherwise not
+    if some tasks have no publisher       not at all, as only a task's parent can keep its node in the step
+
+After that, input hangs as under Slurm. A step on several nodes whose tasks all end amid endless input takes
+0.3 s longer, so that Slurm records no failure.
 """
 
 import os
