@@ -4,7 +4,6 @@ import pytest
 
 from tests.support import REPO, Fabric
 
-
 _SLOW_FOLDERS = ("clusters", "e2e", "faults", "twins")
 
 
