@@ -75,6 +75,7 @@ _KEY_START = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----")
 _KEY_END = re.compile(rb"-----END [A-Z0-9 ]*PRIVATE KEY")
 KEY_BYTES = 8192
 KEY_LINE = re.compile(rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{40,}")
+_BASE64_AS_A = bytes(b" a"[each < 128 and (chr(each).isalnum() or each in b"+/")] for each in range(256))
 
 _NAME_ENDINGS = [
     re.compile(
@@ -126,6 +127,11 @@ _SHORT_BYTES = 1024
 def _searches_for(wording: bytes) -> list[_Patterns]:
     """Most lines of a log differ only in their digits. This spares them most searches."""
     return [[pattern for start, pattern in starts if start in wording] for starts in _STARTS]
+
+
+def has_key_line(text: bytes) -> bool:
+    """As KEY_LINE, but far faster."""
+    return b"a" * 40 in text.translate(_BASE64_AS_A)
 
 
 def _private_keys(text: bytes) -> Iterator[Span]:

@@ -13,7 +13,7 @@ from io import BytesIO
 from msgspec.structs import replace
 
 from stepwire.daemons.host.masking import Masker
-from stepwire.daemons.host.secret_patterns import KEY_BYTES, KEY_LINE
+from stepwire.daemons.host.secret_patterns import KEY_BYTES, has_key_line
 from stepwire.daemons.host.secrets import fingerprints
 from stepwire.daemons.store.catalog import Catalog, Screen
 from stepwire.fabric.journal.disk import LocalDisk
@@ -224,9 +224,9 @@ class _SendableReader(JournalReader):
             _, earlier, link = found[0][stream]
             text = earlier[-KEY_BYTES:] + text
             start, newline, rest = text.partition(b"\n")
-            if newline and not KEY_LINE.search(start + b"\n" + (rest + data[:256])[:256]):
+            if newline and not has_key_line(start + b"\n" + (rest + data[:256])[:256]):
                 break
-        if KEY_LINE.search(text[-256:] + data[:256]):
+        if has_key_line(text[-256:] + data[:256]):
             return text
         return text[max(text.rfind(b"\n"), text.rfind(b"\r"), len(text) - _LINE_BYTES) + 1 :]
 

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwire.daemons.host.masking import Masker
 from stepwire.schemas.errors import NotFound
 from stepwire.schemas.hostlist import natural_key
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.result import Diagnosis
-from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.logfiles.catalog import files_of, log_name
 from stepwire.srun.progress.result import RunCurves, Sweep
 from stepwire.srun.progress.runs import read_runs
 from stepwire.srun.progress.trainer_files import kind_of
@@ -24,6 +26,8 @@ from stepwire.srun.report.survey import Survey
 from stepwire.srun.report.usage import usage_to_show
 from stepwire.srun.story.attempts import Attempt, story_of
 from stepwire.srun.usage.types import Usage
+
+_JUDGED_FILES = 64
 
 
 class Contents(Struct, frozen=True, kw_only=True):
@@ -57,6 +61,20 @@ def _with_logs_only(target: Target) -> Target | None:
     return resolve([*map(Path, logs)]) if logs else None
 
 
+def _with_causes(sweep: Sweep, survey: Survey, masker: Masker) -> Sweep:
+    """A verdict on all files tells of one failure, so each that has error lines is judged by itself."""
+    suspects = {log.file for log in survey.logs if log.text.errors or log.ending[1] == "bad"}
+    causes: dict[str, str] = {}
+    for file in [each for each in survey.files.sizes if each.name in suspects][:_JUDGED_FILES]:
+        own = [
+            Path(os.fsdecode(e.path)) for e in survey.files.sizes if log_name(e.path) == log_name(file.path)
+        ]
+        verdict = diagnose(sendable(resolve(own), masker))[1].verdict
+        if verdict.kind not in ("healthy", "unknown"):
+            causes |= {printable(str(path)): verdict.cause or verdict.summary for path in (*own, file.name)}
+    return replace(sweep, members=[replace(e, cause=causes.get(e.name, e.cause)) for e in sweep.members])
+
+
 def gather(target: Target, masker: Masker) -> Contents:
     job, diagnosis, usage, story, named = target.job, None, None, [], target
     if logs := _with_logs_only(target):
@@ -81,6 +99,8 @@ def gather(target: Target, masker: Masker) -> Contents:
         sweep = sweep_of([named], runs)
     survey = Survey(logs, diagnosis, masker)
     survey.remarks += troubles
+    if sweep and job.kind == "file":
+        sweep = _with_causes(sweep, survey, masker)
     return Contents(
         job=job, diagnosis=diagnosis, survey=survey, runs=runs, sweep=sweep, usage=usage, story=story
     )

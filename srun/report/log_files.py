@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from stepwire.schemas import limits
@@ -13,6 +13,9 @@ from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.logfiles.labels import Author, LabelReader, by_worker
 from stepwire.srun.report.logs import SLOTS, Log, Logs, runs_in, span_of
+
+_WIDEST_SLOTS = 8
+_WRITERS_PER_SLOT = 32
 
 
 def _size_of(file: LogInput) -> int:
@@ -28,12 +31,12 @@ def _rescaled(slots: int, old: int) -> int:
     return result
 
 
-def _stretches(file: LogInput, size: int) -> Iterator[tuple[bytes, bytes]]:
+def _stretches(file: LogInput, size: Callable[[], int]) -> Iterator[tuple[bytes, bytes]]:
     """Lines of about this size together, each with the piece that they begin, or else nothing."""
     while piece := file.take(wait=True):
         first = 0
         while first < len(piece):
-            stop = piece.find(b"\n", first + size - 1) + 1 or len(piece)
+            stop = piece.find(b"\n", first + size() - 1) + 1 or len(piece)
             yield piece[first:stop], b"" if first else piece
             first = stop
 
@@ -113,12 +116,16 @@ class LogFiles:
             if log.role == "task" and self._workers.get((log.key, log.task or 0)):
                 log.role = "rest"
 
+    def _stretch_bytes(self) -> int:
+        """Many writers share rows of the timeline, and a few lines of each would cost too much."""
+        return self._slot_bytes * min(_WIDEST_SLOTS, 1 + len(self._logs.by_owner) // _WRITERS_PER_SLOT)
+
     def _parts(
         self, file: LogInput, labels: LabelReader, key: StepKey
     ) -> Iterator[tuple[int, int, Author | None, bytes]]:
         """Lines of one author, after their first slot and all their slots."""
         unfinished: list[Author | None] = []
-        for text, piece in _stretches(file, self._slot_bytes):
+        for text, piece in _stretches(file, self._stretch_bytes):
             if piece:
                 labels.learn(piece)
             if not self.sizes[file] and b"[rank" in piece:  # to know from the start which tasks hold several

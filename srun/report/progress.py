@@ -131,6 +131,9 @@ class Progress:
         return tag(
             "section.progress",
             tag("h2", "Progress"),
+            tag("p.faint", f"{len(runs)} of {len(self._all)} runs are plotted.")
+            if len(runs) < len(self._all)
+            else "",
             _controls(is_flattened) if {*names} - single else "",
             tag("div.plots", *figures),
             items(remarks[:_REMARKS]),

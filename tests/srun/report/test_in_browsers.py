@@ -73,7 +73,7 @@ def pages(tmp_path_factory):
 def test_a_phone_shows_text_as_text_and_loads_nothing(browser, pages):
     page = (pages / "sweep.html").read_text()
     assert not re.search(r"-secret|url\(|(src|href)=\"[^#]", page) and "default-src 'none'" in page
-    assert "Copyright (c) 2022 Leon Sorokin" in page
+    assert "Leon Sorokin" in page and "Permission is hereby granted" in page
     browser.open(pages / "sweep.html", width=360)
     assert browser.run("return [document.title, document.images.length]") == ["Array 1001 · train", 0]
     assert browser.run("return performance.getEntriesByType('resource')") == []

@@ -116,10 +116,12 @@ def test_files_have_a_curve_each_and_none_of_the_senders_folders(fabric):
     for n, path in enumerate(paths):
         path.parent.mkdir(parents=True, exist_ok=True)
         error = "Traceback (most recent call last):\nKeyError: 'labels'\n" * (n == 4)
+        error += "Traceback (most recent call last):\nOSError: no such shard\n" * (n == 5)
         path.write_text("".join(f"step {step} loss={n}.{step}\n" for step in range(1, 9)) + error)
     page = report(fabric, *paths)
     assert [line["ys"][0] for line in plots(page)["loss"]] == [n + 0.1 for n in range(6)]
-    assert "<title>lr0/a.out and 5 more<" in page and "lr1/b.out" in page.partition("</h2>")[0]
+    assert "<title>lr0/a.out and 5 more<" in page and re.search(r"lr\d/b.out", page.partition("</h2>")[0])
+    assert re.findall(r'"cause">(\w*)', page) == ["", "", "", "", "KeyError", "OSError"]
     assert "private" not in page
     assert "<title>a.out<" in (page := report(fabric, paths[0])) and "private" not in page
     assert "<title>stdin<" in (page := report(fabric, "-", input=b"ready\n")) and "/input" not in page
