@@ -215,6 +215,8 @@ STAMP = (
 )
 """A pattern for the time that ts, kubectl or a CI puts before each line. Slurm's own is none."""
 
+_LONG_BYTES = 8192
+"""From here on it pays to look for hints in the distinct lines first."""
 _LABEL = re.compile(r"^(?: *0+: |\S*[]>]: ?)+")
 _STAMP = re.compile(f"^{STAMP}")
 _ZEROED = str.maketrans("123456789", "0" * 9)
@@ -238,7 +240,9 @@ def recognize(line: str) -> KnownMessage | None:
 def hinted_lines(data: bytes, hints: tuple[str, ...] = _HINTS) -> list[tuple[int, int]]:
     """The start and the end of each line that may be known."""
     folded, found = data.translate(_ZEROED_BYTES).lower() + b"\n", set()
-    for hint in map(str.encode, hints):
+    is_long = len(folded) > _LONG_BYTES
+    wording = b"\n".join([b"", *set(folded.split(b"\n"))]) if is_long else folded
+    for hint in filter(wording.__contains__, map(str.encode, hints)):
         end = 0
         while (at := folded.find(hint, end)) >= 0:
             end = folded.find(b"\n", at + 1)

@@ -26,8 +26,10 @@ class Transcript:
 
     def add(self, text: str, time_ns: int) -> None:
         """A line that is drawn again after a carriage return counts as a new one."""
-        text = _TERMINAL_CODE.sub("", text).replace("\r", "\n").replace("\xa0", " ")
-        text = _OPEN_BAR.sub("\\g<0>\n", text)
+        if any(each in text for each in "\x1b\x07\x08\x0e\x0f"):  # far faster than the pattern
+            text = _TERMINAL_CODE.sub("", text)
+        text = text.replace("\r", "\n").replace("\xa0", " ")
+        text = _OPEN_BAR.sub("\\g<0>\n", text) if "<" in text else text
         self._pieces.append(text)
         self.starts.append(self.size)
         self.times_ns.append(time_ns)

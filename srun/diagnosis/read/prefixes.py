@@ -14,7 +14,7 @@ _STAMP = re.compile(f"^{STAMP}", re.MULTILINE)
 
 def by_prefix(transcript: Transcript) -> dict[int | None, Transcript]:
     """PyTorch puts [rank3]: before the lines of a traceback and of its own log, perhaps behind a time."""
-    if "# LSBATCH" in transcript.text or _OUTER_STAMP.search(transcript.text):
+    if "# LSBATCH" in transcript.text or (":" in transcript.text and _OUTER_STAMP.search(transcript.text)):
         stamped, transcript = transcript, Transcript()
         for text, time_ns in stamped.pieces(0, stamped.size):
             transcript.add(without_script(_STAMP.sub("", text)), time_ns)

@@ -73,7 +73,7 @@ def _read_their_lines(case: Case, ranks: Sequence[Rank]) -> None:
 
 def _own_host(rank: Rank) -> str:
     """As Open MPI and NCCL put it before their lines. Those of NCCL in mixed lines may be any rank's."""
-    found = (match for each in rank.transcripts for match in _HOST.finditer(each.text))
+    found = (match for each in rank.transcripts if "]" in each.text for match in _HOST.finditer(each.text))
     hosts = {
         match[1] or match[2] for match in found if match[1] or not (rank.is_script or rank.number is None)
     }
