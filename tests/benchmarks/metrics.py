@@ -39,6 +39,7 @@ _STYLES = {
     "one writer with epochs": _epochs,
     "eight unrounded numbers": _unrounded,
     "512 labelled ranks": _labelled(512),
+    "64 labelled ranks": _labelled(64),
     "8 labelled ranks": _labelled(8),
 }
 
