@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
@@ -19,6 +20,7 @@ from stepwire.srun.progress.samples import Sample
 from stepwire.srun.progress.scales import names_of, plotted_names
 from stepwire.srun.progress.tables import write_csv, write_json
 from stepwire.srun.reading.missing import instead_note, own_files
+from stepwire.srun.reading.piped import piped_log, rereadable
 from stepwire.srun.reading.selection import select
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.views.colours import wants_colour
@@ -75,8 +77,14 @@ def metrics(
     if math.isnan(smooth):
         raise UsageError("--smooth takes a weight between 0 and 1, such as 0.9")
     reading = Reading(selection=select(task=task or None), on_note=_say, keeps_order=as_csv or as_json)
-    found = [resolve_runs([target], backend, attempt) for target in dict.fromkeys(targets or [""])]
+    folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    given = dict.fromkeys(targets or piped_log() or [""])
+    names_given = {rereadable(name, f"{folder}/{number}"): name for number, name in enumerate(given)}
+    found = [resolve_runs([target], backend, attempt) for target in names_given]
     sources = [each if task else _with_own_files(each) for each in sources_of(found)]
+    for source in sources:
+        if name := names_given.get(source.name):
+            source.name = "stdin" if name == "-" else printable(name)
     if as_csv or as_json:
         names: dict[str, None] = {}
         (write_csv if as_csv else write_json)(

@@ -1,8 +1,6 @@
 """stepwire report"""
 
 import os
-import shutil
-import stat
 import tempfile
 
 import click
@@ -12,7 +10,7 @@ from stepwire.schemas.text import printable, size_text
 from stepwire.srun.commands.click_support import PATH, backend_option
 from stepwire.srun.meter import meter
 from stepwire.srun.progress.following import resolve_runs
-from stepwire.srun.reading.piped import piped_log
+from stepwire.srun.reading.piped import piped_log, rereadable
 from stepwire.srun.reading.sendable import masker_of
 from stepwire.srun.report.contents import gather, paths_of, short_paths
 from stepwire.srun.report.page import ReportPage
@@ -33,7 +31,7 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
     """
     target = target or piped_log()
     with tempfile.TemporaryDirectory() as folder:
-        names = [_rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
+        names = [rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
         found = resolve_runs(names, backend, attempt)
         of_files = found.job.kind == "file"
         path = output or f"stepwire-{'report' if of_files else found}.html"
@@ -78,13 +76,3 @@ def _check_place(path: str) -> None:
         raise _unwritable(path, "there is no such folder")
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise _unwritable(path, "no permission")
-
-
-def _rereadable(name: str, folder: str) -> str:
-    """A pipe is copied to a file."""
-    if name != "-" and not (os.path.exists(name) and stat.S_ISFIFO(os.stat(name).st_mode)):
-        return name
-    os.mkdir(folder)
-    with click.open_file(name, "rb") as pipe, open(f"{folder}/input", "wb") as copy:
-        shutil.copyfileobj(pipe, copy)
-    return copy.name

@@ -98,6 +98,14 @@ def changes_since_good_run(target: Target, judged: Job) -> list[str]:
         # Jobs called wrap, bash or python have little more in common than that.
         if job is None or (job.work_dir and run.job.work_dir and job.work_dir != run.job.work_dir):
             return []
+        # Another member of an earlier sweep differs on purpose, and nothing has changed by that.
+        if (
+            job.array
+            and judged.array
+            and job.array.index != judged.array.index
+            and job.array.job != judged.array.job
+        ):
+            return []
         good = Run(Target(target.backend, target.catalog, job, None, job.attempt))
         if good.steps and (changes := Setups(good, run).changes()):
             masker = Masker([*known_secrets(good.target), *known_secrets(run.target)])

@@ -105,7 +105,7 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Row]:
 
     lines: list[Row] = []
     for row in range(height):
-        value = top - (top - bottom) * row / (height - 1)
+        value = bottom if row == height - 1 else top - (top - bottom) * row / (height - 1)
         axis = f"{10**value if chart.is_log else value:.4g} ┤" if row in (0, height // 2, height - 1) else "│"
         lines.append([(axis.rjust(_LABEL_COLUMNS + 1), None), *(cell((row, x)) for x in range(width))])
     first, final = f"{left:.10g}", f"{right:.{10 if chart.x_name == 'step' else 5}g}"

@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import islice
 from typing import Literal
 
 from msgspec.structs import replace
 
 from stepwire.schemas import limits
 from stepwire.schemas.text import printable, size_text
+from stepwire.srun.progress.csv_files import header_in, rows_in
 from stepwire.srun.progress.event_files import is_event_file, scalars_in
 from stepwire.srun.progress.names import is_evaluation, name_of
 from stepwire.srun.progress.samples import Loop, Sample
@@ -27,7 +28,6 @@ _START_BYTES = 64 * limits.KIB
 _STATE_BYTES = 64 * limits.MIB
 _BATCH = 4096
 _LOOPS = 4096
-_COUNTERS = ("step", "global_step", "iteration", "iter", "epoch")
 _TRAINERS_TAG = re.compile(r"(train|eval|test)/(.*)")
 
 _Row = tuple[float, float | None, float | None, Mapping[str, float]]
@@ -46,38 +46,15 @@ def kind_of(path: str) -> Kind | None:
         return "events"
     if (text.startswith("{") and '"log_history":' in text) or name == "trainer_state.json":
         return "state"
-    header = re.split("[\r\n]", text, maxsplit=1)[0].lower()
-    is_named = name.endswith(".csv")
-    columns = {each.strip('" ') for each in re.split("[,;\t]" if is_named else ",", header)}
-    is_table = len(columns) > 1 and columns & {*_COUNTERS} and (is_named or not re.search("[=:]", header))
+    lines = filter(str.strip, text.splitlines())
+    if not name.endswith(".csv"):
+        lines = filter(re.compile(r"[^=:]*[,;][^=:]*").fullmatch, islice(lines, 1))
+    is_table = header_in(lines)
     return "csv" if is_table or name == "metrics.csv" else None
 
 
 def _of_csv(path: str) -> Iterator[_Row]:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        pieces = (each.replace("\0", "") for each in iter(lambda: file.readline(limits.MIB), ""))
-        lines = filter(str.strip, pieces)
-        first = line = next(lines, "")
-        delimiter = max(",;\t", key=first.count)
-        rows = csv.reader(chain([first], (line := each for each in lines)), delimiter=delimiter)
-        header = [each.strip().lower() for each in next(rows)]
-        if not {*_COUNTERS} & {*header}:
-            raise ValueError("it has no column for the step or epoch")
-        step = next((each for each in _COUNTERS[:-1] if each in header), "")
-        last_cell = ""
-        for row in (each for each in rows if len(each) == len(header)):
-            is_cut = not line.endswith("\n") and 0 < len(row[-1]) < len(last_cell)
-            last_cell, values = row[-1] or last_cell, {}
-            for name, cell in zip(header, row[:-1] if is_cut else row, strict=False):
-                try:
-                    if cell:
-                        values[name] = float(cell.replace(",", ".") if delimiter == ";" else cell)
-                except ValueError:
-                    continue
-            if not is_cut or header[-1] not in _COUNTERS:
-                yield 0, values.pop(step, None), None, values
-            if is_cut:
-                raise ValueError("its last row may be cut off")
+    return ((0, step, None, values) for step, values in rows_in(path))
 
 
 def _of_state(path: str) -> Iterator[_Row]:

@@ -58,3 +58,15 @@ def _descriptors_of_caller(status: os.stat_result) -> list[str] | None:
 def _command_line(pid: int) -> bytes:
     with open(f"/proc/{pid}/cmdline", "rb") as file:
         return file.read()
+
+
+def rereadable(name: str, folder: str) -> str:
+    """A pipe is copied to a file in this new folder."""
+    if name != "-" and not (os.path.exists(name) and stat.S_ISFIFO(os.stat(name).st_mode)):
+        return name
+    import shutil
+
+    os.mkdir(folder)
+    with open(os.dup(0) if name == "-" else name, "rb") as pipe, open(f"{folder}/input", "wb") as copy:
+        shutil.copyfileobj(pipe, copy)
+    return copy.name

@@ -38,8 +38,11 @@ def memory_flag(need: Need, cpus_per_task: int = 0) -> str:
     kib = need.memory_kib * _MEMORY_MARGIN + _SPARE_KIB
     if need.ran_out_of_memory:
         kib = 2 * max(need.memory_kib, given.memory_kib)
-    elif not need.is_whole:
-        kib = max(kib, given.memory_kib)
+    elif not need.is_whole and kib <= given.memory_kib:
+        if not given.memory_per_cpu_kib:  # rounded up, it would read as advice to ask for more
+            mib = ceil(given.memory_kib / 1024)
+            return f"--mem={mib}M" if mib % 1024 else f"--mem={mib // 1024}G"
+        kib = given.memory_kib
     if given.memory_per_cpu_kib and given.cpus:
         cpus = given.cpus * (cpus_per_task / max(1, given.cpus_per_task) if cpus_per_task else 1)
         return f"--mem-per-cpu={_rounded_size(kib / cpus)}"

@@ -21,6 +21,7 @@ from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.error_lines import Meaning
 from stepwire.srun.foresight.forecast import Forecast
 
+_ONLY_A_GUESS = "the output does not tell how much was left to do, so the advice is only twice the limit"
 _LATE_WORD_NS = 2 * 10**9
 """Word of a cancellation may come after the exits that it has caused."""
 
@@ -115,6 +116,8 @@ def _may_be_first(step: Decision, task: int) -> bool:
 
 def _with_forecasts(verdict: Verdict, forecasts: Sequence[Forecast]) -> Verdict:
     advice = [line for each in forecasts for line in each.advice]
+    if not advice and verdict.kind == "ended" and any("--time=" in line for line in verdict.advice):
+        verdict = replace(verdict, evidence=[*verdict.evidence, _ONLY_A_GUESS])
     guesses = [line for line in verdict.advice if line in advice or ("--time=" in line and advice)]
     return replace(
         verdict,

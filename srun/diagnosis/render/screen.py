@@ -8,6 +8,7 @@ import msgspec
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.jobs import Job
 from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.stored import ENDED_BY_SLURM
 from stepwire.schemas.text import clip, counted, printable
 from stepwire.srun.diagnosis.read.groups import Group, with_victims_as_one
 from stepwire.srun.diagnosis.read.stacks import in_library, is_bystander, short_frame
@@ -126,7 +127,8 @@ def _reasons(job: Job, diagnosis: Diagnosis) -> list[str]:
     for state in diagnosis.steps:
         reasons += [f"lost node {each.node}: {each.lost}" for each in state.sources if each.lost]
         reasons += [state.outcome.reason] if state.outcome else []
-    return [printable(reason) for reason in dict.fromkeys(reasons) if reason not in ("", "NonZeroExitCode")]
+    idle = {"", "NonZeroExitCode"} | ({"time limit", ENDED_BY_SLURM} if "TimeLimit" in reasons else set())
+    return [printable(reason) for reason in dict.fromkeys(reasons) if reason not in idle]
 
 
 def _job_list(jobs: set[int], diagnosis: Diagnosis) -> str:
@@ -162,6 +164,8 @@ def headline_of(group: Group, diagnosis: Diagnosis) -> str:
         who += of_step if several_steps and (example.step.job != FILES_JOB or example.step.step > 0) else ""
     in_files = all(has_files_for_nodes(state) for state in diagnosis.steps if state.info.key in steps)
     text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes, in_files)}: {condition(group)}"
+    if len(jobs) > 1 and group.lines and not group.failed_first:
+        text += f"; the lines are those of {_job_list({example.step.job}, diagnosis)}"
     if not group.failed_first or example.step.step == BATCH:
         return text
     if len(members) == 1:

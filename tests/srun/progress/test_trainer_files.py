@@ -152,11 +152,12 @@ def test_events_that_are_cut_off_or_damaged_give_no_wrong_value(read):
         ("metrics.csv", b"", "no values"),
         ("metrics.csv", b"epoch,step,loss\n", "no values"),
         ("metrics.csv", b"name,city\nx,y\n", "step or epoch"),
+        ("metrics.csv", b'step,loss\n1,"1,500"\n', "1,500 may have a decimal comma"),
         ("trainer_state.json", b'{"model_type": "gpt2", "loss": 0.5}', "log_history"),
         ("trainer_state.json", b"[" * 99_999, "cannot be read"),
         ("events.out.tfevents.1.n1", b"version https://git-lfs\nsize 99\n", "damaged at byte 0"),
     ],
-    ids=["empty", "header", "other table", "other json", "nested", "pointer"],
+    ids=["empty", "header", "other table", "commas", "other json", "nested", "pointer"],
 )
 def test_a_wrong_file_gets_its_cause(fabric, name, data, cause):
     (fabric.cwd / name).write_bytes(data)
@@ -245,3 +246,23 @@ def test_the_events_of_a_requeued_lightning_job_join(inside):
     assert_filed(run, expected_of("lightning"))
     assert [each.x for each in run.series["train_loss"].borders if each.kind == "attempt"] == [24]
     assert not run.warnings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'step,loss\n500,2\n1000,"1,5"\n1500,"0,25"\n',
+        "My run;\nstep;loss\n500;2\n1.000;1,5\n1.500;0,25\n",
+        "sep=;\nstep;loss\n500;2.0\n1000;1.500\n1500;0.25\n",
+        'My run,\n,\nstep,loss\n500,2\n"1,000",1.5\n"1,500",0.25\n',
+    ],
+)
+def test_a_table_as_a_spreadsheet_saves_it(read, text):
+    assert [*read(text.encode(), "run.csv").series["loss"].points] == [(500, 2), (1000, 1.5), (1500, 0.25)]
+
+
+def test_a_piped_file_is_read_in_place_of_the_latest_job(fabric):
+    fabric.run("srun", "echo", "step 9 loss=9")
+    (fabric.cwd / "state").write_text('{"log_history": [{"step": 40, "loss": 0.5}]}')
+    rows = json.loads(fabric.bash("cat state | stepwire metrics --json").stdout)
+    assert [(row["job"], row["step"], row["loss"]) for row in rows] == [("stdin", 40, 0.5)]
