@@ -77,7 +77,8 @@ def test_a_wait_in_the_queue_is_no_hang_and_ctrl_c_leaves_the_job_alone(fabric):
     job = submit(fabric, "true", f"--dependency=afterok:{first}")
     code, told = wait(fabric, job, "--hang-after=0.2", "--timeout=1.5")
     assert (code, told["event"], told["state"]) == (124, "timeout", "PENDING")
-    waiting = fabric.start("wait", job)
+    # A shell that starts the tests in the background has them ignore SIGINT.
+    waiting = fabric.start("wait", job, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     (reader,) = wait_until(psutil.Process(waiting.pid).children)
     waiting.send_signal(signal.SIGINT)
     assert waiting.wait(30) == 130

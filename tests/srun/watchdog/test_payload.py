@@ -5,6 +5,7 @@ import email.policy
 import html
 import http.server
 import json
+import os
 import socketserver
 import subprocess
 import sys
@@ -167,8 +168,9 @@ def test_mail_goes_through_a_relay():
 
 
 def test_a_jobs_hooks_leave_their_passwords_in_no_journal_and_no_command_line(fabric, web):
-    (fabric.cwd / "slack").write_text(f"{web[0]}/403/{SECRET}")
-    (fabric.cwd / "ntfy").write_text(f"{web[0]}/{SECRET}\ntk_{SECRET}")
+    secret = f"tulip{os.urandom(6).hex()}"  # other tests have SECRET in their commands
+    (fabric.cwd / "slack").write_text(f"{web[0]}/403/{secret}")
+    (fabric.cwd / "ntfy").write_text(f"{web[0]}/{secret}\ntk_{secret}")
     hook = f"tee event | python {RECIPES}/ntfy.py ntfy; python {RECIPES}/slack.py slack <event"
     task = "[ $SLURM_PROCID = 1 ] && echo ValueError: bad batch >&2 && exit 3; exec sleep 600"
     fabric.run("sbatch", "-n2", "-oout", f"--notify={hook}", "--wrap", f"srun sh -c '{task}'", env=DIRECT)
@@ -176,6 +178,6 @@ def test_a_jobs_hooks_leave_their_passwords_in_no_journal_and_no_command_line(fa
     pushed, posted = web[1]
     assert "bad batch" in pushed[2]["message"] and "bad batch" in posted[2]["text"]
     for name, commands in (("ntfy.py", pushed[3]), ("slack.py", posted[3])):
-        assert any(name in each for each in commands) and not any(SECRET in each for each in commands)
+        assert any(name in each for each in commands) and not any(secret in each for each in commands)
     stored = [each for each in fabric.home.rglob("*") if each.is_file()]
-    assert not any(SECRET.encode() in each.read_bytes() for each in [*stored, fabric.cwd / "out"])
+    assert not any(secret.encode() in each.read_bytes() for each in [*stored, fabric.cwd / "out"])
