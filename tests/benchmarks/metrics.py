@@ -70,6 +70,8 @@ def measure():
             figures[f"400,000 lines, {name}: CPU time, s"] = min(ours)[0]
             figures[f"400,000 lines, {name}: times that of the loop"] = min(ours)[0] / min(loops)[0]
             figures[f"400,000 lines, {name}: memory, MiB"] = min(ours)[1]
+            search = min(_cost(STEPWIRE, "logs", path, "--grep=zebra") for _ in range(3))
+            figures[f"400,000 lines, {name}: logs --grep, times the loop"] = search[0] / min(loops)[0]
             page = min(_cost(*report) for _ in range(3))
             figures[f"400,000 lines, {name}: report, times the loop"] = page[0] / min(loops)[0]
             figures[f"400,000 lines, {name}: report, memory, MiB"] = page[1]

@@ -11,6 +11,7 @@ import pytest
 import stepwire
 from tests.support import Fabric
 
+pytestmark = pytest.mark.slow
 PROGRAM = """
 import datetime, os, sys, time, warnings
 warnings.simplefilter("ignore")

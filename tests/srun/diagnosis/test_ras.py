@@ -21,6 +21,7 @@ from stepwire.srun.diagnosis.read import ras as rules
 from tests.srun.diagnosis.probed import case_of, verdict_on_case, verdict_on_probes
 from tests.support import Fabric, wait_until
 
+pytestmark = pytest.mark.slow
 PEER = str(Path(__file__).parents[2] / "peers/nccl-ras")
 AHEAD, BEHIND = {"AllReduce": 8}, {"AllReduce": 7}
 ONE_BEHIND = [("spin", {"w": AHEAD}), ("spin", {"w": AHEAD}), ("sleep", {"w": BEHIND})]

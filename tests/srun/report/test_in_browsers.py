@@ -9,7 +9,7 @@ from selenium.webdriver import Keys
 from tests.browsers import BROWSERS, browser_called
 from tests.support import Fabric
 
-pytestmark = pytest.mark.xdist_group("browsers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browsers")]
 
 HOSTILE = "</pre><script>document.title='owned'</script><img src=x>"
 TRAIN = f"""

@@ -63,7 +63,7 @@ def jobs(tmp_path_factory):
     fabric.close()
 
 
-pytestmark = pytest.mark.xdist_group("acting")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("acting")]
 
 
 def ended(fabric, name):
