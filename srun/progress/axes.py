@@ -1,7 +1,9 @@
 """One axis for a loop whose steps start again with each epoch, or go back after a requeue. No I/O."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import count
 
 from msgspec import Struct
 
@@ -38,26 +40,40 @@ class Way:
         self.epochs: list[tuple[int, Place]] = []
         """Where they begin."""
         self.lacks_first_epoch = False
+        self.is_shared = False
+        """It is that of the lines that got furthest, among those of several ranks."""
         self._restarts = self._goings_on = 0
         """Of the steps, when the next epoch began."""
         self.longest = self.total = self.stride = 0.0
         self.lowest_epoch: float | None = None
-        self._last: Place = None, None
-        self._attempt: int | None = None
+        self.last: Place = None, None
+        self.attempt: int | None = None
 
     @property
     def restarts_with_epochs(self) -> bool:
         return self._restarts > self._goings_on
 
-    def extend(self, samples: Sequence[Sample]) -> None:
-        """They are of one attempt."""
+    @property
+    def is_straight(self) -> bool:
+        """Each line has got further than the one before it, if lines count anything."""
+        moves = self.moves + self.stepless if self.moves else self.epoch_moves
+        goes_on = all(each.is_next_epoch or each.attempt for each in self.turns)
+        return self.last == (None, None) or goes_on and moves >= self.count
+
+    def copy(self) -> "Way":
+        other = copy.copy(self)
+        other.turns, other.epochs = self.turns[:], self.epochs[:]
+        return other
+
+    def extend(self, samples: Sequence[Sample], indices: Sequence[int] = ()) -> None:
+        """They are of one attempt. Without `indices`, they are all of their loop."""
         if not self.count:
-            self.first, self._attempt = (samples[0].epoch, samples[0].step), samples[0].loop.attempt
-        attempt = None if samples[0].loop.attempt == self._attempt else samples[0].loop.attempt
-        self._attempt = samples[0].loop.attempt
-        epoch, step = self._last
+            self.first, self.attempt = (samples[0].epoch, samples[0].step), samples[0].loop.attempt
+        attempt = None if samples[0].loop.attempt == self.attempt else samples[0].loop.attempt
+        self.attempt = samples[0].loop.attempt
+        epoch, step = self.last
         stepless = moves = 0
-        for index, each in enumerate(samples, self.count):
+        for index, each in zip(indices or count(self.count), samples, strict=False):
             now = each.step
             if each.epoch == epoch and now is not None and step is not None and now > step and not attempt:
                 moves += 1
@@ -73,7 +89,7 @@ class Way:
                 step if now is None else now,
                 None,
             )
-        self._last, self.longest = (epoch, step), max(self.longest, step or 0)
+        self.last, self.longest = (epoch, step), max(self.longest, step or 0)
         self.total = max(self.total, samples[0].total or 0, samples[-1].total or 0)
         self.lent += sum([each.is_lent for each in samples])
         self.count, self.moves, self.stepless = (
@@ -114,6 +130,11 @@ class Placement:
         self.warnings: list[str] = []
         self.borders: list[Border] = []
         self.axis = self._choose()
+        if way.is_shared:
+            self.warnings.append(
+                f"several values share each {self.axis}: they may be of several ranks, "
+                "which `srun --label` tells apart"
+            )
         self._starts, self._offsets, self._ends = [0], [0.0], [float("inf")]
         """Of each part between two turns: its first index, what is added to it, and where it is cut off."""
         if self.axis != "sample":

@@ -162,6 +162,10 @@ class RunProgress:
                 name, value, (index, sample) = track.loss.first
                 placement = Placement(track.way)
                 x = None if placement.axis == "sample" else placement.x(index, (sample.epoch, sample.step))
+                if x is not None and track.way.is_shared:  # a rank that lags may have hidden the first
+                    curve = placement.curve(track.columns[name].points()) if name in track.columns else []
+                    good = max((at for at, y in curve if math.isfinite(y)), default=-math.inf)
+                    x = min([x, *(at for at, _ in curve if at > good)])
                 where = "" if x is None else f" at {placement.axis} {x:.10g}"
                 found.append((placement.axis != "step", x or 0, f"{name} became {value}{where}"))
         return min(found)[2] if found else ""

@@ -7,7 +7,8 @@ from itertools import groupby, pairwise
 
 from stepwire.srun.progress.axes import Way
 from stepwire.srun.progress.divergence import LossWatch
-from stepwire.srun.progress.names import is_evaluation
+from stepwire.srun.progress.lanes import Lanes
+from stepwire.srun.progress.names import is_evaluation, is_loss
 from stepwire.srun.progress.samples import Loop, Sample
 from stepwire.srun.progress.thinning import Column, Point
 
@@ -21,6 +22,8 @@ class Track:
         self.waiting: list[Sample] = []
         """Samples cost far less in bulk."""
         self.way = Way()
+        self._lanes: Lanes | None = None
+        self._size = 0
         self.columns: dict[str, Column] = {}
         self.loss = LossWatch[tuple[int, Sample]]()
         self._spaced: list[tuple[int, Sample]] = []
@@ -29,7 +32,7 @@ class Track:
 
     @property
     def last(self) -> Sample:
-        return self._newest[-1]
+        return self._lanes.leader if self._lanes and self.way.is_shared else self._newest[-1]
 
     def count(self, name: str) -> int:
         return self.columns[name].count if name in self.columns else 0
@@ -42,7 +45,33 @@ class Track:
             if not is_last and samples:
                 self.waiting.append(samples.pop())
         for _, own in groupby(samples, lambda each: each.loop.attempt):
-            self._extend([*own])
+            if placed := self._follow([*own]):
+                self._extend(placed)
+        if is_last and (lanes := self._lanes):
+            name = next(filter(is_loss, self.columns), None)
+            if lanes.are_ranks(self.columns[name].points() if name else []):
+                self.way = lanes.way
+                self.way.is_shared = True
+
+    def _follow(self, samples: list[Sample]) -> list[Sample]:
+        """As one writer's, and from the first step that does not go on, as those of several too."""
+        if self._lanes:
+            samples = self._lanes.sort_in(samples, self._size)
+            if samples and not self._lanes.is_certain:
+                self.way.extend(samples)
+            return samples
+        before = self.way.copy()
+        self.way.extend(samples)
+        if self.way.is_straight:
+            return samples
+        placed = (at for at, each in enumerate(samples, 1) if (each.epoch, each.step) != (None, None))
+        head = samples[: next(placed)] if before.last == (None, None) else []
+        if head:
+            before.extend(head)
+        self.way, self._lanes = before, Lanes(before.copy(), (head or self._newest)[-1])
+        if rest := self._lanes.sort_in(samples[len(head) :], before.count):
+            self.way.extend(rest)
+        return head + rest
 
     def _last_states(self, states: list[Sample]) -> list[Sample]:
         """A bar that has just moved on, or was set back to 0, still shows the numbers of the step before."""
@@ -51,8 +80,8 @@ class Track:
         return [a for a, b in pairwise(states) if (a.step, a.epoch) != (b.step, b.epoch)] + states[-1:]
 
     def _extend(self, samples: list[Sample]) -> None:
-        start = self.way.count
-        self.way.extend(samples)
+        start = self._size
+        self._size += len(samples)
         is_finite = True
         for name, (indices, own, values) in _by_name(samples, start).items():
             if name not in self.columns and len(self.columns) >= _NAMES:
@@ -72,7 +101,7 @@ class Track:
         for index, each in enumerate(samples, start) if self.loss.first or not is_finite else ():
             self.loss.add(None, each.named(), (index, each))
         self._newest = (self._newest + samples)[-self.room // 4 :]
-        while self.way.count > self._stride * self.room:
+        while self._size > self._stride * self.room:
             self._stride *= 2
             self._spaced = self._spaced[::2]
         self._spaced += [
@@ -80,7 +109,7 @@ class Track:
         ]
 
     def _even_choice(self) -> list[tuple[int, Sample]]:
-        start = self.way.count - len(self._newest)
+        start = self._size - len(self._newest)
         return [*(each for each in self._spaced if each[0] < start), *enumerate(self._newest, start)]
 
     def shown_rates(self) -> list[Point]:
@@ -93,7 +122,7 @@ class Track:
         """By our clock, between the moments at which the step changed."""
         moments: list[tuple[int, Sample]] = []
         for index, each in self._even_choice():
-            if each.step is None:
+            if each.step is None or self.way.is_shared and moments and _lags(each, moments[-1][1]):
                 continue
             if moments and each.time_ns - moments[-1][1].time_ns < _SAME_MOMENT_NS:
                 moments[-1] = index, each
@@ -107,6 +136,11 @@ class Track:
             and new.loop.attempt == old.loop.attempt
             and (new.epoch == old.epoch or not self.way.restarts_with_epochs)
         ]
+
+
+def _lags(sample: Sample, other: Sample) -> bool:
+    own, others = ((each.loop.attempt, each.epoch or 0, each.step or 0) for each in (sample, other))
+    return own <= others
 
 
 _Values = tuple[Sequence[int], Sequence[Sample], Sequence[float]]

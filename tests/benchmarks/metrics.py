@@ -25,6 +25,13 @@ def _labelled(ranks):
     return style
 
 
+def _unlabelled(line, rng):
+    turn, step = divmod(line, 150)
+    return (
+        f"step {turn // 8 * 150 + step} loss={rng.random():.4f} lr=1e-3 grad_norm={rng.random() * 20:.3f}\n"
+    )
+
+
 def _epochs(line, rng):
     epoch, step = divmod(line, 5000)
     return f"Epoch [{epoch}][{step}/5000] Loss: {rng.random():.4f} Acc: {rng.random() * 100:.2f}\n"
@@ -38,6 +45,7 @@ def _unrounded(line, rng):
 _STYLES = {
     "one writer with epochs": _epochs,
     "eight unrounded numbers": _unrounded,
+    "8 ranks without labels": _unlabelled,
     "512 labelled ranks": _labelled(512),
     "64 labelled ranks": _labelled(64),
     "8 labelled ranks": _labelled(8),

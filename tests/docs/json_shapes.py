@@ -50,9 +50,9 @@ class Group(Struct):
     silent_seconds: float
     """The shortest silence in the group, up to now or to the exit."""
     odd: bool
-    """The group is a minority."""
+    """It is the group to blame, or else a minority."""
     failed_first: bool
-    """`example` is the first task that failed."""
+    """`example` is the first task that failed, leaving out tasks that were told to stop."""
     example: Task
     lines: list[str]
     """The example's last three."""

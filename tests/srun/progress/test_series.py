@@ -322,7 +322,9 @@ def test_epochs_join(read, line, first):
     ],
 )
 def test_epochs_of_unknown_length_or_start_say_so(read, line, first):
-    lines = (line.format(epoch=first + n, step=step, loss=loss) for n in range(3) for step, loss in CURVE)
+    lines = (
+        line.format(epoch=first + n, step=step, loss=loss / 4**n) for n in range(3) for step, loss in CURVE
+    )
     series = loss_of(read(lines))
     assert [x - series.points[0][0] for x, _ in series.points] == [*range(0, 120, 10)]
     assert series.warnings and len(series.borders) == 2

@@ -1,0 +1,221 @@
+"""Ranks that print the same steps into one log without labels, told from a loop that goes back. No I/O.
+
+Each rank is a lane, of which only the newest place is known. Steps that go back to where a lane had stopped
+are another rank's. The lines that get further than all lanes are the way of the run.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, median
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stepwire.schemas import limits
+from stepwire.srun.progress.axes import Way
+from stepwire.srun.progress.samples import Sample
+from stepwire.srun.progress.thinning import Point
+
+_SLACK = 1.5
+"""In strides."""
+_CHANCE_CROSSINGS, _CERTAIN_CROSSINGS = 2, 32
+_CERTAIN_REPEATS = 1024
+_SAME_END = 0.05
+
+_Key = tuple[float, float]
+"""An epoch and a step, of which one may be 0 throughout."""
+
+
+class _Round(Struct):
+    """From a start or a resume to the next."""
+
+    start: _Key
+    front: _Key
+    heads: list[_Key]
+    """Of the lanes, in order."""
+    openings: list[int]
+    """The indices at which lanes began at the start."""
+    depth: int = 1
+    returns: int = 0
+    """To a lane that was behind."""
+
+
+class Lanes:
+    def __init__(self, way: Way, sample: Sample) -> None:
+        """`way` has only gone forwards so far. `sample` is any of its loop."""
+        self.way = way
+        self.leader = sample
+        """The newest to get further than all others."""
+        self._attempt = way.attempt
+        self._is_epoch_lent = "epoch" not in sample.names
+        self._cycles = way.restarts_with_epochs
+        self._has_steps = way.last[1] is not None and not sample.loop.is_record
+        self._stride = way.stride if self._has_steps else 0
+        self._epoch_stride = ((way.last[0] or 0) - (way.first[0] or 0)) / max(1, way.count - 1)
+        self._last = self._key(*way.last)
+        self._first = self._round = _Round(self._key(*way.first), self._last, [self._last], [0], way.count)
+        self._before: tuple[_Round, Way] | None = None
+        """The last round, in case it has not ended after all."""
+        self._crossings = self._repeats = 0
+        self.is_certain = False
+        """That there are several ranks."""
+
+    def _key(self, epoch: float | None, step: float | None) -> _Key:
+        if self._has_steps and self._is_epoch_lent and not self._cycles:
+            epoch = self.way.first[0]
+        return epoch or 0, (step or 0) if self._has_steps else 0
+
+    def _follows(self, head: _Key, key: _Key) -> bool:
+        if not self._has_steps:
+            return key[0] - head[0] <= (self._epoch_stride or 1) * _SLACK
+        is_near = key[1] - head[1] <= (self._stride or math.inf) * _SLACK
+        return is_near and key[0] - head[0] <= max(1, self._epoch_stride * _SLACK)
+
+    def sort_in(self, samples: Sequence[Sample], start: int) -> list[Sample]:
+        """They are of one attempt. Returns those that can be placed, each with its own lane's epoch."""
+        kept: list[Sample] = []
+        leaders: dict[int, Sample] = {}
+        for each in samples:
+            index, own = start + len(kept), self._round
+            if self._has_steps and each.step is None:
+                leaders[index] = each
+                kept.append(each)
+                continue
+            if self._is_epoch_lent and self._has_steps and each.epoch is not None:
+                each = self._in_its_epoch(each)
+            key = self._key(each.epoch, each.step)
+            if self._before and self._skips_to(old := self._before[0], key):
+                if key > old.front:
+                    old.heads = sorted(old.heads + own.heads)[-limits.TASKS :]
+                    self._round, self.way = own, _ = self._before
+                    self._before, leaders = None, {}
+                elif old.returns > old.depth / 4 and old.front == max(old.heads[0], key) or self._crossings:
+                    old.heads[bisect_left(old.heads, key) - 1] = key
+                    continue  # the others have begun again, and have given this step already
+            if each.loop.attempt != self._attempt or not self._joins_a_lane(own, key, index):
+                self._lead(leaders)
+                self._before = (own, self.way.copy()) if each.loop.attempt == self._attempt else None
+                self._round, self._attempt = _Round(key, key, [key], [index]), each.loop.attempt
+                leaders = {index: each}
+            elif key > own.front:
+                self._stride = max(self._stride, key[1] - own.front[1])
+                self._epoch_stride = max(self._epoch_stride, key[0] - own.front[0])
+                own.front, own.depth, leaders[index] = key, own.depth + 1, each
+            self._last = key
+            kept.append(each)
+        self._lead(leaders)
+        repeats = self._repeats if self._has_steps and not self.way.lent else 0
+        self.is_certain |= self._crossings > _CERTAIN_CROSSINGS or repeats > max(
+            _CERTAIN_REPEATS, self.way.count
+        )
+        return kept
+
+    def _lead(self, leaders: dict[int, Sample]) -> None:
+        if samples := [*leaders.values()]:
+            self.way.extend(samples, [*leaders])
+            self.leader = samples[-1]
+
+    def _skips_to(self, old: _Round, key: _Key) -> bool:
+        """A run that has gone back gets to its old steps one by one."""
+        front = self._round.front
+        return front < old.heads[0] < key and not (key[0] == front[0] and self._follows(front, key))
+
+    def _joins_a_lane(self, own: _Round, key: _Key, index: int) -> bool:
+        heads = own.heads
+        goes_on = key > self._last and key[0] == self._last[0] and self._follows(self._last, key)
+        at = bisect_left(heads, key) - 1
+        if at >= 0 and (key > self._last or self._follows(heads[at], key)):
+            if key <= self._last:
+                own.returns += 1
+                self._repeats += key == self._last
+                self._crossings += key < self._last and len(own.openings) > 1
+            del heads[bisect_left(heads, self._last) if goes_on else at]
+            heads.insert(at, key)
+            return True
+        if key <= own.start:
+            if own.returns * 4 > own.depth and at + 1 < len(heads) and not self._follows(key, heads[0]):
+                return False  # ranks that kept pace with each other
+            own.openings += [index] * (len(heads) < limits.TASKS)
+        elif not (len(own.openings) > 1 and self._follows(key, own.front)):
+            return False
+        if len(heads) < limits.TASKS:
+            heads.insert(at + 1, key)
+        return True
+
+    def _in_its_epoch(self, sample: Sample) -> Sample:
+        """The heading before it may be another rank's."""
+        own, epoch, step = self._round, sample.epoch or 0, sample.step or 0
+        if not self._cycles:
+            self._cycles = epoch > own.front[0] and step <= max(own.start[1], own.front[1] / 2)
+            self._cycles &= epoch > (self.leader.epoch or 0) and step <= own.start[1] + self._stride
+            if not self._cycles and own.returns and step <= own.front[1]:
+                return replace(sample, epoch=own.front[0])
+        for head in (self._last, *own.heads) if self._cycles and len(own.openings) > 1 else ():
+            if 0 < step - head[1] <= self._stride * _SLACK:
+                return sample if head[0] == epoch else replace(sample, epoch=head[0])
+        return sample
+
+    def are_ranks(self, losses: Sequence[Point]) -> bool:
+        if self.is_certain:
+            return True
+        if self.way.lent or self._is_epoch_lent and not self._has_steps:
+            return self._crossings > _CHANCE_CROSSINGS
+        if self._crossings:
+            return True
+        if self._repeats * 2 >= self.way.count:
+            return self._has_steps or _move_together(losses)
+        # A bar is not buffered.
+        return (
+            not self.leader.loop.is_bar
+            and self._end_together()
+            and _begin_alike(losses, self._first.openings)
+        )
+
+    def _end_together(self) -> bool:
+        """As when each rank's buffer is written at its exit."""
+        first = self._first
+        at = int(first.front[0] == first.start[0])
+        middle, slack = (
+            median(each[at] for each in first.heads),
+            (first.front[at] - first.start[at]) * _SAME_END,
+        )
+        alike = sum(abs(each[at] - middle) <= slack for each in first.heads)
+        # A rank that failed early has written first.
+        most = alike > max(2, len(first.heads) / 2) and self._last[at] >= middle - slack
+        return len(first.openings) > 1 and (alike == len(first.heads) or most)
+
+
+def _finite(points: Sequence[Point]) -> list[Point]:
+    return [each for each in points if math.isfinite(each.value)]
+
+
+def _move_together(losses: Sequence[Point]) -> bool:
+    """The loss falls from place to place. Where one writer has several lines for a place, it falls within."""
+    points = _finite(losses)
+    within = between = 0.0
+    for old, new in pairwise(points):
+        if (old.epoch, old.step) == (new.epoch, new.step):
+            within += new.value - old.value
+        else:
+            between += new.value - old.value
+    return between < 0 and between < 3 * within
+
+
+def _begin_alike(losses: Sequence[Point], openings: Sequence[int]) -> bool:
+    """Where steps start again with each epoch, the loss goes on from where it was."""
+    points = _finite(losses)
+    first = [each.value for each in points if each.index < openings[1]]
+    last = [each.value for each in points if each.index >= openings[-1]][: len(first)]
+    if not (first and last):
+        return False
+    part = len(first) // 4 + 1
+    steps = [abs(new - old) for old, new in pairwise(first)]
+    noise = max(0, fmean(steps) - abs(first[-1] - first[0]) / len(steps)) if steps else 0
+    end = fmean(first[-part:])
+    starts = ((fmean(first[:size]), fmean(last[:size]), size) for size in (1, part))
+    return all(
+        abs(again - start) <= max(abs(end - start) / 2, 4 * noise / math.sqrt(size))
+        for start, again, size in starts
+    )
