@@ -54,7 +54,7 @@ _STEPS_BESIDE_A_LOSS = [
         rf"\btrain {_DONE}:",
         r"\[ *(?P<epoch>\d{1,6}), *(?P<done>\d{1,12})\]",
         r"(?<![\w/.:])(?P<done>\d{1,12}) ?/ ?(?P<total>\d{1,12})(?![\w/]|[.:]\d)",
-        r"^\s*\[?\s*(?P<done>\d{1,9})[\]:,|]?\s+(?:[|-] *)?(?=[a-z])",
+        r"^\s*\[?\s*(?P<done>\d{1,9}k?)[\]:,|]?\s+(?:[|-] *)?(?=[a-z])",
     )
 ]
 _EPOCH_BEFORE_BRACKET = re.compile(r"(?:\[ *|(?:train|test): +)(\d{1,6})(?: */ *\d{1,6})?\]? ?$", _FLAGS)

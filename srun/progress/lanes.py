@@ -5,9 +5,9 @@ are another rank's. The lines that get further than all lanes are the way of the
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import fmean, median
 
 from msgspec import Struct
@@ -22,6 +22,7 @@ _SLACK = 1.5
 """In strides."""
 _CHANCE_CROSSINGS, _CERTAIN_CROSSINGS = 2, 32
 _CERTAIN_REPEATS = 1024
+_FIRST_STATES = 4
 _SAME_END = 0.05
 
 _Key = tuple[float, float]
@@ -134,7 +135,8 @@ class Lanes:
             del heads[bisect_left(heads, self._last) if goes_on else at]
             heads.insert(at, key)
             return True
-        if key <= own.start:
+        # Each rank's bar is first drawn at a step of its own.
+        if key <= own.start or self.leader.loop.is_bar and own.depth <= _FIRST_STATES:
             if own.returns * 4 > own.depth and at + 1 < len(heads) and not self._follows(key, heads[0]):
                 return False  # ranks that kept pace with each other
             own.openings += [index] * (len(heads) < limits.TASKS)
@@ -160,12 +162,11 @@ class Lanes:
     def are_ranks(self, losses: Sequence[Point]) -> bool:
         if self.is_certain:
             return True
-        if self.way.lent or self._is_epoch_lent and not self._has_steps:
-            return self._crossings > _CHANCE_CROSSINGS
-        if self._crossings:
+        is_lent = bool(self.way.lent) if self._has_steps else self._is_epoch_lent
+        if self._crossings > _CHANCE_CROSSINGS * is_lent:
             return True
         if self._repeats * 2 >= self.way.count:
-            return self._has_steps or _move_together(losses)
+            return not is_lent and (self._has_steps or _move_together(losses))
         # A bar is not buffered.
         return (
             not self.leader.loop.is_bar
@@ -177,14 +178,12 @@ class Lanes:
         """As when each rank's buffer is written at its exit."""
         first = self._first
         at = int(first.front[0] == first.start[0])
-        middle, slack = (
-            median(each[at] for each in first.heads),
-            (first.front[at] - first.start[at]) * _SAME_END,
-        )
+        middle = median(each[at] for each in first.heads)
+        slack = (middle - first.start[at]) * _SAME_END
         alike = sum(abs(each[at] - middle) <= slack for each in first.heads)
         # A rank that failed early has written first.
         most = alike > max(2, len(first.heads) / 2) and self._last[at] >= middle - slack
-        return len(first.openings) > 1 and (alike == len(first.heads) or most)
+        return len(first.openings) > 1 and first.depth > 2 and (alike == len(first.heads) or most)
 
 
 def _finite(points: Sequence[Point]) -> list[Point]:
@@ -205,17 +204,16 @@ def _move_together(losses: Sequence[Point]) -> bool:
 
 def _begin_alike(losses: Sequence[Point], openings: Sequence[int]) -> bool:
     """Where steps start again with each epoch, the loss goes on from where it was."""
-    points = _finite(losses)
-    first = [each.value for each in points if each.index < openings[1]]
-    last = [each.value for each in points if each.index >= openings[-1]][: len(first)]
-    if not (first and last):
+    laps = groupby(_finite(losses), lambda point: bisect_right(openings, point.index))
+    first, *others = [[each.value for each in lap] for _, lap in laps] or [[]]
+    if len(first) < 2 or not others:
         return False
-    part = len(first) // 4 + 1
-    steps = [abs(new - old) for old, new in pairwise(first)]
-    noise = max(0, fmean(steps) - abs(first[-1] - first[0]) / len(steps)) if steps else 0
+    part, pace = len(first) // 4 + 1, abs(first[-1] - first[0]) / (len(first) - 1)
+    noise = 4 * max(0, fmean(abs(new - old) for old, new in pairwise(first)) - pace)
     end = fmean(first[-part:])
-    starts = ((fmean(first[:size]), fmean(last[:size]), size) for size in (1, part))
+    onwards = 1 if end - fmean(first[:part]) > noise / math.sqrt(part) else -1
     return all(
-        abs(again - start) <= max(abs(end - start) / 2, 4 * noise / math.sqrt(size))
-        for start, again, size in starts
+        onwards * (fmean(lap[:size]) - start) <= max(abs(end - start) / 2, noise / math.sqrt(size))
+        for size, start in ((1, first[0]), (part, fmean(first[:part])))
+        for lap in others
     )

@@ -44,11 +44,11 @@ _PACE_SECONDS = {"s/it": 1, "s/step": 1, "ms/step": 1e-3, "us/step": 1e-6}
 _HINT = re.compile(r'[=:]|loss|step|iter|epoch|train|cost|val|", line ')
 _SECOND_HINT = re.compile(
     r"(?:=|：|:(?!\d\d[: ,\]]|\d\d\.\d+ ))\s*\S{0,20}?(?:\d|nan|inf)|/ *\d| of \d"
-    r'|loss|step|iter|epoch|cost|nll|\d (?:train|val) |", line '
+    r'|loss|step|iter|epoch|cost|nll|\dk? (?:train|val) |", line '
 )
 """Both are for lower case. They spare most prose the slow way."""
 _EARLY_COUNTER = re.compile(r"(?i)(?:step|iter|iteration|epoch)\W{1,8}\d|^\{'loss'")
-_TELLS_OF_A_LOSS = re.compile(r"(?i)loss|(?:\b|avg)(?:cost|nll)\b|^\s*\d+ (?:train|val) \d+\.\d")
+_TELLS_OF_A_LOSS = re.compile(r"(?i)loss|(?:\b|avg)(?:cost|nll)\b|^\s*\d+k? (?:train|val) \d+\.\d")
 _JUNK = re.compile(
     r"\w(?:Error|Exception|Warning):|slurmstepd|\b(?:srun|stepwire): |CANCELLED AT|NCCL (?:INFO|WARN)"
     r"|(?:Namespace|Config|Arguments)\(|^\s*\(\w+\): \w+\(|^\s*['\"]?[\w.]+['\"]? ?[=:] ?[^ ,]+,$|\w \.{4,} "

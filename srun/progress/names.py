@@ -4,7 +4,7 @@ import re
 
 _NOT_IN_A_NAME = re.compile(r"[^a-z0-9/]+")
 _NOT_MEASURES = re.compile(
-    r"(\w+_)?(rank|pid|port|exitcode|errno|signal|world|world_size|line|seed)|eta|v_num"
+    r"(\w+_)?(rank|pid|port|exitcode|errno|signal|world|world_size|line|seed)|eta|v_num|cuda|num_proc"
     r"|((global|train|current|first|last|start|max|num)_)?(step|iter|iteration|total)"
     r"|job|task|job_step|timestamp|time_ns|step_id|attempt|\w*error_code|train/step|[^a-z].*|"
 )

@@ -1,10 +1,13 @@
 """The numbers in one line, or in one state of a progress bar."""
 
+import re
+
 from msgspec import Struct
 
 from stepwire.srun.progress.counters import Span
 from stepwire.srun.progress.layouts import layout_of
 
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}(?!\d)")
 _SCALES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 
@@ -17,7 +20,9 @@ class Numbers(Struct, gc=False):
 
 
 def number(text: str) -> float:
-    """Also 1,200, 7k and Fortran's 3.8D-01."""
+    """Also 1,200, 7k, a decimal comma and Fortran's 3.8D-01."""
+    if "," in text and not _THOUSANDS.match(text):
+        text = text.replace(",", ".")
     text = text.lower().replace(",", "").replace("d", "e").replace("−", "-")
     return float(text[:-1]) * _SCALES[text[-1]] if text[-1] in _SCALES else float(text)
 

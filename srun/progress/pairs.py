@@ -6,7 +6,7 @@ from stepwire.srun.progress.counters import Span
 from stepwire.srun.progress.names import is_evaluation, is_loss, name_of, side_of
 
 NUMBER = (
-    r"[-+−]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?"
+    r"[-+−]?(?:(?:\d{1,3}(?:,\d{3}){1,4}(?![\d])\.?\d*|\d+,\d+(?!,?\.?\d)|\d+\.\d*|\.\d+|\d+)(?:[ed][-+]?\d+)?"
     r"|nan|inf(?:inity)?)"
 )
 BLANK = "\0"
@@ -15,11 +15,12 @@ BLANK = "\0"
 _NAMES = 128
 _WORDS = 5
 _WRAPPER = (
-    r"(?:(?:(?:np|numpy|jnp|tf)\.)?(?:float\d*|tensor|(?:device)?array)\(\[{0,2}|\[ ?(?=[^\],]{1,30}\])"
+    r"(?:(?:[a-z]{1,9}\.)?(?:b?float\d*|(?:long)?double|decimal|tensor|(?:device)?array)\(['\[]{0,2}"
+    r"|\[ ?(?=[^\],]{1,30}\])"
     r"|<tf\.Tensor: [^>]{0,60}numpy=)?"
 )
 _VALUE = re.compile(
-    rf"(?P<link>(?: is|['\"])? {{0,30}}[=:：][ \t]{{0,30}}"
+    rf"(?P<link>(?: is|['\"])? {{0,30}}(?:[-=]>|[=:：])[ \t]{{0,30}}"
     rf"|(?<!number)(?<!number of)(?: is| was| became| of)?[ \t]{{1,12}})"
     rf"['\"]?{_WRAPPER}(?P<value>{NUMBER})(?:ms|s)?(?![\w/]|-\w|[.:]\d|\.[a-z]|,\d{{3}}\b)",
     re.IGNORECASE | re.ASCII,
@@ -82,7 +83,7 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
         is_real = not value["value"].lstrip("+-").isdigit()
         if value["link"] == ":" and "." in words[-1] and not is_real:  # a logger's module and line
             continue
-        if not link.endswith(("=", ":", "：")):
+        if not link.endswith(("=", ":", "：", ">")):
             if (
                 words[-1].lower() in _FILLERS
                 or not takes_bare

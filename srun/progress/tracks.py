@@ -48,7 +48,7 @@ class Track:
             if placed := self._follow([*own]):
                 self._extend(placed)
         if is_last and (lanes := self._lanes):
-            name = next(filter(is_loss, self.columns), None)
+            name = min(self.columns, key=lambda each: (not is_loss(each), each == "epoch"), default=None)
             if lanes.are_ranks(self.columns[name].points() if name else []):
                 self.way = lanes.way
                 self.way.is_shared = True

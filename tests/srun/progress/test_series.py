@@ -48,6 +48,7 @@ def whole_bar(total, title=""):
         "{{'loss': {loss}, 'epoch': 0.1, 'iter': {step}}}",
         "(step={step:07d}) Train Loss: {loss}, Train Steps/Sec: 1.25",
         "Loss at step {step}: {loss}",
+        "[step {step}] loss -> {loss}",
         "Average loss at step {step} : {loss}",
         "Training loss (for one batch) at step {step}: {loss}",
         "Cost after iteration {step}: {loss}",
@@ -121,7 +122,18 @@ def test_large_steps(read, text, step):
 
 @pytest.mark.parametrize(
     "text, value",
-    [("3.8D-01", 0.38), ("-1.547", -1.547), ("−1.5", -1.5), (".5", 0.5), ("1,234.5", 1234.5)],
+    [
+        ("3.8D-01", 0.38),
+        ("-1.547", -1.547),
+        ("−1.5", -1.5),
+        (".5", 0.5),
+        ("4,25", 4.25),
+        ("0,001", 0.001),
+        ("12,000", 12000),
+        ("torch.tensor(0.5)", 0.5),
+        ("np.longdouble('0.5')", 0.5),
+        ("1,234.5", 1234.5),
+    ],
 )
 def test_forms_of_a_value(read, text, value):
     assert loss_of(read([f"step 1 loss= {text} lr=1"])).points == [(1, value)]

@@ -137,3 +137,17 @@ def test_a_loss_that_goes_on_where_steps_start_again_is_no_ranks(read):
     rng = random.Random(0)
     lines = (f"step {n % 50 + 1} loss={math.exp(-n / 200) + rng.random() / 20:.3f}" for n in range(200))
     assert [x for x, _ in read(lines).series["loss"].points] == [*range(1, 201)]
+
+
+@pytest.mark.parametrize("line", ["step {0} loss={1}", "step {0} reward=-{1}", "Step {0}/200\n  loss: {1}"])
+def test_whole_outputs_keep_their_steps_though_ranks_differ(read, line):
+    run = read(line.format(step, loss_at(step, 0) + rank) for rank in range(4) for step in range(1, 201))
+    assert [each.points[-1][0] for each in run.series.values()] == [200]
+
+
+def test_bars_of_several_ranks_keep_their_steps(read):
+    steps = [2, 4, 3, 3, 6, 5, 7, 6, 8, 9, 9, 10, 11, 12, 12, 12]
+    series = read(f"9%|█ | {n}/12 [00:01<00:02, 2.00it/s, loss={at}.5]" for at, n in enumerate(steps)).series[
+        "loss"
+    ]
+    assert {x for x, _ in series.points} == {*steps} and not series.borders
