@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from stepwire.daemons.store.catalog import Catalog
 from stepwire.fabric.journal.reader import JournalReader
@@ -11,6 +12,7 @@ from stepwire.schemas.ids import STDERR, STDOUT, StepKey
 from stepwire.schemas.jobs import UNKNOWN, Job
 from stepwire.schemas.steps import StepState
 from stepwire.schemas.stored import StoredJob
+from stepwire.schemas.text import printable
 from stepwire.srun.logfiles.inputs import LogInput
 from stepwire.srun.logfiles.journals import FILES_STEP_NAME, FileJournals
 
@@ -81,3 +83,11 @@ class FileCatalog(CatalogWithFiles):
 
     def may_resume(self, key: StepKey) -> bool:
         return True
+
+
+def unnamed_stderr(inputs: Sequence[LogInput]) -> Iterator[str]:
+    """A note on an .err file that lies beside a lone .out."""
+    if len(inputs) == 1 and inputs[0].path.endswith(b".out"):
+        with suppress(OSError):
+            if os.path.getsize(other := log_name(inputs[0].path) + b".err"):
+                yield f"{printable(other)} was not read, and may have the errors: name it too"

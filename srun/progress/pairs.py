@@ -42,6 +42,8 @@ _FILLERS = frozenset(
 )
 _LOSS_AS_A_HEADING = re.compile(r"(?i)loss(?:es)?\W{1,6}$")
 _BARE_MEASURE = re.compile(r"(?i)loss|^(?:train|val|cost)$")
+_WHOLE_MEASURE = re.compile(r"(?i)(loss|norm|ppl)$")
+"""A whole number behind a bare word is prose, unless the word is such a one or has an underscore."""
 _FILE = re.compile(r"\.(?:py|cc|cpp|c|h|cu|go|rs|sh|lua)$|^\w+/\w+/\w+/")
 
 
@@ -87,7 +89,7 @@ def pairs_in(text: str, *, is_counted: bool) -> list[tuple[str, Span, Span]]:
             if (
                 words[-1].lower() in _FILLERS
                 or not takes_bare
-                or not (is_real or words[-1].lower().endswith("loss"))
+                or not (is_real or (is_counted and "_" in words[-1]) or _WHOLE_MEASURE.search(words[-1]))
             ):
                 continue
             if not is_counted and not found and not _BARE_MEASURE.search(" ".join(words)) and len(words) > 2:

@@ -14,6 +14,7 @@ from stepwire.srun.progress.samples import Loop, Sample
 from stepwire.srun.progress.scales import higher_is_better
 from stepwire.srun.progress.scanning import is_same_total
 from stepwire.srun.progress.slowdown import Slowdown, slowdown_in
+from stepwire.srun.progress.spikes import spike_in
 from stepwire.srun.progress.thinning import Point
 from stepwire.srun.progress.tracks import Track
 
@@ -221,7 +222,9 @@ class RunProgress:
             name=name, position=Position(step, total, rates[-1].value if rates else None), remarks=remarks
         )
         series = [each for each in self._series() if each.points or each.not_finite]
-        return with_series(run, [each for each in series if not self._is_setting(each)] if main else series)
+        run = with_series(run, [each for each in series if not self._is_setting(each)] if main else series)
+        spike = spike_in(run.series[run.loss]) if run.loss else ""
+        return replace(run, remarks=[*remarks, spike]) if spike else run
 
     def _is_setting(self, series: Series) -> bool:
         """One value throughout, on lines that count nothing and that are no results."""

@@ -51,6 +51,8 @@ def find(facts: Facts) -> Findings:
         yield Finding(
             "unknown", [], "tasks wait until their output is taken", evidence=["see `stepwire status`"]
         )
+    elif facts.now and facts.now.waited_seconds < 1 and not facts.timeline.last_ns:
+        yield Finding("unknown", [], "the step has only just started")
     elif look := facts.now:
         words = f"no {'output' if look.silent else 'progress'} for {age_text(look.waited_seconds)}"
         advice = "compare the groups below, and ask again in a while"

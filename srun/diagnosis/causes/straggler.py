@@ -42,9 +42,10 @@ def find(facts: Facts) -> Findings:
         return  # a master waits for its worker
     cause = stacks.describe(stacks.usual_frames(samples(slow[0]), _MOSTLY))
     call = Counter(filter(None, (stacks.collective(each) for rank in rest for each in samples(rank))))
+    seldom = mean(each for rank in slow for each in waited[rank])
     evidence = [
         f"{others(rest)} waited in {call.most_common(1)[0][0]} in {mean(usual):.0%} of the samples",
-        f"{verb(slow, 'it', 'they')} waited in {mean(each for rank in slow for each in waited[rank]):.0%}",
+        f"{verb(slow, 'it', 'they')} waited in {seldom:.0%} of them",
     ]
     yield Finding(
         "straggler", slow, f"{verb(slow, 'holds', 'hold')} the others up in {cause}", cause, evidence

@@ -15,7 +15,7 @@ from stepwire.srun.diagnosis.gather.steps import Probes, gather_steps
 from stepwire.srun.diagnosis.read.errors import find_errors
 from stepwire.srun.diagnosis.read.prefixes import by_prefix
 from stepwire.srun.diagnosis.transcript import Transcript
-from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.logfiles.catalog import files_of, unnamed_stderr
 from stepwire.srun.logfiles.journals import FileJournals
 from stepwire.srun.reading.missing import missing_notes, own_files
 from stepwire.srun.reading.targets import Target
@@ -38,7 +38,7 @@ def gather_target(target: Target, *, stacks: bool | None, asked: bool) -> tuple[
         add_ras(step, partial(_visit_ras, target, visited))
     case.visit_error, case.early_error = visit_error, _first_error(target)
     if files:
-        case.file_troubles = files.troubles
+        case.file_troubles = [*files.troubles, *unnamed_stderr(files.inputs)]
         case.empty_file = files.inputs[0].name if len(plain) == 1 and files.is_empty else ""
     case.missing = missing_notes(target)
     # What went wrong may have been in a step without a journal, and the job's own file may still tell.

@@ -19,6 +19,9 @@ def notes_on(case: JobCase, verdict: Verdict) -> Iterator[str]:
     ):
         writer = "" if error.rank is None else f", from rank {error.rank}"
         yield f"the first error in {error.file}{writer}: {error.text}"
+    jobs = {step.job.id: step.job for step in case.steps}.values()
+    if verdict.kind in ("error", "killed") and [job.state for job in jobs] == ["COMPLETED"]:
+        yield "the job reads as completed, since its script went on: write `srun ... || exit`, or `set -e`"
     yield from _on_files(case)
     probes = [probe for step in case.steps for probe in step.seen_probes]
     yield from (printable(probe.stack_error) for probe in probes if probe.stack_error)

@@ -74,6 +74,15 @@ def _evidence(step: Decision, finding: Finding) -> list[str]:
     ]
 
 
+def _lacks_python_frame(step: Decision, finding: Finding) -> bool:
+    texts = [each.text for rank in step.facts.ranks for each in rank.transcripts]
+    programs = [each.series.program for each in step.facts.case.usage.members]
+    is_python = any(each.startswith("python") for each in programs) or any(
+        '.py", line ' in each for each in texts
+    )
+    return is_python and not any("Fatal Python error" in each for each in texts)
+
+
 def _advice(step: Decision, finding: Finding, nodes: Sequence[str], ranks: Sequence[int]) -> list[str]:
     job, key = step.facts.case.job, step.state.info.key
     on_slurm = job.kind != "file"
@@ -82,6 +91,8 @@ def _advice(step: Decision, finding: Finding, nodes: Sequence[str], ranks: Seque
     names = [name if name in job.nodes else _SUFFIX.sub("", name) for name in nodes if _NODE.fullmatch(name)]
     if finding.fault == "node" and names and not has_files_for_nodes(step.state):
         advice.insert(0, f"--exclude={','.join(names)}")
+    if finding.kind == "killed" and finding.fault == "code" and _lacks_python_frame(step, finding):
+        advice.append("export PYTHONFAULTHANDLER=1")
     if ranks and on_slurm and step.facts.case.has_all_ranks and finding.kind != "straggler":
         advice.append(f"stepwire logs {job.display_id}.{key.step_name} --rank {ranks[0]} --tail 50")
     return advice

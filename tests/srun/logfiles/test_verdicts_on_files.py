@@ -1,5 +1,7 @@
 """The verdict on logs of the kinds that people have lying about."""
 
+import sys
+
 import pytest
 
 import stepwire
@@ -211,3 +213,12 @@ def test_a_setting_is_not_plotted_beside_the_loss(fabric):
     (fabric.cwd / "log").write_text("decay=0.1\n" * 9 + "".join(f"step {n} loss=0.{n}\n" for n in range(5)))
     lines = fabric.out("metrics", "log").splitlines()
     assert "loss" in lines and "decay" not in lines
+
+
+def test_a_crash_that_the_script_has_passed_over_and_an_unread_stderr(fabric):
+    crash = f"srun {sys.executable} -c 'import os, time; time.sleep(1); os.kill(os.getpid(), 11)'; echo done"
+    fabric.run("sbatch", "-W", "-oa.out", "-ea.err", "--wrap", crash)
+    shown = fabric.out("why")
+    assert "next: export PYTHONFAULTHANDLER=1" in shown and "`srun ... || exit`" in shown
+    assert "a.err was not read" in fabric.out("why", "a.out")
+    assert "was not read" not in fabric.out("why", "a.out", "a.err")

@@ -243,7 +243,10 @@ def test_thinning_keeps_spikes_and_the_first_nan(read, steps, ranks):
     series = run.series["loss"]
     assert odd.items() <= set(series.points) and len(series.points) < 3000 and series.count == steps
     assert series.not_finite[0][0] == steps - 101
-    assert run.remarks == [f"loss became nan at step {steps - 101}"]
+    assert run.remarks == [
+        f"loss became nan at step {steps - 101}",
+        f"loss spiked to 90 at step {steps - 777}, the highest of 2",
+    ]
 
 
 def test_a_rank_that_got_one_line_further_does_not_coarsen_the_curve(read):
@@ -394,3 +397,14 @@ def test_ranks_that_share_a_file_do_not_make_a_zigzag_in_silence(read):
 def test_lightnings_lone_last_state_gives_a_hint(read):
     last = "Epoch 2/2  ━━━━━━━━━━━━━━━━ 20/20 0:00:01 • 0:00:00 9.00it/s v_num: 0.000 train_loss: 2.620"
     assert "metrics.csv" in read(["TPU available: False, using: 0 TPU cores", last]).warnings[0]
+
+
+def test_a_whole_number_behind_a_name_and_a_spike(read):
+    lines = [
+        f"step {n} | loss {41.5 if n == 60 else 2 - n / 100} | grad_norm {901 if n == 60 else 1}"
+        for n in range(100)
+    ]
+    run = read(lines)
+    assert (60, 901) in run.series["grad_norm"].points
+    assert [*run.remarks] == ["loss spiked to 41.5 at step 60"]
+    assert not read([f"step {n} loss={(0.01, 0.5)[n % 7 == 0]}" for n in range(100)]).remarks
