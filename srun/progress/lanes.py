@@ -7,7 +7,7 @@ are another rank's. The lines that get further than all lanes are the way of the
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, zip_longest
 from statistics import fmean, median
 
 from msgspec import Struct
@@ -19,10 +19,12 @@ from stepwire.srun.progress.samples import Sample
 from stepwire.srun.progress.thinning import Point
 
 _SLACK = 1.5
-"""In strides."""
+_SLACK_OF_A_BLOCK = 3.5
+"""In strides. Where blocks meet, lines are glued together and lost."""
 _CHANCE_CROSSINGS, _CERTAIN_CROSSINGS = 2, 32
 _CERTAIN_REPEATS = 1024
 _FIRST_STATES = 4
+_BLOCK_LINES = 16
 _SAME_END = 0.05
 
 _Key = tuple[float, float]
@@ -59,26 +61,33 @@ class Lanes:
         self._first = self._round = _Round(self._key(*way.first), self._last, [self._last], [0], way.count)
         self._before: tuple[_Round, Way] | None = None
         """The last round, in case it has not ended after all."""
+        self._lone: tuple[_Key, int, Sample] | None = None
+        """The last line that went back by itself, and its index."""
         self._crossings = self._repeats = 0
+        """Returns to an earlier place, and to the same."""
         self.is_certain = False
         """That there are several ranks."""
 
+    @property
+    def _is_crossed(self) -> bool:
+        return self._crossings > _CHANCE_CROSSINGS
+
     def _key(self, epoch: float | None, step: float | None) -> _Key:
-        if self._has_steps and self._is_epoch_lent and not self._cycles:
+        if epoch is not None and self._has_steps and self._is_epoch_lent and not self._cycles:
             epoch = self.way.first[0]
         return epoch or 0, (step or 0) if self._has_steps else 0
 
-    def _follows(self, head: _Key, key: _Key) -> bool:
+    def _follows(self, head: _Key, key: _Key, slack: float = _SLACK) -> bool:
         if not self._has_steps:
-            return key[0] - head[0] <= (self._epoch_stride or 1) * _SLACK
-        is_near = key[1] - head[1] <= (self._stride or math.inf) * _SLACK
+            return key[0] - head[0] <= (self._epoch_stride or 1) * slack
+        is_near = key[1] - head[1] <= (self._stride or math.inf) * slack
         return is_near and key[0] - head[0] <= max(1, self._epoch_stride * _SLACK)
 
     def sort_in(self, samples: Sequence[Sample], start: int) -> list[Sample]:
         """They are of one attempt. Returns those that can be placed, each with its own lane's epoch."""
         kept: list[Sample] = []
         leaders: dict[int, Sample] = {}
-        for each in samples:
+        for each, after in zip_longest(samples, samples[1:]):
             index, own = start + len(kept), self._round
             if self._has_steps and each.step is None:
                 leaders[index] = each
@@ -87,22 +96,25 @@ class Lanes:
             if self._is_epoch_lent and self._has_steps and each.epoch is not None:
                 each = self._in_its_epoch(each)
             key = self._key(each.epoch, each.step)
-            if self._before and self._skips_to(old := self._before[0], key):
+            if abs(key[1] - self._last[1]) > self._stride * _SLACK_OF_A_BLOCK and self._is_torn(key, after):
+                continue
+            is_same_attempt = each.loop.attempt == self._attempt
+            if is_same_attempt and self._before and self._skips_to(old := self._before[0], key):
                 if key > old.front:
                     old.heads = sorted(old.heads + own.heads)[-limits.TASKS :]
                     self._round, self.way = own, _ = self._before
                     self._before, leaders = None, {}
-                elif old.returns > old.depth / 4 and old.front == max(old.heads[0], key) or self._crossings:
+                elif self._crossings or old.returns * 4 > old.depth and key == old.front:
                     old.heads[bisect_left(old.heads, key) - 1] = key
                     continue  # the others have begun again, and have given this step already
-            if each.loop.attempt != self._attempt or not self._joins_a_lane(own, key, index):
+            if not is_same_attempt or not self._joins_a_lane(own, key, index):
                 self._lead(leaders)
-                self._before = (own, self.way.copy()) if each.loop.attempt == self._attempt else None
-                self._round, self._attempt = _Round(key, key, [key], [index]), each.loop.attempt
-                leaders = {index: each}
+                self._go_back(key, index, each)
+                leaders = {}
             elif key > own.front:
-                self._stride = max(self._stride, key[1] - own.front[1])
-                self._epoch_stride = max(self._epoch_stride, key[0] - own.front[0])
+                if key[0] != own.front[0] or key[1] - own.front[1] > self._stride:
+                    self._stride = max(self._stride, key[1] - own.front[1])
+                    self._epoch_stride = max(self._epoch_stride, key[0] - own.front[0])
                 own.front, own.depth, leaders[index] = key, own.depth + 1, each
             self._last = key
             kept.append(each)
@@ -112,6 +124,21 @@ class Lanes:
             _CERTAIN_REPEATS, self.way.count
         )
         return kept
+
+    def _go_back(self, key: _Key, index: int, sample: Sample) -> None:
+        """Below all lanes. Of several ranks, one alone may only have lost lines: a resume takes two."""
+        own, is_same_attempt = self._round, sample.loop.attempt == self._attempt
+        begun = _Round(key, key, [key], [index])
+        if is_same_attempt and self._is_crossed and key > own.start:
+            if not (self._lone and self._lone[0] == key):
+                self._lone = key, index, sample
+                own.heads = [key, *own.heads[: limits.TASKS]]
+                return
+            _, first, sample = self._lone
+            begun, index = _Round(key, max(key, self._last), sorted([key, self._last]), [first, index]), first
+        self._before = (own, self.way.copy()) if is_same_attempt else None
+        self._round, self._attempt, self._lone = begun, sample.loop.attempt, None
+        self._lead({index: sample})
 
     def _lead(self, leaders: dict[int, Sample]) -> None:
         if samples := [*leaders.values()]:
@@ -123,11 +150,30 @@ class Lanes:
         front = self._round.front
         return front < old.heads[0] < key and not (key[0] == front[0] and self._follows(front, key))
 
+    def _continues_a_lane(self, key: _Key) -> bool:
+        own = self._round
+        behind = own.heads[at - 1] if (at := bisect_left(own.heads, key)) else own.start
+        return self._follows(behind, key, _SLACK_OF_A_BLOCK)
+
+    def _is_torn(self, key: _Key, after: Sample | None) -> bool:
+        """Halves of two ranks' lines make up a step that belongs to no lane."""
+        if not after or not self._has_steps or after.loop.is_bar or self._round.depth <= _BLOCK_LINES:
+            return False
+        if self._continues_a_lane(key):
+            return False
+        following = key[0], after.step or 0
+        goes_on = key <= following and self._follows(key, following, _SLACK_OF_A_BLOCK)
+        return not goes_on and self._continues_a_lane(following)
+
     def _joins_a_lane(self, own: _Round, key: _Key, index: int) -> bool:
         heads = own.heads
-        goes_on = key > self._last and key[0] == self._last[0] and self._follows(self._last, key)
         at = bisect_left(heads, key) - 1
-        if at >= 0 and (key > self._last or self._follows(heads[at], key)):
+        if at >= 0 and heads[at] == self._last:
+            heads[at] = key
+            return True
+        goes_on = key > self._last and key[0] == self._last[0] and self._follows(self._last, key)
+        slack = _SLACK_OF_A_BLOCK if own.depth > _BLOCK_LINES else _SLACK
+        if at >= 0 and (key > self._last or self._is_crossed or self._follows(heads[at], key, slack)):
             if key <= self._last:
                 own.returns += 1
                 self._repeats += key == self._last
@@ -135,8 +181,9 @@ class Lanes:
             del heads[bisect_left(heads, self._last) if goes_on else at]
             heads.insert(at, key)
             return True
+        is_second = slack > _SLACK and key[0] == own.start[0] and self._follows(own.start, key)
         # Each rank's bar is first drawn at a step of its own.
-        if key <= own.start or self.leader.loop.is_bar and own.depth <= _FIRST_STATES:
+        if key <= own.start or is_second or self.leader.loop.is_bar and own.depth <= _FIRST_STATES:
             if own.returns * 4 > own.depth and at + 1 < len(heads) and not self._follows(key, heads[0]):
                 return False  # ranks that kept pace with each other
             own.openings += [index] * (len(heads) < limits.TASKS)
@@ -167,6 +214,8 @@ class Lanes:
             return True
         if self._repeats * 2 >= self.way.count:
             return not is_lent and (self._has_steps or _move_together(losses))
+        if is_lent and not self._has_steps:
+            return False
         # A bar is not buffered.
         return (
             not self.leader.loop.is_bar

@@ -74,7 +74,9 @@ class Plan:
         self.is_aside = layout.is_aside or is_evaluation(first)
         kind = "stepless" if self.kind == "line" and not layout.step else self.kind
         self.wording = kind, layout.title, first
-        self.sets_epoch = not self.is_aside and self.kind != "record"
+        # Half of "step 7" is no heading of an epoch.
+        is_half = layout.epoch and names and text[: layout.epoch[0]].endswith("ep ")
+        self.sets_epoch = not self.is_aside and self.kind != "record" and not is_half
         self.is_usual = self.kind == "line" and bool(layout.step)
 
 

@@ -5,6 +5,11 @@ import random
 
 import pytest
 
+from stepwire.schemas.frames import Output
+from stepwire.schemas.ids import StepKey
+from stepwire.srun.progress.scanning import SampleScanner
+from stepwire.srun.progress.series import RunProgress
+
 ORDERS = ["in step", "live", "late", "blocks", "any blocks", "at exit"]
 
 
@@ -151,3 +156,22 @@ def test_bars_of_several_ranks_keep_their_steps(read):
         "loss"
     ]
     assert {x for x, _ in series.points} == {*steps} and not series.borders
+
+
+@pytest.mark.parametrize("size", [983, 1501, 1896, 2048, 2643])
+def test_blocks_that_end_within_a_line_are_no_resumes(read, size):
+    texts = ["".join(f"{line}\n" for line in training(range(1, 401))(rank)) for rank in range(4)]
+    text = "".join(each[at : at + size] for at in range(0, 9000, size) for each in texts)
+    series = read(text.encode()).series["loss"]
+    assert not series.borders and series.points[-1][0] == 400 and series.count > 1500
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_requeue_of_all_joins(order):
+    scanner, progress = SampleScanner(), RunProgress()
+    for attempt, steps in enumerate([range(1, 151), range(101, 301)]):
+        text = "".join(f"{line}\n" for line in mixed(order, training(steps))).encode()
+        progress.add(scanner.feed(StepKey(1, 0, attempt), Output(0, 0, 0, memoryview(text), None)))
+    series = progress.curves().series["loss"]
+    assert has_steps(series, range(1, 301))
+    assert [(each.x, each.kind) for each in series.borders] == [(101, "attempt")]
