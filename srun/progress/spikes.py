@@ -11,10 +11,10 @@ _CANDIDATES = 50
 def spike_in(loss: Series) -> str:
     points, found = loss.points, []
     values = [y for _, y in points]
-    inner = range(_AROUND, len(values) - _AROUND)
+    inner = range(_WIDTH + 1, len(values) - _WIDTH - 1) if len(values) > 2 * _AROUND else ()
     jumps = [at for at in inner if values[at] > _FACTOR * values[at - _WIDTH - 1] > 0]
     for at in sorted(jumps, key=lambda at: -values[at])[:_CANDIDATES]:
-        around = values[at - _AROUND : at - _WIDTH] + values[at + _WIDTH + 1 : at + _AROUND]
+        around = values[max(0, at - _AROUND) : at - _WIDTH] + values[at + _WIDTH + 1 : at + _AROUND]
         if values[at] > _FACTOR * max(around) and values[at] == max(values[at - _WIDTH : at + _WIDTH + 1]):
             found.append(points[at])
     if not found or loss.axis == "sample":
