@@ -168,7 +168,8 @@ class Lanes:
     def _joins_a_lane(self, own: _Round, key: _Key, index: int) -> bool:
         heads = own.heads
         at = bisect_left(heads, key) - 1
-        if at >= 0 and heads[at] == self._last:
+        if at >= 0 and (heads[at] == self._last or self.is_certain and key == self._last):
+            own.returns += key == self._last
             heads[at] = key
             return True
         goes_on = key > self._last and key[0] == self._last[0] and self._follows(self._last, key)
