@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -99,7 +98,7 @@ def _last_progress(catalog: Catalog, steps: Sequence[StepState]) -> Payload | No
 
 def _numbers(position: Position) -> Payload:
     """JSON has no NaN."""
-    values = msgspec.structs.asdict(position)
+    values = {name: getattr(position, name) for name in ("step", "total", "rate", "loss")}
     return {name: None if each is None or not math.isfinite(each) else each for name, each in values.items()}
 
 

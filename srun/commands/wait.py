@@ -1,12 +1,15 @@
 """stepwire wait"""
 
 import json
+import os
 
 import click
 
 from stepwire.schemas.errors import StepwireError
 from stepwire.srun.commands.click_support import backend_option
 from stepwire.srun.views.completion import complete_target
+
+_HANG_DEFAULT = "without --hang-after, a hang counts after the job's own limit, or else after 30 minutes"
 
 
 class _CannotWait(StepwireError):
@@ -56,7 +59,10 @@ def wait(
     from stepwire.srun.waiting.request import request_of
 
     try:
-        waited = wait_for(target, backend, request_of(events or None, grep, hang_after, timeout), fork=True)
+        request = request_of(events or None, grep, hang_after, timeout)
+        if os.isatty(2) and not (events or hang_after):
+            click.echo(f"stepwire: waiting; {_HANG_DEFAULT}", err=True)
+        waited = wait_for(target, backend, request, fork=True)
     except (StepwireError, OSError) as error:
         raise _CannotWait(str(error)) from None
     click.echo((json.dumps(waited.data) if as_json else waited.text).encode())

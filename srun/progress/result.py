@@ -49,16 +49,24 @@ class Position(Struct, frozen=True):
     total: int | None = None
     rate: float | None = None
     loss: float | None = None
+    epoch: float | None = None
+    """Only if the steps start again in each."""
 
     def words(self, running: bool) -> list[str]:
-        words = []
+        words = [] if self.epoch is None else [f"epoch {self.epoch:g}"]
         if self.step is not None:
             words.append(f"step {self.step}" + (f"/{self.total}" if self.total else ""))
         if self.loss is not None:
             words.append(f"loss {self.loss:.4g}")
         if self.rate:
             words.append(f"{self.rate:.3g} it/s" if self.rate >= 1 else f"{1 / self.rate:.3g} s/it")
-            if running and self.step is not None and self.total and self.total > self.step:
+            if (
+                running
+                and self.epoch is None
+                and self.step is not None
+                and self.total
+                and self.total > self.step
+            ):
                 words.append(f"{age_text((self.total - self.step) / self.rate)} left")
         return words
 

@@ -223,6 +223,8 @@ class RunProgress:
         )
         series = [each for each in self._series() if each.points or each.not_finite]
         run = with_series(run, [each for each in series if not self._is_setting(each)] if main else series)
+        if main and any(border.kind == "epoch" for each in series for border in each.borders):
+            run = replace(run, position=replace(run.position, epoch=main.last.epoch))
         spike = spike_in(run.series[run.loss]) if run.loss else ""
         return replace(run, remarks=[*remarks, spike]) if spike else run
 

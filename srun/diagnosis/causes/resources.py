@@ -71,6 +71,9 @@ def _with_memory(facts: Facts, finding: Finding) -> Finding:
         line = f"{node.name} had {size_text(_least_free_kib(node) * 1024)} of memory to spare when last seen"
         for peak_kib in sorted(each.series.peak_kib for each in own)[-1:]:
             line = f"{rank_names(own)} held at most {size_text(peak_kib * 1024)}, and {line}"
+        if asked_kib := node.usage.request.memory_kib:
+            share, asked = node.peak_kib / asked_kib, size_text(asked_kib * 1024)
+            line += f"; the job used {share:.0%} of the {asked} that it asked for"
     finding = replace(finding, evidence=[line, *finding.evidence], advice=[_SEE_USAGE])
     if not is_short:
         return finding

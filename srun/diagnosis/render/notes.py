@@ -60,6 +60,8 @@ def _on_files(case: JobCase) -> Iterator[str]:
 def _on_step(case: Case) -> Iterator[str]:
     state = case.state
     yield from (printable(each.text) for each in state.notices if each.kind in ("mixed", "unheard", "hidden"))
+    if state.outcome and state.outcome.state == "CANCELLED":
+        yield from (f"before that: {printable(each.text)}" for each in state.notices if each.kind == "limit")
     if case.cut_off:
         yield "the journal breaks off, as its collector went down with the job"
     if case.probe_error is None or state.outcome:

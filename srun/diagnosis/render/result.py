@@ -21,6 +21,7 @@ from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.error_lines import Meaning
 from stepwire.srun.foresight.forecast import Forecast
 
+_REQUEUED = "that was its last attempt: the job has been requeued, and waits to start again"
 _ONLY_A_GUESS = "the output does not tell how much was left to do, so the advice is only twice the limit"
 _LATE_WORD_NS = 2 * 10**9
 """Word of a cancellation may come after the exits that it has caused."""
@@ -72,6 +73,8 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         summary = f"of the steps that have a journal: {verdict.summary}" if is_partial else verdict.summary
         slowdown = [str(case.history.slowdown)] if case.history.slowdown else []
         verdict = replace(verdict, summary=summary, evidence=verdict.evidence + slowdown)
+        if choice.decisive[0].facts.case.job.state == "PENDING":
+            verdict = replace(verdict, evidence=[_REQUEUED, *verdict.evidence])
         result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts
         result.steps = [step.state for step in steps]
         result.job_names = {job: step.facts.case.job.display_id for job, step in choice.by_job.items()}

@@ -408,3 +408,11 @@ def test_a_whole_number_behind_a_name_and_a_spike(read):
     assert (60, 901) in run.series["grad_norm"].points
     assert [*run.remarks] == ["loss spiked to 41.5 at step 60"]
     assert not read([f"step {n} loss={(0.01, 0.5)[n % 7 == 0]}" for n in range(100)]).remarks
+
+
+def test_the_position_has_the_epoch_if_steps_start_again(read):
+    run = read(
+        f"Epoch {epoch}/20 step {step}/50 loss=0.{step}" for epoch in (1, 2) for step in range(10, 60, 10)
+    )
+    assert run.position.words(running=True)[:2] == ["epoch 2", "step 50/50"]
+    assert read(TRAINING).position.epoch is None
