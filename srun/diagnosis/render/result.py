@@ -21,7 +21,7 @@ from stepwire.srun.diagnosis.verdict import Verdict
 from stepwire.srun.error_lines import Meaning
 from stepwire.srun.foresight.forecast import Forecast
 
-_REQUEUED = "that was its last attempt: the job has been requeued, and waits to start again"
+_REQUEUED = "the job has been requeued since, and waits to start again"
 _ONLY_A_GUESS = "the output does not tell how much was left to do, so the advice is only twice the limit"
 _LATE_WORD_NS = 2 * 10**9
 """Word of a cancellation may come after the exits that it has caused."""
