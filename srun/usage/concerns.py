@@ -92,7 +92,9 @@ def crowded_cores(step: StepUsage) -> Iterator[Concern]:
         for cores, ranks in bound.items():
             count, (used, queued) = core_count(cores), _demand(ranks)
             workers = sum(max(1, each.series.processes) for each in ranks)
-            if 0 < count < min(workers, node.usage.cores) and queued >= count / 2 and used >= count * 0.4:
+            # Where strangers take most of those cores, the ranks may still want more than all of them.
+            is_own_doing = used >= count * 0.4 or used + queued >= count * 1.5
+            if 0 < count < min(workers, node.usage.cores) and queued >= count / 2 and is_own_doing:
                 yield _crowd(node, ranks, workers, used, queued)
 
 
