@@ -3,7 +3,6 @@
 import math
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
@@ -77,9 +76,9 @@ def metrics(
     if math.isnan(smooth):
         raise UsageError("--smooth takes a weight between 0 and 1, such as 0.9")
     reading = Reading(selection=select(task=task or None), on_note=_say, keeps_order=as_csv or as_json)
-    folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    context = click.get_current_context()
     given = dict.fromkeys(targets or piped_log() or [""])
-    names_given = {rereadable(name, f"{folder}/{number}"): name for number, name in enumerate(given)}
+    names_given = {context.with_resource(rereadable(name)): name for name in given}
     found = [resolve_runs([target], backend, attempt) for target in names_given]
     sources = [each if task else _with_own_files(each) for each in sources_of(found)]
     for source in sources:

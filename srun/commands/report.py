@@ -1,7 +1,7 @@
 """stepwire report"""
 
 import os
-import tempfile
+from contextlib import ExitStack
 
 import click
 
@@ -30,8 +30,8 @@ def report(target: tuple[str, ...], output: str | None, attempt: int | None, bac
     Default: the latest job.
     """
     target = target or piped_log()
-    with tempfile.TemporaryDirectory() as folder:
-        names = [rereadable(name, f"{folder}/{number}") for number, name in enumerate(target)]
+    with ExitStack() as copies:
+        names = [copies.enter_context(rereadable(name)) for name in target]
         found = resolve_runs(names, backend, attempt)
         of_files = found.job.kind == "file"
         path = output or f"stepwire-{'report' if of_files else found}.html"

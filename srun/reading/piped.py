@@ -6,7 +6,8 @@ import select
 import stat
 import sys
 import termios
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from glob import glob
 
 from stepwire.daemons.host.processes import stat_fields
@@ -60,13 +61,16 @@ def _command_line(pid: int) -> bytes:
         return file.read()
 
 
-def rereadable(name: str, folder: str) -> str:
-    """A pipe is copied to a file in this new folder."""
+@contextmanager
+def rereadable(name: str) -> Iterator[str]:
+    """A pipe is copied to a temporary file. Any other name needs no room."""
     if name != "-" and not (os.path.exists(name) and stat.S_ISFIFO(os.stat(name).st_mode)):
-        return name
+        yield name
+        return
     import shutil
+    import tempfile
 
-    os.mkdir(folder)
-    with open(os.dup(0) if name == "-" else name, "rb") as pipe, open(f"{folder}/input", "wb") as copy:
-        shutil.copyfileobj(pipe, copy)
-    return copy.name
+    with tempfile.TemporaryDirectory() as folder:
+        with open(os.dup(0) if name == "-" else name, "rb") as pipe, open(f"{folder}/input", "wb") as copy:
+            shutil.copyfileobj(pipe, copy)
+        yield copy.name
