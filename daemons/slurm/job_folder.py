@@ -58,6 +58,8 @@ class JobSetup(Struct, frozen=True, kw_only=True):
     submitted_ns: int = 0
     script: ScriptSetup | None = None
     cluster: str = ""
+    time_limit_seconds: float | None = None
+    """As it was submitted. A Slurm before 23.02 does not tell it to the job."""
 
     @property
     def state(self) -> StateFolder:

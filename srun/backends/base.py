@@ -61,6 +61,9 @@ class Backend(Protocol):
     def stored_catalog(self) -> "Catalog":
         """For completion: only what is stored, with no question to a scheduler."""
 
+    def catalog_at_hub(self, step: StepKey) -> "Catalog":
+        """For an errand of a running step's hub: what that hub has, at the least cost to a file server."""
+
     def client(self, step: StepKey) -> "Client":
         """A new connection to the hub of a running step."""
 

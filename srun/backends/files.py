@@ -31,5 +31,5 @@ class FileBackend:
         raise UsageError(_ONLY_READ)
 
     home = status = checks = client = run = run_detached = launch = submit = tap = confirms_end = _refuse
-    accounts = standing = objection = stored_catalog = _refuse
+    accounts = standing = objection = stored_catalog = catalog_at_hub = _refuse
     cancel = cancel_named = requeue = was_requeued = is_suspended = probe_plain_job = forward = _refuse

@@ -12,7 +12,7 @@ from stepwire.srun.foresight.foresee import foresee_steps
 
 def look_ahead(backend: Backend, errand: Errand) -> list[Remark]:
     """Slurm is asked only for a limit that nothing else tells, and before a miss is announced."""
-    catalog, key, left = backend.catalog(), errand.step, errand.seconds_left
+    catalog, key, left = backend.catalog_at_hub(errand.step), errand.step, errand.seconds_left
     keys = {str(each): each for each in catalog.steps(key.job) if each.attempt == key.attempt}
     steps = [catalog.state(each) for each in keys.values() if each.step in errand.running]
     job = catalog.stored_job(key.job).job

@@ -142,6 +142,23 @@ def test_a_follower_gets_new_steps_and_floods_while_the_state_folder_hangs(clust
     cluster.run("verify", job)
 
 
+def test_a_time_limit_is_foreseen_while_the_state_folder_hangs(cluster, server):
+    cluster.env["STEPWIRE_HOME"] = str(server.mount / "state")
+    cluster.write(
+        "fit.sh",
+        f"echo up; {WAIT.format('hangs')}; for i in $(seq 3000); do echo step $i/3000; sleep 0.2; done",
+    )
+    job = cluster.out("sbatch", "--parsable", "-t3", "-o", "/dev/null", "--wrap", "srun sh fit.sh").strip()
+    with open(cluster.cwd / "seen", "wb") as seen:
+        follower = cluster.start("logs", "-f", job, stdout=seen, stderr=seen)
+    cluster.await_text("seen", b"up")
+    with server.hanging():
+        cluster.touch("hangs")
+        wait_until(lambda: b"will run out of time" in cluster.read("seen"), 120)
+    cluster.real("scancel", job)
+    follower.wait(60)
+
+
 def test_a_job_ends_while_its_record_waits_for_a_file_that_hangs(cluster, server):
     with server.hanging():
         cluster.run("sbatch", "-W", "--wrap", f"srun true 1 2 3 {server.mount}/new/fit.py", timeout=60)

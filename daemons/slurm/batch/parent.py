@@ -78,6 +78,7 @@ class BatchTask(Struct, frozen=True, kw_only=True):
     warn_silent_seconds: float | None = None
     guard: Guard = Guard()
     options: dict[bytes, bytes] = {}
+    time_limit_seconds: float | None = None
 
 
 class _Script(StandIn):
@@ -184,6 +185,7 @@ def _set_up(script: _Script, folder: JobFolder, task: BatchTask) -> tuple[JobSet
         name=name,
         token=task.token,
         submitted_ns=task.submitted_ns,
+        time_limit_seconds=task.time_limit_seconds,
         cluster=os.environ.get("SLURM_CLUSTER_NAME", "").lower(),
     )
     folder.remove()  # an earlier attempt's

@@ -154,6 +154,7 @@ class JobCollector:
                 array=array or None,
                 submitted_ns=setup.submitted_ns or now_ns,
                 started_ns=now_ns,
+                time_limit_seconds=setup.time_limit_seconds,
             ),
             token=setup.token,
         )

@@ -133,6 +133,9 @@ class LocalBackend:
     def stored_catalog(self) -> Catalog:
         return catalog()
 
+    def catalog_at_hub(self, step: StepKey) -> Catalog:
+        return catalog()
+
     def client(self, step: StepKey) -> Client:
         return connect(start=False)
 

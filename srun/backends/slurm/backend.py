@@ -69,6 +69,12 @@ class SlurmBackend:
 
         return Catalog(LocalDisk(state_folder(ask=False).home(ask=False).jobs))
 
+    def catalog_at_hub(self, step: StepKey) -> "Catalog":
+        from stepwire.srun.backends.slurm.job_state.at_collector import CollectorCatalog
+        from stepwire.srun.backends.slurm.job_state.cluster import state_folder
+
+        return CollectorCatalog(state_folder(), step)
+
     def client(self, step: StepKey) -> "Client":
         from stepwire.fabric.net.client import Client
         from stepwire.srun.backends.slurm.job_state.spool import is_listening

@@ -183,5 +183,6 @@ class Submission:
             guard=guard_of(self._options),
             submitted_ns=self.time_ns,
             options=self._options.given,
+            time_limit_seconds=self._options.time,
         )
         self.environment[TASK_VARIABLE.encode()] = to_text(task).encode()
