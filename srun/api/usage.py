@@ -11,7 +11,6 @@ def usage(
     from stepwire.srun.usage.jobs import usage_of
 
     target = resolve(job, backend, step=step, attempt=attempt)
-    target.require_one_job()
     found = usage_of(target)
     if found.state in ("RUNNING", "TIMEOUT"):
         from stepwire.srun.diagnosis.diagnose import diagnose

@@ -82,6 +82,8 @@ class History(Struct, frozen=True):
     job: int = 0
     hung_attempts: Sequence[int] = ()
     slowdown: Slowdown | None = None
+    python: str = ""
+    """The path of the step's Python, where it is known and an import has failed."""
 
 
 class EarlyError(Struct, frozen=True):
@@ -95,6 +97,7 @@ class JobCase(Struct, kw_only=True):
 
     steps: list[Case]
     left_out: int = 0
+    is_over: bool = False
     wants_stacks: bool = False
     members: Sequence[Job] = ()
     """Of a whole array."""

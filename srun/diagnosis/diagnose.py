@@ -94,7 +94,7 @@ def _explain(catalog: Catalog, case: JobCase, backend: Backend | None) -> Diagno
     decisions = [decide(Facts(step)) for step in case.steps]
     choice = choose(decisions) if decisions else None
     if choice:  # it takes too long to read for every step
-        case.history = gather_history(catalog, choice.decisive[0].state)
+        case.history = gather_history(catalog, choice.decisive[0].state, choice.finding.cause)
         case.forecasts = _forecasts(catalog, case, choice)
         for step in choice.decisive[:_KEPT_LOOKS]:
             if backend and (look := step.facts.now) and _is_worth_keeping(step, look):

@@ -20,10 +20,9 @@ def usage_to_show(target: Target, diagnosis: Diagnosis) -> Usage | None:
     if job.kind == "file":
         return None
     try:
-        target.require_one_job()
+        usage = usage_of(target)
     except UsageError as error:
         return Usage(job=job.display_id, state=job.state, notes=[str(error)])
-    usage = usage_of(target)
     usage.advice += [each for each in diagnosis.verdict.advice if each.startswith("--time=")][:1]
     return usage
 

@@ -1,10 +1,11 @@
 """The flags of sbatch that fit what a job has used."""
 
+from collections.abc import Sequence
 from math import ceil
 
 from msgspec import Struct
 
-from stepwire.schemas.times import format_elapsed
+from stepwire.schemas.times import format_duration
 from stepwire.schemas.usage import Request
 
 _MEMORY_MARGIN, _SPARE_KIB = 1.2, 100 * 1024
@@ -25,6 +26,22 @@ class Need(Struct, kw_only=True):
     seconds: float = 0
     is_whole: bool = False
     """The job has completed. Otherwise its busiest part may not have come, and nothing is lowered."""
+
+
+def greatest(needs: Sequence[Need]) -> Need:
+    """For the members of an array, which share one request."""
+    gpus = [each.gpus for each in needs if each.gpus is not None]
+    cpus = [each.cpus_per_task for each in needs]
+    return Need(
+        given=max((each.given for each in needs), key=lambda each: (each.cpus, each.memory_kib)),
+        memory_kib=max(each.memory_kib for each in needs),
+        ran_out_of_memory=any(each.ran_out_of_memory for each in needs),
+        cpus_per_task=max(cpus) if all(cpus) else 0,
+        had_cpus_per_task=max(each.had_cpus_per_task for each in needs),
+        gpus=max(gpus) if len(gpus) == len(needs) else None,
+        seconds=max(each.seconds for each in needs),
+        is_whole=all(each.is_whole for each in needs),
+    )
 
 
 def _rounded_size(kib: float) -> str:
@@ -65,5 +82,5 @@ def flags_for(need: Need) -> list[str]:
     if need.is_whole and need.seconds:
         seconds = need.seconds * _TIME_MARGIN + _SPARE_SECONDS
         unit = 60 if seconds < 1800 else 900
-        flags.append(f"--time={format_elapsed(ceil(seconds / unit) * unit)}")
+        flags.append(f"--time={format_duration(ceil(seconds / unit) * unit)}")
     return flags

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from math import ceil
 
+from msgspec.structs import replace
+
 from stepwire.daemons.slurm.says.accounts import Account
 from stepwire.daemons.slurm.says.listings import OUT_OF_MEMORY_REASON
 from stepwire.schemas.errors import StepwireError, UsageError
@@ -13,10 +15,11 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import clip, printable
 from stepwire.schemas.usage import Request
 from stepwire.srun.logfiles.catalog import files_of
+from stepwire.srun.reading.arrays import overall
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.usage import figures
 from stepwire.srun.usage.concerns import concerns_of
-from stepwire.srun.usage.flags import Need, flags_for
+from stepwire.srun.usage.flags import Need, flags_for, greatest
 from stepwire.srun.usage.history import NodeHistory, StepUsage, node_names, read_usage
 from stepwire.srun.usage.memory import growths
 from stepwire.srun.usage.types import NodeUse, RankUsage, Usage
@@ -157,9 +160,41 @@ def _from_accounts(usage: Usage, accounts: list[Account]) -> Need:
 
 
 def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
-    job = target.job
-    if job.kind == "file":
+    if target.job.kind == "file":
         raise UsageError("a log file does not tell what its job used: name the job by its id")
+    is_array = target.whole_array and target.job.array and target.job.array.count > 1
+    usage, need = _of_array(target) if is_array else _of_job(target, ask_slurm)
+    usage.advice = flags_for(need) if need else []
+    return usage
+
+
+def _of_array(target: Target) -> tuple[Usage, Need | None]:
+    members = target.members()
+    whole, needs = overall(members), []
+    usage = Usage(job=str(whole.array.job if whole.array else whole.id), state=whole.state)
+    usage.time_limit_seconds = whole.finite_limit_seconds
+    for job in (each for each in members if each.started_ns):
+        if files_of(target.catalog, job.id):
+            target.require_one_job()  # each would cost a call to sacct
+        attempt = target.attempt if target.one_attempt else job.attempt
+        own, need = _of_job(replace(target, job=job, attempt=attempt, whole_array=False), ask_slurm=False)
+        usage.seconds = max(usage.seconds, own.seconds)
+        usage.ranks += own.ranks
+        usage.nodes += own.nodes
+        usage.gpus += own.gpus
+        usage.findings += [f"job {own.job}: {text}" for text in own.findings]
+        usage.notes += [f"job {own.job}: {text}" for text in own.notes]
+        needs += [need] if need else []
+    if not (usage.ranks or usage.notes):
+        usage.notes.append("the array has not started")
+    if not needs:
+        return usage, None
+    need = greatest(needs)
+    return usage, replace(need, is_whole=need.is_whole and len(needs) == len(members))
+
+
+def _of_job(target: Target, ask_slurm: bool) -> tuple[Usage, Need | None]:
+    job = target.job
     is_last = target.attempt >= job.attempt
     usage = Usage(job=job.display_id, state=job.state if is_last else "REQUEUED")
     usage.time_limit_seconds = job.finite_limit_seconds
@@ -181,13 +216,13 @@ def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
         need = accounted if is_larger else need
     if lacking := sorted(names - {each.step for each in accounts}):
         usage.notes.append(f"no usage is known of step {clip(', '.join(lacking), 40)}, as for a container")
+        need = None
     elif need:
         need.seconds, need.is_whole = usage.seconds, usage.state == "COMPLETED" and target.step is None
         need.ran_out_of_memory |= is_last and job.reason == OUT_OF_MEMORY_REASON
-        usage.advice = flags_for(need)
     if not (usage.ranks or usage.notes):
         usage.notes.append(_why_nothing(target, is_plain))
-    return usage
+    return usage, need
 
 
 def _why_nothing(target: Target, is_plain: bool) -> str:

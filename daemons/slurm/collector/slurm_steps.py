@@ -48,6 +48,7 @@ _ARCHIVE_SECONDS = 30.0
 _SILENT_RANK_SECONDS = 10.0
 _JOIN_SECONDS = 60.0
 _RANK_VANISHED = "a rank on {} was killed together with its tap: its last output may be missing"
+_ENDED_EARLY = "Slurm ended the step before they were heard. The job's own output has whatever they wrote"
 _UNHEARD = (
     "Stepwire cannot be started there, or cannot reach the collector: set STEPWIRE_NODE_PYTHON to a Python "
     "that has it, or STEPWIRE_LISTEN and STEPWIRE_PORTS to an interface and ports that the nodes can reach. "
@@ -340,7 +341,9 @@ class SlurmSteps:
         sources = enumerate(step.state.sources)
         count = sum(not each.joined_ns and step.silences[index] >= seconds for index, each in sources)
         if count and launch.record.facts and all(each.kind != "unheard" for each in step.state.notices):
-            text = f"step {step.key}: the output of {count} of its nodes is not in the journal. {_UNHEARD}"
+            is_early = launch.endings.aborted and max(step.silences) < _SILENT_RANK_SECONDS
+            reason = _ENDED_EARLY if is_early else _UNHEARD
+            text = f"step {step.key}: the output of {count} of its nodes is not in the journal. {reason}"
             self._step_table.notice(step, "unheard", text)
 
     def _close(self, launch: LaunchState, step: HubStep, over_seconds: float) -> None:

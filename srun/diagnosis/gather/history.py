@@ -1,14 +1,21 @@
 """What came before the end of the output: a stall, the start of a divergence, earlier attempts."""
 
+import re
+from contextlib import suppress
+
 from stepwire.daemons.slurm.says.messages import CANCELLATIONS, messages_in
 from stepwire.daemons.store.catalog import Catalog
+from stepwire.daemons.store.runs import read_run_file, run_files
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Record
 from stepwire.schemas import limits
+from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.evidence import Evidence
 from stepwire.schemas.frames import Batch, Frame, Notice, Output
-from stepwire.schemas.ids import STDERR, STDOUT, task_stream
+from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
+from stepwire.schemas.runs import MARK
 from stepwire.schemas.steps import StepState
+from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.case import Case, History
 from stepwire.srun.diagnosis.gather.tails import read_ends, read_transcripts
 from stepwire.srun.diagnosis.read.errors import find_errors
@@ -26,6 +33,9 @@ _REPEATS_BYTES = 8 * limits.MIB
 """How much of the journal heartbeats and retries may fill between the evidence and the end."""
 _WRITERS_WITH_A_RATE = 256
 """Of more, too little of each could be read in the time that a verdict may take."""
+_FAILED_IMPORT = re.compile(r"\b(ModuleNotFound|Import)Error\b|: No module named ")
+_RUNS_PYTHON = re.compile(r"(\S*/)?(python[0-9.]*|torchrun) ")
+"""A script may run several, and only one is on record."""
 _HALVINGS = 12
 _LEAST_PROBED_BYTES = 128 * limits.KIB
 _MOST_PROBED_BYTES = 2 * limits.MIB
@@ -81,7 +91,16 @@ def start_of_divergence(reader: JournalReader, end: int, case: Case) -> list[Tra
     return found
 
 
-def gather_history(catalog: Catalog, state: StepState) -> History:
+def _python_of(catalog: Catalog, key: StepKey) -> str:
+    with suppress(StepwireError, OSError):  # only the job's owner can read its record
+        for path in run_files(catalog.files, key.job, key.attempt):
+            for run in read_run_file(catalog.files, path):
+                if run.step == key.step != BATCH and run.python and _RUNS_PYTHON.match(run.command):
+                    return printable(MARK.sub("***", run.python.path))
+    return ""
+
+
+def gather_history(catalog: Catalog, state: StepState, cause: str) -> History:
     key = state.info.key
     hung = {
         earlier.attempt
@@ -90,6 +109,6 @@ def gather_history(catalog: Catalog, state: StepState) -> History:
         and any(notice.kind == "hang" for notice in catalog.state(earlier).notices)
     }
     has_rate = sum(map(state.has_written, state.tasks)) <= _WRITERS_WITH_A_RATE
-    return History(
-        key.job, sorted(hung), recent_progress(catalog.reader(key)).slowdown() if has_rate else None
-    )
+    slowdown = recent_progress(catalog.reader(key)).slowdown() if has_rate else None
+    python = _python_of(catalog, key) if _FAILED_IMPORT.search(cause) else ""
+    return History(key.job, sorted(hung), slowdown, python)

@@ -40,7 +40,7 @@ def gather_target(target: Target, *, stacks: bool | None, asked: bool) -> tuple[
     if files:
         case.file_troubles = [*files.troubles, *unnamed_stderr(files.inputs)]
         case.empty_file = files.inputs[0].name if len(plain) == 1 and files.is_empty else ""
-    case.missing = missing_notes(target)
+    case.missing, case.is_over = missing_notes(target), not target.job.active
     # What went wrong may have been in a step without a journal, and the job's own file may still tell.
     if case.missing and (own := own_files(target)):
         if not case.steps:

@@ -1,5 +1,6 @@
 """The one result that `why`, srun's summary, the watchdog, the dashboard and the report show."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -62,9 +63,8 @@ class Diagnosis(Struct, kw_only=True):
 
 
 def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> Diagnosis:
-    result = Diagnosis(
-        verdict=Verdict(kind="unknown", summary=next(iter(case.missing), "nothing has run yet"))
-    )
+    nothing = "it ended before anything ran" if case.is_over else "nothing has run yet"
+    result = Diagnosis(verdict=Verdict(kind="unknown", summary=next(iter(case.missing), nothing)))
     if choice:
         verdict = verdict_of(choice, steps)
         is_partial = (
@@ -73,6 +73,11 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         summary = f"of the steps that have a journal: {verdict.summary}" if is_partial else verdict.summary
         slowdown = [str(case.history.slowdown)] if case.history.slowdown else []
         verdict = replace(verdict, summary=summary, evidence=verdict.evidence + slowdown)
+        if python := case.history.python:
+            evidence, advice = f"its Python was {python}", f"{shlex.quote(python)} -m pip list"
+            verdict = replace(
+                verdict, evidence=[*verdict.evidence, evidence], advice=[advice, *verdict.advice]
+            )
         if choice.decisive[0].facts.case.job.state == "PENDING":
             verdict = replace(verdict, evidence=[_REQUEUED, *verdict.evidence])
         result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts

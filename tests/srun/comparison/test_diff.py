@@ -29,6 +29,18 @@ def submit(fabric, script, *flags, **env):
     return job
 
 
+def test_a_failed_import_names_the_python_that_ran(fabric):
+    def verdict():
+        return json.loads(fabric.out("why", "--json"))["verdict"]
+
+    submit(fabric, f"srun {sys.executable} -c 'import absent'")
+    wait_until(lambda: f"its Python was {sys.executable}" in verdict()["evidence"])
+    assert verdict()["advice"][0] == f"{sys.executable} -m pip list"
+    submit(fabric, f"{sys.executable} -V; /usr/bin/python3 -c 'import absent'")
+    among_others = verdict()
+    assert "absent" in among_others["cause"] and "its Python" not in str(among_others)
+
+
 def test_two_runs_differ_in_what_was_changed_and_why_says_so(fabric):
     good, bad = check_two_runs(fabric)
     (note,) = json.loads(fabric.out("why", "--json"))["notes"]

@@ -74,7 +74,7 @@ def test_no_growth_goes_on_in(curve):
     [
         (
             dict(memory_kib=10 * GIB, cpus_per_task=3, gpus=1, seconds=7200, is_whole=True),
-            "--mem=13G --cpus-per-task=3 --gpus-per-node=1 --time=02:30:00",
+            "--mem=13G --cpus-per-task=3 --gpus-per-node=1 --time=2:30:00",
         ),
         (dict(memory_kib=10 * GIB, cpus_per_task=3, gpus=1, seconds=60), "--mem=64G --cpus-per-task=8"),
         (dict(memory_kib=64 * GIB, ran_out_of_memory=True), "--mem=128G --cpus-per-task=8"),
@@ -168,3 +168,17 @@ def test_a_log_file_is_refused(fabric):
     fabric.touch("a.log")
     done = fabric.run("usage", "./a.log", check=False)
     assert done.returncode and b"name the job by its id" in done.stderr
+
+
+def test_an_array_gets_flags_that_fit_its_largest_member(inside):
+    program = PROGRAM.replace("SLURM_PROCID", "SLURM_ARRAY_TASK_ID").replace("80 <<", "200 <<")
+    (inside.cwd / "fit.py").write_text(program)
+    job = inside.out("sbatch", "--parsable", "--array=0-1", "--wrap=srun python3 fit.py").strip()
+    wait_until(lambda: [each.memory_peak_bytes > 200 << 20 for each in stepwire.usage(job).ranks] == [0, 1])
+    assert not any(flag.startswith("--time") for flag in stepwire.usage(job).advice)
+    inside.touch("seen")
+    stepwire.wait(job)
+    whole, small, large = (stepwire.usage(job + task) for task in ("", "_0", "_1"))
+    assert [each.step for each in whole.ranks] == [f"{job}_0.0", f"{job}_1.0"]
+    assert (whole.job, whole.state) == (job, "COMPLETED")
+    assert whole.advice[0] == large.advice[0] != small.advice[0] and whole.advice[-1].startswith("--time=")
