@@ -16,6 +16,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.schemas.text import printable
 from stepwire.srun.alarms.shortening import shortened
 from stepwire.srun.alarms.text import text_of
+from stepwire.srun.comparison.compare import mention_changes
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.diagnosis.render.screen import as_data
@@ -63,6 +64,7 @@ def explain(
     target = sendable(target, masker)
     job, diagnosis = diagnose(target, stacks=stacks, asked=False)
     diagnosis.notes += withheld_notes(diagnosis.steps)
+    mention_changes(diagnosis, target, job, named=False)
     progress = None if diagnosis.array else _last_progress(target.catalog, diagnosis.steps)
     return Explained(job, diagnosis, masker, progress)
 

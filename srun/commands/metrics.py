@@ -136,9 +136,7 @@ def _narrowed(
 
 def _require(wanted: tuple[str, ...], names: list[str], hint: str = "") -> None:
     if not names:
-        raise NotFound(
-            hint or "there are no numbers in the output: print a tqdm bar, or lines such as loss=0.41"
-        )
+        raise NotFound(hint or "the output has nothing to plot: print a tqdm bar, or lines such as loss=0.41")
     if missing := [name for name in wanted if name not in names]:
         choice = ", ".join(names[:_LISTED_NAMES])
         raise NotFound(f"nothing is called {printable(missing[0])}: choose among {choice}")

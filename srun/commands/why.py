@@ -8,7 +8,7 @@ import msgspec
 
 from stepwire.schemas.text import clip
 from stepwire.srun.commands.click_support import backend_option
-from stepwire.srun.comparison.compare import changes_since_good_run
+from stepwire.srun.comparison.compare import mention_changes
 from stepwire.srun.diagnosis.diagnose import diagnose
 from stepwire.srun.diagnosis.render.screen import as_data, screen
 from stepwire.srun.reading.piped import piped_log
@@ -36,8 +36,7 @@ def why(
     """
     found = resolve(target or piped_log(), backend, attempt=attempt)
     job, diagnosis = diagnose(found, stacks=stacks)
-    if diagnosis.verdict.kind != "healthy":
-        diagnosis.notes += changes_since_good_run(found, job)
+    mention_changes(diagnosis, found, job, named=True)
     story = story_of(found)
     if as_json:
         click.echo(json.dumps(as_data(job, diagnosis) | {"story": msgspec.to_builtins(story)}))

@@ -11,7 +11,7 @@ from stepwire.daemons.host.masking import Masker
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.hostlist import compress, natural_key
 from stepwire.schemas.jobs import Job
-from stepwire.schemas.text import age_text, clip, printable
+from stepwire.schemas.text import age_text, clip, counted, printable
 from stepwire.srun.comparison.choosing import last_good_run
 from stepwire.srun.comparison.output import Printed, rate_changes
 from stepwire.srun.comparison.result import Change, Comparison
@@ -19,6 +19,7 @@ from stepwire.srun.comparison.run import Run
 from stepwire.srun.comparison.screen import in_brief
 from stepwire.srun.comparison.setup import Setups
 from stepwire.srun.comparison.usage import usage_changes
+from stepwire.srun.diagnosis.render.result import Diagnosis
 from stepwire.srun.reading.sendable import known_secrets
 from stepwire.srun.reading.targets import Target
 
@@ -86,18 +87,30 @@ def _of_jobs(a: Run, b: Run, *, with_request: bool) -> Iterator[Change]:
             yield Change("job", name, printable(before), printable(after[name]))
 
 
-def changes_since_good_run(target: Target, judged: Job) -> list[str]:
-    """A note for `why`, if the job, or the array's task `judged`, has failed. It gives up a long search."""
+def mention_changes(diagnosis: Diagnosis, target: Target, judged: Job, *, named: bool) -> None:
+    """If the job, or the array's task `judged`, has failed. Only `why` has the changes `named`."""
+    if diagnosis.verdict.kind != "healthy" and (found := _since_good_run(target, judged)):
+        good, changes = found
+        words = _mention(changes) if named else counted(len(changes), "thing")
+        diagnosis.notes.append(f"changed since job {good}, which succeeded: {words}")
+        advice = [*diagnosis.verdict.advice]
+        at = next((at for at, each in enumerate(advice) if each.startswith("stepwire ")), len(advice))
+        advice.insert(at, f"stepwire diff {judged.display_id}")
+        diagnosis.verdict = replace(diagnosis.verdict, advice=advice)
+
+
+def _since_good_run(target: Target, judged: Job) -> tuple[Run, list[Change]] | None:
+    """It gives up a long search."""
     if judged.state not in _FAILURES:
-        return []
+        return None
     with suppress(StepwireError, OSError):
         run = Run(Target(target.backend, target.catalog, judged, None, judged.attempt))
         if not run.steps:
-            return []
+            return None
         job = last_good_run(run.target, _WHY_SECONDS)
         # Jobs called wrap, bash or python have little more in common than that.
         if job is None or (job.work_dir and run.job.work_dir and job.work_dir != run.job.work_dir):
-            return []
+            return None
         # Another member of an earlier sweep differs on purpose, and nothing has changed by that.
         if (
             job.array
@@ -105,19 +118,19 @@ def changes_since_good_run(target: Target, judged: Job) -> list[str]:
             and job.array.index != judged.array.index
             and job.array.job != judged.array.job
         ):
-            return []
+            return None
         good = Run(Target(target.backend, target.catalog, job, None, job.attempt))
         if good.steps and (changes := Setups(good, run).changes()):
             masker = Masker([*known_secrets(good.target), *known_secrets(run.target)])
-            return [_mention([_masked(each, masker) for each in changes], good, run)]
-    return []
+            return good, [_masked(each, masker) for each in changes]
+    return None
 
 
-def _mention(changes: list[Change], good: Run, run: Run) -> str:
+def _mention(changes: list[Change]) -> str:
     """One of each section first, so that a long edit of the script hides no new package."""
     turns = [turn for _, own in groupby(changes, lambda each: each.section) for turn, _ in enumerate(own)]
     ranks = [(turn, _LIKELIEST.index(each.section)) for turn, each in zip(turns, changes, strict=True)]
     chosen = sorted(range(len(changes)), key=ranks.__getitem__)[:_MENTIONED]
     words = [clip(in_brief(changes[at]), _MENTION_CHARACTERS) for at in chosen]
     more = f"; and {len(changes) - len(chosen)} more" * (len(changes) > len(chosen))
-    return f"changed since job {good}, which succeeded: {'; '.join(words)}{more}: see `stepwire diff {run}`"
+    return "; ".join(words) + more

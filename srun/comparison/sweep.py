@@ -118,7 +118,7 @@ def sweep_of(targets: Sequence[Target], runs: Sequence[RunCurves], metric: str |
 
 
 def sorted_by(sweep: Sweep, column: str) -> Sweep:
-    """The best values come first, and those that are missing or not finite last."""
+    """The best values come first, and those that are missing or not finite last, as do runs that diverged."""
     sign = -1 if sweep.higher_is_better else 1
 
     def of_number(value: float | None, sign: int = sign) -> tuple[object, ...]:
@@ -138,7 +138,7 @@ def sorted_by(sweep: Sweep, column: str) -> Sweep:
     keys["state"] = lambda each: of_text(each.state)
     keys["cause"] = lambda each: of_text(each.cause)
     keys["last"] = lambda each: of_number(each.last)
-    keys["best"] = lambda each: of_number(each.best)
+    keys["best"] = lambda each: (each.has_diverged, *of_number(each.best))
     if not (key := keys.get(column.lstrip("-"))):
         raise NotFound(f"there is no column {printable(column)}: choose among {', '.join(keys)}")
     return replace(sweep, members=sorted(sweep.members, key=key))

@@ -68,6 +68,4 @@ def plot_rows(insight: Insight, width: int, height: int) -> list[Strip]:
             pieces = ((text, theme.FAINT if curve is None else theme.GOOD) for text, curve in line)
             rows.append(strip(*pieces).simplify())
     rows += [strip((f" {remark}", theme.WARNING)) for remark in insight.remarks]
-    return rows or wrapped(
-        "There are no numbers in the output, such as a bar or loss=0.41.", theme.FAINT, width
-    )
+    return rows or wrapped("The output has nothing to plot, such as a bar or loss=0.41.", theme.FAINT, width)

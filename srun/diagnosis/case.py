@@ -8,6 +8,7 @@ from stepwire.daemons.slurm.says.messages import Message
 from stepwire.schemas.evidence import Evidence
 from stepwire.schemas.ids import BATCH
 from stepwire.schemas.jobs import Job
+from stepwire.schemas.runs import Python
 from stepwire.schemas.status import TaskProbe
 from stepwire.schemas.steps import StepState
 from stepwire.srun.diagnosis.dumps import Dumps
@@ -82,8 +83,8 @@ class History(Struct, frozen=True):
     job: int = 0
     hung_attempts: Sequence[int] = ()
     slowdown: Slowdown | None = None
-    python: str = ""
-    """The path of the step's Python, where it is known and an import has failed."""
+    python: Python | None = None
+    """The step's, where it is known and an import has failed."""
 
 
 class EarlyError(Struct, frozen=True):

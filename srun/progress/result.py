@@ -1,5 +1,6 @@
 """What viewers draw: a run's series, and where it stands. No I/O."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -103,6 +104,10 @@ class Member(Struct, frozen=True, kw_only=True):
     best: float | None = None
     best_at: float | None = None
     """On its series' axis."""
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.last is not None and not math.isfinite(self.last)
 
 
 class Sweep(Struct, frozen=True, kw_only=True):

@@ -89,7 +89,7 @@ def gather(target: Target, masker: Masker) -> Contents:
     runs = read_runs(target, mask=masker.mask, on_note=troubles.append if not logs else lambda text: None)
     if not logs and not any(run.series for run in runs):
         raise NotFound(
-            next(iter(troubles), f"there are no numbers in {job.name}") + ": name a log or another file"
+            next(iter(troubles), f"there is nothing to plot in {job.name}") + ": name a log or another file"
         )
     runs.sort(key=lambda run: [] if run.job is None else natural_key(run.name))
     sweep = None

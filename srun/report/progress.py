@@ -19,8 +19,8 @@ _CELL_CHARACTERS = 60
 _CAUSE_CHARACTERS = 200
 
 
-def _number_cell(value: float | None, form: str = ".4g") -> Html:
-    key = value if value is not None and math.isfinite(value) else ""
+def _number_cell(value: float | None, form: str = ".4g", *, is_ranked: bool = True) -> Html:
+    key = value if is_ranked and value is not None and math.isfinite(value) else ""
     return tag("td.number", "" if value is None else f"{value:{form}}", data_key=key)
 
 
@@ -68,7 +68,7 @@ class Progress:
                     *(tag("td", clip(each.settings.get(name, ""), _CELL_CHARACTERS)) for name in settings),
                     tag("td", each.state),
                     _number_cell(each.last),
-                    _number_cell(each.best),
+                    _number_cell(each.best, is_ranked=not each.has_diverged),
                     _number_cell(each.best_at, ".10g"),
                     tag("td", str(run.job) if "_" in each.name and run.job is not None else ""),
                     tag("td.cause", tag("a", cause, href=f"#{anchor}") if anchor and cause else cause),

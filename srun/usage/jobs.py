@@ -165,6 +165,9 @@ def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
     is_array = target.whole_array and target.job.array and target.job.array.count > 1
     usage, need = _of_array(target) if is_array else _of_job(target, ask_slurm)
     usage.advice = flags_for(need) if need else []
+    if need and usage.advice and not (need.is_whole or need.ran_out_of_memory) and target.step is None:
+        unknown = "not every member has completed" if is_array else "the job has not completed"
+        usage.notes.append(f"{unknown}, so no flag is lowered: the busiest part may not have come")
     return usage
 
 

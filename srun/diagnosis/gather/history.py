@@ -13,9 +13,8 @@ from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.evidence import Evidence
 from stepwire.schemas.frames import Batch, Frame, Notice, Output
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
-from stepwire.schemas.runs import MARK
+from stepwire.schemas.runs import Python
 from stepwire.schemas.steps import StepState
-from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.case import Case, History
 from stepwire.srun.diagnosis.gather.tails import read_ends, read_transcripts
 from stepwire.srun.diagnosis.read.errors import find_errors
@@ -91,13 +90,13 @@ def start_of_divergence(reader: JournalReader, end: int, case: Case) -> list[Tra
     return found
 
 
-def _python_of(catalog: Catalog, key: StepKey) -> str:
+def _python_of(catalog: Catalog, key: StepKey) -> Python | None:
     with suppress(StepwireError, OSError):  # only the job's owner can read its record
         for path in run_files(catalog.files, key.job, key.attempt):
             for run in read_run_file(catalog.files, path):
                 if run.step == key.step != BATCH and run.python and _RUNS_PYTHON.match(run.command):
-                    return printable(MARK.sub("***", run.python.path))
-    return ""
+                    return run.python
+    return None
 
 
 def gather_history(catalog: Catalog, state: StepState, cause: str) -> History:
@@ -110,5 +109,5 @@ def gather_history(catalog: Catalog, state: StepState, cause: str) -> History:
     }
     has_rate = sum(map(state.has_written, state.tasks)) <= _WRITERS_WITH_A_RATE
     slowdown = recent_progress(catalog.reader(key)).slowdown() if has_rate else None
-    python = _python_of(catalog, key) if _FAILED_IMPORT.search(cause) else ""
+    python = _python_of(catalog, key) if _FAILED_IMPORT.search(cause) else None
     return History(key.job, sorted(hung), slowdown, python)

@@ -7,7 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwire.schemas.ids import BATCH, STDERR, STDOUT, StepKey, task_stream
+from stepwire.schemas.runs import Python
 from stepwire.schemas.steps import StepState
+from stepwire.schemas.text import printable
 from stepwire.srun.diagnosis.case import JobCase
 from stepwire.srun.diagnosis.causes import node_failure
 from stepwire.srun.diagnosis.choose import Choice
@@ -74,10 +76,7 @@ def render(case: JobCase, steps: Sequence[Decision], choice: Choice | None) -> D
         slowdown = [str(case.history.slowdown)] if case.history.slowdown else []
         verdict = replace(verdict, summary=summary, evidence=verdict.evidence + slowdown)
         if python := case.history.python:
-            evidence, advice = f"its Python was {python}", f"{shlex.quote(python)} -m pip list"
-            verdict = replace(
-                verdict, evidence=[*verdict.evidence, evidence], advice=[advice, *verdict.advice]
-            )
+            verdict = _with_python(verdict, python)
         if choice.decisive[0].facts.case.job.state == "PENDING":
             verdict = replace(verdict, evidence=[_REQUEUED, *verdict.evidence])
         result.verdict, result.forecasts = _with_forecasts(verdict, case.forecasts), case.forecasts
@@ -120,6 +119,14 @@ def _may_be_first(step: Decision, task: int) -> bool:
         for rank in ranks
     )
     return step.facts.timeline.timed and not is_stopped
+
+
+def _with_python(verdict: Verdict, python: Python) -> Verdict:
+    path = printable(python.path)
+    advice = [f"{shlex.quote(path)} -m pip list"] * ("pip" in python.packages)
+    return replace(
+        verdict, evidence=[*verdict.evidence, f"its Python was {path}"], advice=[*advice, *verdict.advice]
+    )
 
 
 def _with_forecasts(verdict: Verdict, forecasts: Sequence[Forecast]) -> Verdict:

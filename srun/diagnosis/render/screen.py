@@ -123,7 +123,8 @@ def _title(job: Job, diagnosis: Diagnosis) -> str:
 
 
 def _reasons(job: Job, diagnosis: Diagnosis) -> list[str]:
-    reasons = [job.reason] if not diagnosis.array else []
+    # Slurm's reason for a running job is left over from its start.
+    reasons = [job.reason] if not diagnosis.array and job.state != "RUNNING" else []
     for state in diagnosis.steps:
         reasons += [f"lost node {each.node}: {each.lost}" for each in state.sources if each.lost]
         reasons += [state.outcome.reason] if state.outcome else []

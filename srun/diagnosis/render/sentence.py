@@ -93,6 +93,8 @@ def _advice(step: Decision, finding: Finding, nodes: Sequence[str], ranks: Seque
         advice.insert(0, f"--exclude={','.join(names)}")
     if finding.kind == "killed" and finding.fault == "code" and _lacks_python_frame(step, finding):
         advice.append("export PYTHONFAULTHANDLER=1")
+    silent = {rank.number for rank in finding.guilty if not step.state.may_have_written(rank.task)}
+    ranks = [rank for rank in ranks if rank not in silent]
     if ranks and on_slurm and step.facts.case.has_all_ranks and finding.kind != "straggler":
         advice.append(f"stepwire logs {job.display_id}.{key.step_name} --rank {ranks[0]} --tail 50")
     return advice

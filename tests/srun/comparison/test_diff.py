@@ -49,6 +49,9 @@ def test_two_runs_differ_in_what_was_changed_and_why_says_so(fabric):
         and "torch 2.3.1 -> 2.4.0" in note
     )
     assert "changed since" not in fabric.out("why", good)
+    waited = fabric.out("wait", bad, check=False)
+    assert f"changed since job {good}" in waited and "2.4.0" not in waited
+    assert all(f"next: stepwire diff {bad}" in each for each in (waited, fabric.out("why")))
     fabric.run("report", bad, "-o", "page.html")
     assert b"NCCL_ALGO Ring" not in fabric.read("page.html")
     code = "import stepwire; print(*(each.after for each in stepwire.diff().changes if each.name == 'torch'))"

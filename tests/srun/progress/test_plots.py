@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from stepwire.srun.comparison.sweep import sorted_by
+from stepwire.srun.progress.result import Member, Sweep
 from stepwire.srun.progress.scales import smoothed
 
 
@@ -145,3 +147,9 @@ def test_no_cell_is_a_formula(fabric):
     rows = [*csv.reader(fabric.out("metrics", "=a", "@b.csv", "--csv").splitlines())]
     cells = [cell for row in rows for cell in row]
     assert len(rows) == 3 and {cell for cell in cells if cell.startswith(tuple("=+-@"))} == {"-0.5", "-inf"}
+
+
+def test_a_member_that_diverged_is_not_the_best():
+    members = [Member(name="a", last=math.nan, best=0.1), Member(name="b", last=0.3, best=0.2)]
+    sweep = Sweep(metric="loss", higher_is_better=False, settings=[], members=members)
+    assert [each.name for each in sorted_by(sweep, "best").members] == ["b", "a"]

@@ -125,4 +125,4 @@ def test_trainers_files_have_curves_and_no_verdict(fabric):
     assert "./run.out" not in page
     (folder / "metrics.csv").write_text("epoch,step\n")
     refused = fabric.run("report", folder / "metrics.csv", check=False)
-    assert refused.returncode == 1 and b"there are no numbers" in refused.stderr
+    assert refused.returncode == 1 and b"there is nothing to plot" in refused.stderr

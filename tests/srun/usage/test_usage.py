@@ -173,9 +173,11 @@ def test_a_log_file_is_refused(fabric):
 def test_an_array_gets_flags_that_fit_its_largest_member(inside):
     program = PROGRAM.replace("SLURM_PROCID", "SLURM_ARRAY_TASK_ID").replace("80 <<", "200 <<")
     (inside.cwd / "fit.py").write_text(program)
-    job = inside.out("sbatch", "--parsable", "--array=0-1", "--wrap=srun python3 fit.py").strip()
+    job = inside.out("sbatch", "--parsable", "-a0-1", "--mem=1G", "--wrap=srun python3 fit.py").strip()
     wait_until(lambda: [each.memory_peak_bytes > 200 << 20 for each in stepwire.usage(job).ranks] == [0, 1])
-    assert not any(flag.startswith("--time") for flag in stepwire.usage(job).advice)
+    running = stepwire.usage(job)
+    assert not any(flag.startswith("--time") for flag in running.advice)
+    assert "not every member has completed" in running.notes[-1]
     inside.touch("seen")
     stepwire.wait(job)
     whole, small, large = (stepwire.usage(job + task) for task in ("", "_0", "_1"))
