@@ -51,7 +51,7 @@ def whole_characters(data: Buffer) -> int:
     """The length of `data` without a UTF-8 sequence that its end cuts short."""
     for back in range(1, min(4, len(data) + 1)):
         byte = data[-back]
-        if byte < 0x80:
+        if byte < 0x80 or byte in (0xC0, 0xC1) or byte > 0xF4:  # no sequence begins with those
             break
         if byte >= 0xC0:
             return len(data) - back if back < (2 if byte < 0xE0 else 3 if byte < 0xF0 else 4) else len(data)

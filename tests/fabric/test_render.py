@@ -66,6 +66,11 @@ def test_only_whole_characters_count(character):
     assert whole_characters(data) == len(data)
 
 
+@pytest.mark.parametrize("end", [b"\xff", b"\xf5\x80", b"\xc0", b"\x80"])
+def test_what_can_become_no_character_is_not_held_back(end):
+    assert whole_characters(b"last " + end) == 5 + len(end)
+
+
 def test_a_character_split_between_frames_stays_whole():
     pipe = Pipe()
     pipe.feed(0, b"price \xe2\x82")

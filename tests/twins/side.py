@@ -55,8 +55,11 @@ class _Run:
             (self._home / "data").write_bytes(bytes(_USED_HOME_BYTES))
         # /etc/profile sets PATH anew.
         (self._home / ".profile").write_text(f"PATH={self._env['PATH']}\n")
-        (self._work / "job.sh").write_text(self._script.text(self._stepwire))
-        (self._work / "job.sh").chmod(0o755)
+        # Were it open in this process, another thread's fork could keep it "busy" for our exec.
+        text = self._script.text(self._stepwire).encode()
+        subprocess.run(
+            ["sh", "-c", "cat >job.sh && chmod 755 job.sh"], input=text, cwd=self._work, check=True
+        )
         self._site.give_to_user(self._folder, self._work, self._meet, self._home, self._home / ".profile")
 
     def _start(self, *words: object, stdout: Path, stderr: Path, **env: str) -> subprocess.Popen:
