@@ -73,6 +73,8 @@ class Watchdog:
         self._outlooks: dict[tuple[int, int], Outlook] = {}
         """They outlast the pauses between the steps of an allocation."""
         self.job_record: Callable[[int], Job | None] = lambda job: None
+        self.errand_variables: dict[bytes, bytes] = {}
+        """These win over a step's own."""
         self._diverged: dict[StepKey, None] = {}
         self._errands = Errands(self._remark, self._errand_over)
         self._ticked = time.monotonic()
@@ -381,7 +383,8 @@ class Watchdog:
                 end=step.live.writer.end,
                 **details,
             )
-            self._errands.add(errand, step.spec.process.environment if errand.backend == "slurm" else {})
+            environment = step.spec.process.environment if errand.backend == "slurm" else {}
+            self._errands.add(errand, environment | self.errand_variables)
 
     def _remark(self, errand: Errand, remark: Remark) -> None:
         if errand.event == "foresight":

@@ -46,6 +46,7 @@ def _lines(found: Usage) -> list[str]:
         keys = "  ".join(legend(name, number, coloured) for number, name in enumerate(names))
         lines += ["", f"{title}   {keys}", *plot_lines(chart, columns - 1, _PLOT_ROWS, coloured)]
     lines += ["", *aligned(totals(found))] if found.ranks else []
-    lines += [f"found: {text}" for text in found.findings[:_FINDINGS]]
-    lines += [f"note: {text}" for text in found.notes[:_FINDINGS]]
+    for word, texts in (("found", found.findings), ("note", found.notes)):
+        more = [f"and {len(texts) - _FINDINGS} more: see --json"] * (len(texts) > _FINDINGS)
+        lines += [f"{word}: {text}" for text in (*texts[:_FINDINGS], *more)]
     return lines + [f"next time: {' '.join(found.advice)}"] * bool(found.advice)

@@ -10,6 +10,7 @@ from stepwire.schemas.steps import StepState
 from stepwire.srun.diagnosis.causes import (
     closing,
     collectives,
+    crashed_child,
     deadlock,
     diverged,
     ended,
@@ -68,6 +69,7 @@ PRECEDENCE: Sequence[Row] = (
     [collectives.all_entered],
     [flight_recorder.undumped],
     [timeout.absent],
+    [crashed_child.find],
     # No rank has a fault of its own.
     [deadlock.find],
     [standstill.find],

@@ -174,7 +174,8 @@ class Waiter:
         if target.step is not None and not target.steps():
             notes.append(f"it has ended without a journal of step {name_of(target)}")
             target, state = replace(target, step=None), target.job.state
-        if not (target.whole_array or target.steps()) and (ran := target.catalog.steps(target.job.id)):
+        was_requeued = target.job.attempt and not (target.whole_array or target.lacks_id(target.job))
+        if was_requeued and not target.steps() and (ran := target.catalog.steps(target.job.id)):
             notes.append("it ended while it waited to start again: this is of its last attempt that ran")
             target = replace(target, attempt=ran[-1].attempt)
         occasion = Occasion(event="end", id=name_of(target), state=state, notes=notes)

@@ -148,7 +148,8 @@ def test_a_time_limit_is_foreseen_while_the_state_folder_hangs(cluster, server):
         "fit.sh",
         f"echo up; {WAIT.format('hangs')}; for i in $(seq 3000); do echo step $i/3000; sleep 0.2; done",
     )
-    job = cluster.out("sbatch", "--parsable", "-t3", "-o", "/dev/null", "--wrap", "srun sh fit.sh").strip()
+    flags = ["--parsable", "-t3", "-o/dev/null", "--export=PATH,SLURM_CONF,STEPWIRE_CLUSTER=other"]
+    job = cluster.out("sbatch", *flags, "--wrap", "srun sh fit.sh").strip()
     with open(cluster.cwd / "seen", "wb") as seen:
         follower = cluster.start("logs", "-f", job, stdout=seen, stderr=seen)
     cluster.await_text("seen", b"up")

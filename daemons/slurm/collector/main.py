@@ -77,6 +77,10 @@ class JobCollector:
         hub.readers[self._archiver.fd] = self._archived
         hub.on_tick.append(self._tick)
         hub.watchdog.job_record = lambda _: self._job.job if self._job else None
+        hub.watchdog.errand_variables = {  # the job's own may be missing, as after --export=NONE
+            b"STEPWIRE_HOME": os.path.dirname(setup.home),
+            b"STEPWIRE_CLUSTER": os.fsencode(setup.cluster),
+        }
         hub.step_table.on_event.append(self._recorded)
         hub.step_table.on_ended.append(self._ended)
         hub.dispatcher.on(GetStatus, self._status, VIEWERS)

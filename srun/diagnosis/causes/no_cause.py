@@ -4,8 +4,9 @@ import re
 
 from stepwire.daemons.slurm.says.messages import CANCELLATIONS
 from stepwire.schemas.jobs import UNKNOWN
-from stepwire.schemas.text import age_text
-from stepwire.srun.diagnosis.causes.finding import Finding, Findings
+from stepwire.schemas.ranks import format_ranks
+from stepwire.schemas.text import age_text, clip
+from stepwire.srun.diagnosis.causes.finding import Finding, Findings, verb
 from stepwire.srun.diagnosis.causes.whose import whose
 from stepwire.srun.diagnosis.read.facts import Facts
 from stepwire.srun.diagnosis.read.statements import among
@@ -55,8 +56,11 @@ def find(facts: Facts) -> Findings:
         yield Finding("unknown", [], "the step has only just started")
     elif look := facts.now:
         words = f"no {'output' if look.silent else 'progress'} for {age_text(look.waited_seconds)}"
-        advice = "compare the groups below, and ask again in a while"
-        yield Finding("unknown", [], f"{words}, and no rank stands out", evidence=[advice])
+        advice, rest = "compare the groups below, and ask again in a while", "no rank stands out"
+        if 0 < len(look.running) <= len(look.gone):
+            numbers = clip(format_ranks(each.number or 0 for each in look.running), 32)
+            rest = f"all but {verb(look.running, 'rank', 'ranks')} {numbers} have completed"
+        yield Finding("unknown", [], f"{words}, and {rest}", evidence=[advice])
     elif facts.outcome and facts.outcome.state == UNKNOWN:
         yield _of_unknown_end(facts)
     elif failed and all(rank.number is None and not rank.signal for rank in failed):

@@ -3,6 +3,7 @@
 import re
 
 from stepwire.schemas.text import counted
+from stepwire.srun.diagnosis.causes import crashed_child
 from stepwire.srun.diagnosis.causes.finding import Finding, Findings
 from stepwire.srun.diagnosis.read.facts import Facts
 from stepwire.srun.diagnosis.read.ranks import Rank
@@ -37,6 +38,7 @@ def find(facts: Facts) -> Findings:
         remarks.append(f"{words}: {error.text}")
     elif facts.now and crashes and not facts.faults:
         error, rank = crashes[-1]
-        remarks.append(f"a thread or a child of {_who(rank)} has crashed: {error.text}")
+        remark = f"a thread or a child of {_who(rank)} has crashed: {error.text}"
+        yield Finding("unknown", [], "", remark=remark, source=crashed_child.SOURCE)
     for remark in remarks:
         yield Finding("unknown", [], "", remark=remark)

@@ -46,7 +46,10 @@ _ROWS: tuple[tuple[Whose, str], ...] = (
         ("limit", ("df -h .", "quota -s")),
         r"No space left|quota exceeded|exceeded.*quota|inline_container.*(unexpected pos|failed writing)",
     ),
-    (("limit", ("ulimit -a",)), r"Too many open files|start new thread|fork: .*unavailable|size limit exc"),
+    (
+        ("limit", ("ulimit -a",)),
+        r"Too many open files|start new thread|fork: .*unavailable|size limit exc|File too large",
+    ),
     (
         ("code", (_BLOCKING,)),
         r"device-side assert|illegal memory access|misaligned address|block: \[.*Assert",

@@ -140,7 +140,7 @@ def _alike(
 
 
 def with_victims_as_one(groups: Sequence[Group]) -> list[Group]:
-    """The largest group of victims speaks for them all."""
+    """The largest group of victims speaks for them all. Often only rank 0 has lines."""
     victims = [group for group in groups if group.victim]
     if len(victims) < 2:
         return list(groups)
@@ -149,6 +149,7 @@ def with_victims_as_one(groups: Sequence[Group]) -> list[Group]:
         largest,
         tasks=sorted(task for group in victims for task in group.tasks),
         nodes=sorted({node for group in victims for node in group.nodes}, key=natural_key),
+        lines=largest.lines or next((group.lines for group in victims if group.lines), []),
         mixed=len({(group.state, group.exit) for group in victims}) > 1,
     )
     return [

@@ -104,10 +104,10 @@ class Timeline:
         newest = max(self.transcripts, key=lambda each: each.times_ns[-1], default=Transcript())
         return _usual_pause_seconds(newest.times_ns)
 
-    def last_step(self) -> list[tuple[int, str]]:
-        """Its time and words such as `step 1200`, if there is one."""
-        found = []
-        for each in self.transcripts[:_SEARCHED_TRANSCRIPTS]:
+    def last_step(self, ranks: Sequence[Rank] = ()) -> list[tuple[int, str]]:
+        """Its time and words such as `step 1200`, if there is one. Of `ranks`, if any of them has written."""
+        found, own = [], [each for rank in ranks for each in rank.transcripts]
+        for each in (own or self.transcripts)[:_SEARCHED_TRANSCRIPTS]:
             matches = list(STEP.finditer(each.text, max(0, each.size - _RECENT_CHARACTERS)))
             found += [(each.time_at(match.start()), step_in(match[0])) for match in matches[-1:]]
         return sorted(found)[-1:]

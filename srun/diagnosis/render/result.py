@@ -125,7 +125,9 @@ def _with_python(verdict: Verdict, python: Python) -> Verdict:
     path = printable(python.path)
     advice = [f"{shlex.quote(path)} -m pip list"] * ("pip" in python.packages)
     return replace(
-        verdict, evidence=[*verdict.evidence, f"its Python was {path}"], advice=[*advice, *verdict.advice]
+        verdict,
+        evidence=[*verdict.evidence, f"the step was started with {path}"],
+        advice=[*advice, *verdict.advice],
     )
 
 

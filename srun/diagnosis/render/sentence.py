@@ -62,7 +62,8 @@ def _evidence(step: Decision, finding: Finding) -> list[str]:
         lines.append("that is its local rank: the log does not say on which node")
     if finding.kind in ("hang", "ended", "healthy", "unknown") and not facts.completed:
         timed = facts.timeline.timed and not (facts.outcome and facts.outcome.state == UNKNOWN)
-        for time_ns, last in facts.timeline.last_step():
+        unfinished = [rank for rank in facts.ranks if rank.state != "completed"]
+        for time_ns, last in facts.timeline.last_step(unfinished):
             lines.append(f"the last progress was {last}{f', at {_clock(time_ns)}' * timed}")
     if case.then and case.saved and finding.basis is facts.look:
         quiet = age_text(case.saved.quiet_seconds)

@@ -16,7 +16,7 @@ from stepwire.schemas.ids import StepKey
 from stepwire.schemas.steps import Placement, StepInfo, StreamState, TaskState
 from stepwire.srun.diagnosis import remembered
 from stepwire.srun.diagnosis.gather.tails import visible_lines
-from stepwire.srun.diagnosis.read.groups import group_tasks
+from stepwire.srun.diagnosis.read.groups import group_tasks, with_victims_as_one
 from stepwire.srun.reading.overview import all_jobs
 from tests.support import Fabric, wait_until
 
@@ -297,6 +297,55 @@ def test_jobs_shows_each_cause_and_remembers_it(cluster, monkeypatch):
     (cluster.home / "causes").write_bytes(b"damaged")
     causes, unread = remembered.causes_of(all_jobs("local"))
     assert unread and not any(causes)
+
+
+LOADER = """
+import multiprocessing, os, sys, time
+def load(queue, rank):
+    for n in range(int(sys.argv[1]) if rank else 5):
+        queue.put(n)
+    raise OSError("image file is truncated") if rank else SystemExit
+queue, rank = multiprocessing.Queue(int(sys.argv[2])), int(os.environ["SLURM_PROCID"])
+multiprocessing.get_context("fork").Process(target=load, args=(queue, rank), daemon=True).start()
+for step in range(1, 6 + 1000 * rank):
+    queue.get(); time.sleep(0.15); print("step", step if rank else step + 500, flush=True)
+"""
+
+
+@pytest.mark.parametrize(("batches", "prefetched"), [(12, 2), (40, 40)], ids=["at once", "long before"])
+def test_a_rank_that_waits_for_its_crashed_loader_is_named(cluster, batches, prefetched):
+    words = [sys.executable, "-c", LOADER, str(batches), str(prefetched)]
+    step = cluster.out("srun", "--detach", "-n2", *words).strip()
+    wait_until(lambda: f"step {batches}\n" in cluster.out("logs", step, "--rank=1", check=False))
+
+    def stalled():
+        found = json.loads(cluster.out("why", "--json", step))["verdict"]
+        return found if found["kind"] != "healthy" else None
+
+    found = wait_until(stalled)
+    assert f"the last progress was step {batches}" in str(found["evidence"])
+    if prefetched > 10:
+        assert not found["ranks"] and found["summary"].endswith("all but rank 1 have completed")
+    else:
+        assert (found["kind"], found["ranks"], found["fault"]) == ("hang", [1], "code")
+    cluster.run("scancel", step)
+    cluster.run("wait", step, "--for=end", check=False)
+    assert stalled()["cause"] == ("cancelled" if prefetched > 10 else "OSError: image file is truncated")
+
+
+def test_a_listing_shows_the_failure_that_a_script_went_past(cluster):
+    for script in ("srun sh -c 'echo KeyError: 7; exit 1'; true", "srun true"):
+        cluster.run("sbatch", "-W", "--wrap", script)
+    *_, failed, good = map(json.loads, cluster.out("jobs", "--json").splitlines())
+    assert (failed["state"], failed["cause"]) == ("COMPLETED", "KeyError: 7") and good["fault"] is None
+
+
+def test_victims_show_the_lines_of_the_one_who_writes():
+    info = StepInfo(key=StepKey(1, 0), name="train", task_count=4, started_ns=NOW - 10**9)
+    state = first_state(info, [Placement("n1", (0, 1, 2, 3))])
+    state.sources[0].joined_ns, state.streams[2] = 1, StreamState(last_output_ns=NOW)
+    groups = with_victims_as_one(group_tasks(state, {1: ["step 9"]}, now_ns=NOW, blamed=[3]))
+    assert [(group.tasks, group.lines) for group in groups] == [([3], []), ([0, 1, 2], ["step 9"])]
 
 
 def test_what_did_not_stop_a_job_is_mentioned(cluster):

@@ -3,6 +3,8 @@
 import json
 import sys
 
+from stepwire.daemons.store.runs import read_run_file
+from stepwire.fabric.journal.disk import LocalDisk
 from stepwire.srun.comparison.result import Change
 from stepwire.srun.comparison.screen import in_brief
 from tests.comparing import check_two_runs
@@ -34,11 +36,12 @@ def test_a_failed_import_names_the_python_that_ran(fabric):
         return json.loads(fabric.out("why", "--json"))["verdict"]
 
     submit(fabric, f"srun {sys.executable} -c 'import absent'")
-    wait_until(lambda: f"its Python was {sys.executable}" in verdict()["evidence"])
+    wait_until(lambda: f"the step was started with {sys.executable}" in verdict()["evidence"])
     assert verdict()["advice"][0] == f"{sys.executable} -m pip list"
-    submit(fabric, f"{sys.executable} -V; /usr/bin/python3 -c 'import absent'")
+    job = submit(fabric, f"{sys.executable} -V; /usr/bin/python3 -c 'import absent'")
+    wait_until(lambda: read_run_file(LocalDisk(str(fabric.home / "jobs")), f"{job}/run.batch@0")[0].python)
     among_others = verdict()
-    assert "absent" in among_others["cause"] and "its Python" not in str(among_others)
+    assert "absent" in among_others["cause"] and "started with" not in str(among_others)
 
 
 def test_two_runs_differ_in_what_was_changed_and_why_says_so(fabric):

@@ -150,6 +150,7 @@ CASES = {
         traceback("RuntimeError: CUDA error: unspecified launch failure"),
         "error", [], [], "unknown", "BLOCKING",
     ),
+    "a limit on files": (traceback("OSError: [Errno 27] File too large"), "error", [], [], "limit", "ulimit"),
     "a full disk": (
         traceback("OSError: [Errno 122] Disk quota exceeded"),
         "error", [], [], "limit", "quota -s",

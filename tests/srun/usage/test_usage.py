@@ -177,7 +177,7 @@ def test_an_array_gets_flags_that_fit_its_largest_member(inside):
     wait_until(lambda: [each.memory_peak_bytes > 200 << 20 for each in stepwire.usage(job).ranks] == [0, 1])
     running = stepwire.usage(job)
     assert not any(flag.startswith("--time") for flag in running.advice)
-    assert "not every member has completed" in running.notes[-1]
+    assert "not every member has completed" in running.notes[0]
     inside.touch("seen")
     stepwire.wait(job)
     whole, small, large = (stepwire.usage(job + task) for task in ("", "_0", "_1"))
