@@ -24,7 +24,14 @@ from stepwire.srun.reading.selection import select
 from stepwire.srun.reading.targets import Target
 from stepwire.srun.views.colours import wants_colour
 from stepwire.srun.views.completion import complete_target
-from stepwire.srun.views.curves import Style, chart_lines, position_lines, table_lines, warning_lines
+from stepwire.srun.views.curves import (
+    Style,
+    best_lines,
+    chart_lines,
+    position_lines,
+    table_lines,
+    warning_lines,
+)
 
 _LISTED_NAMES = 20
 
@@ -162,6 +169,7 @@ def _screen(
         yield from table_lines(sorted_by(sweep, sort) if sort else sweep, runs, style.coloured)
     else:
         yield from position_lines(runs[0], style.coloured)
+        yield from best_lines(runs[0], wanted)
     yield from warning_lines(runs, shown)
     if not shown:
         yield "no number changes from step to step, so there is no curve"

@@ -7,7 +7,13 @@ from msgspec import Struct
 from stepwire.schemas.text import clip, printable
 from stepwire.srun.progress.plot import BORDER_MARKS, Chart
 from stepwire.srun.progress.result import RunCurves, Series, Sweep
-from stepwire.srun.progress.scales import has_outlying_member, series_called, warnings_on
+from stepwire.srun.progress.scales import (
+    best_of,
+    has_outlying_member,
+    higher_is_better,
+    series_called,
+    warnings_on,
+)
 from stepwire.srun.views.plots import legend, plot_lines
 from stepwire.srun.views.usage import aligned
 
@@ -100,6 +106,13 @@ def position_lines(run: RunCurves, coloured: bool) -> Iterator[str]:
     words = ", ".join(run.position.words(run.is_running))
     yield f"{legend(printable(run.name), 0, coloured)}  {words}".rstrip()
     yield from (f"    {each}" for each in run.remarks)
+
+
+def best_lines(run: RunCurves, names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        if (series := series_called(run, name, [run])) and (best := best_of(series)):
+            extreme = "highest" if higher_is_better(series.name) else "lowest"
+            yield f"    {printable(name)} was {extreme} at {best[0]:.10g}, with {_number(best[1])}"
 
 
 def warning_lines(runs: Sequence[RunCurves], names: Sequence[str]) -> Iterator[str]:

@@ -80,7 +80,9 @@ def print_errors(target: Target, selection: Selection) -> None:
     meter.make_way(2)
     for _, record, authors in sorted(found.errors.values(), key=lambda each: each[0]):
         steps: set[StepKey] = {author[0] for author in authors}
-        named = following.several_steps and (len(steps) > 1 or not following.from_files)
+        named = following.several_steps and (
+            max(len(steps), len(following.jobs)) > 1 or not following.from_files
+        )
         label = f"[{authors_text(authors, following.step_name if named else None)}] "
         write_all(1, ["".join(f"{label}{line}\n" for line in record).encode()])
     if found.overflowed:

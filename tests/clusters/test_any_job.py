@@ -64,6 +64,9 @@ def test_a_plain_array_is_read_from_its_files(cluster):
         f"{array}_{n}: sample {n}" for n in (0, 1)
     ]
     assert "--array=1\n" in cluster.out("why", array)
+    with open(cluster.cwd / f"slurm-{array}_1.out", "a") as log:
+        log.write("KeyError: 'lr'\n")
+    assert cluster.out("logs", "--errors", array).startswith(f"[{array}_1.")
     assert cluster.run("verify", array, check=False).returncode == 1
 
 

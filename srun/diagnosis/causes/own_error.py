@@ -17,16 +17,18 @@ from stepwire.srun.diagnosis.read.timeline import SECOND_NS
 from stepwire.srun.diagnosis.read.whereabouts import activity, samples
 from stepwire.srun.error_lines import Meaning, Trait
 
+_LIBRARY = re.compile(r'-packages/|/lib(64)?/python|^File "<')
 _NOT_FINITE = re.compile(r"(?i)\b(nan|inf)\b")
 
 
 def of_error(facts: Facts, fault: Fault, error: Error) -> Finding:
     cause = _reason_for_abort(fault.rank, error) if error.is_footer else error.text
+    cause = cause.removeprefix("stepwire: error: ")  # of a program that cannot be run: the fault is not ours
     if Trait.OF_NCCL in error.traits:  # only the first line of a message from C++ has a rank's label
         reasons = (each.text for rank in facts.ranks if rank.is_aside for each in rank.errors)
         cause += next((f". {each}" for each in reasons if each.startswith("Last error: ")), "")
     frames = [line.strip() for line in error.record[:-1] if line.lstrip().startswith('File "')]
-    own = [line for line in frames if "-packages/" not in line and "/lib/python" not in line] or frames
+    own = [line for line in frames if not _LIBRARY.search(line)] or frames
     evidence = [f"raised at {line}" for line in own[-1:]]
     later = [
         each

@@ -21,6 +21,7 @@ class MemberGroup(Struct, frozen=True, kw_only=True):
     state: str
     cause: str
     """That of the first member. The others' differ at most in numbers."""
+    causes_differ: bool = False
 
 
 class ArrayResult(Struct, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class ArrayResult(Struct, frozen=True, kw_only=True):
         lines = []
         for group in self.groups[:_SHOWN_GROUPS]:
             names = f"{self.id}_[{clip(group.indexes, _LIST_CHARACTERS)}]"
+            names += ", alike but for numbers" * group.causes_differ
             text = f"  {group.count} {group.state}: {names}" + (f": {group.cause}" if group.cause else "")
             lines.append(clip(text, columns))
         if hidden := self.groups[_SHOWN_GROUPS:]:
@@ -78,6 +80,7 @@ def group_members(members: Sequence[Job], findings: Mapping[int, Finding]) -> Ar
             count=len(own),
             state=own[0][0].state,
             cause=own[0][1],
+            causes_differ=len({cause for _, cause in own}) > 1,
         )
         for own in ordered
     ]

@@ -111,7 +111,11 @@ def _title(job: Job, diagnosis: Diagnosis) -> str:
         return f"{printable(job.name)}: {counted(len(diagnosis.members), 'writer')}"
     if len(diagnosis.steps) == 1:
         info, outcome = diagnosis.steps[0].info, diagnosis.steps[0].outcome
-        what, name, state = f"step {info.key}", info.name, outcome.state if outcome else "RUNNING"
+        what, name, state = (
+            f"step {step_name(info.key, diagnosis)}",
+            info.name,
+            outcome.state if outcome else "RUNNING",
+        )
     else:
         what, name, state = f"job {job.display_id}", job.name, job.state
         state += f", {len(diagnosis.steps)} steps" if diagnosis.steps else ""

@@ -162,4 +162,9 @@ def verdict_of(choice: Choice, steps: Sequence[Decision]) -> Verdict:
         return replace(verdict, summary=summary, evidence=[verdict.summary, *verdict.evidence])
     # In a file, lines without a label may be any rank's.
     alone = sum(each.state.info.key.job == job.id for each in steps) == 1 and job.kind != "file"
-    return verdict_on(step, choice.finding, _where(choice, steps), alone)
+    verdict = verdict_on(step, choice.finding, _where(choice, steps), alone)
+    unlike = (each for each in choice.decisive if each.finding.cause != choice.finding.cause)
+    if len(choice.by_job) > 1 and (other := next(unlike, None)):
+        whose = f"that is what job {job.display_id} has; job {other.facts.case.job.display_id} has"
+        return replace(verdict, evidence=[f"{whose}: {other.finding.cause}", *verdict.evidence])
+    return verdict

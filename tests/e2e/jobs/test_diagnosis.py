@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -190,7 +191,7 @@ def test_the_jobs_of_an_array_are_compared(cluster):
     odd, rest = [line for line in lines if "batch script" in line]
     assert odd.startswith(f"* batch script of job {job}_2 on ")
     assert rest.startswith(f"  4 batch scripts of jobs {job}_[0-1,3-4]")
-    assert f"\nstep {job + 3}.batch (batch): COMPLETED" in cluster.out("why", f"{job}_3")
+    assert f"\nstep {job}_3.batch (batch): COMPLETED" in cluster.out("why", f"{job}_3")
 
 
 def activities(fabric, step):
@@ -346,6 +347,19 @@ def test_victims_show_the_lines_of_the_one_who_writes():
     state.sources[0].joined_ns, state.streams[2] = 1, StreamState(last_output_ns=NOW)
     groups = with_victims_as_one(group_tasks(state, {1: ["step 9"]}, now_ns=NOW, blamed=[3]))
     assert [(group.tasks, group.lines) for group in groups] == [([3], []), ([0, 1, 2], ["step 9"])]
+
+
+def test_members_whose_errors_differ_in_numbers_are_told_apart(cluster):
+    (cluster.cwd / "vol2").write_bytes(b"\xe9")
+    (cluster.cwd / "read.py").write_text("import sys\nopen(f'vol{sys.argv[1]}', encoding='utf-8').read()\n")
+    script = f"{sys.executable} read.py $SLURM_ARRAY_TASK_ID"
+    job = cluster.out("sbatch", "--parsable", "-W", "-a0-2", "--wrap", script, check=False).strip()
+    said = cluster.out("why", job)
+    assert re.search(f"job {job}_1 has: FileNotFoundError.*vol1", said) and "alike but for numbers" in said
+    said = cluster.out("why", f"{job}_2")
+    assert 'read.py", line 2' in said.splitlines()[1] and f"step {job}_2.batch" in said
+    cluster.run("srun", "./vol2", check=False)
+    assert "failed: execve(): ./vol2: Permission denied" in cluster.out("why")
 
 
 def test_what_did_not_stop_a_job_is_mentioned(cluster):

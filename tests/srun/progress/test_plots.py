@@ -153,3 +153,9 @@ def test_a_member_that_diverged_is_not_the_best():
     members = [Member(name="a", last=math.nan, best=0.1), Member(name="b", last=0.3, best=0.2)]
     sweep = Sweep(metric="loss", higher_is_better=False, settings=[], members=members)
     assert [each.name for each in sorted_by(sweep, "best").members] == ["b", "a"]
+
+
+def test_a_series_that_is_asked_for_gets_its_best_step(fabric):
+    lines = (f"step {n} loss={1 / n:.3f} eval_loss={1 + (n - 40) ** 2 / 99:.3f}\n" for n in range(10, 99, 10))
+    (fabric.cwd / "fit.log").write_text("".join(lines))
+    assert "eval_loss was lowest at 40, with 1\n" in fabric.out("metrics", "fit.log", "-m", "eval_loss")
