@@ -60,13 +60,17 @@ class Chart(Struct, frozen=True):
         return (
             min(xs),
             max(xs) if max(xs) > min(xs) else min(xs) + max(1, abs(xs[0]) / 1e9),
-            min(ys) - margin,
+            0 if self.from_zero and min(ys) == 0 else min(ys) - margin,
             max(ys) + margin,
         )
 
 
 def drawable(value: float) -> bool:
     return math.isfinite(value) and abs(value) < _LARGEST
+
+
+def _label(value: float) -> str:
+    return next(text for digits in (4, 3, 2, 1) if len(text := f"{value:.{digits}g}") < _LABEL_COLUMNS)
 
 
 def draw(chart: Chart, columns: int, rows: int) -> list[Row]:
@@ -106,7 +110,11 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Row]:
     lines: list[Row] = []
     for row in range(height):
         value = bottom if row == height - 1 else top - (top - bottom) * row / (height - 1)
-        axis = f"{10**value if chart.is_log else value:.4g} ┤" if row in (0, height // 2, height - 1) else "│"
+        axis = (
+            f"{_label(10**value if chart.is_log else value)} ┤"
+            if row in (0, height // 2, height - 1)
+            else "│"
+        )
         lines.append([(axis.rjust(_LABEL_COLUMNS + 1), None), *(cell((row, x)) for x in range(width))])
     first, final = f"{left:.10g}", f"{right:.{10 if chart.x_name == 'step' else 5}g}"
     scale = first + chart.x_name.center(max(0, width - len(first) - len(final))) + final

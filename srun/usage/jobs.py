@@ -167,7 +167,8 @@ def usage_of(target: Target, *, ask_slurm: bool = True) -> Usage:
     usage.advice = flags_for(need) if need else []
     if need and usage.advice and not (need.is_whole or need.ran_out_of_memory) and target.step is None:
         unknown = "not every member has completed" if is_array else "the job has not completed"
-        usage.notes.insert(0, f"{unknown}, so no flag is lowered: the busiest part may not have come")
+        note = f"{unknown}, so the flags ask for no less than it had: the busiest part may not have come"
+        usage.notes.insert(0, note)
     return usage
 
 

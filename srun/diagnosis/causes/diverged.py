@@ -12,6 +12,7 @@ def find(facts: Facts) -> Findings:
         cause = f"the loss is {'NaN' if math.isnan(bad.value) else 'infinite'}"
         if step := place_in(bad.line):
             cause += f" from {step}" if bad.exact else f" from {step} or earlier"
-        yield Finding(
-            "diverged", [], cause, cause, [f"first seen in: {bad.line.strip()}"], remark=cause, fault="code"
-        )
+        evidence = [f"first seen in: {bad.line.strip()}"]
+        evidence += [f"it had been far too high since: {bad.rise.strip()}"] * bool(bad.rise)
+        advice = ["stepwire metrics {job} --log"]
+        yield Finding("diverged", [], cause, cause, evidence, remark=cause, fault="code", advice=advice)

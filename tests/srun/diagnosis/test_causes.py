@@ -285,3 +285,11 @@ def test_why_and_metrics_see_the_same_divergence(fabric, loss):
 def test_an_early_error_of_any_known_kind_is_found_in_a_large_file(fabric, error):
     (fabric.cwd / "log").write_text(f"{error}\n" + STEPS * 250_000)
     assert f"the first error in log: {error}" in fabric.out("why", "log")
+
+
+@pytest.mark.parametrize(("losses", "rise"), [([2e8, 3e16], "step 31 "), ([1e-6, 0.9], ""), ([90, 0.5], "")])
+def test_a_divergence_says_since_when_the_loss_was_far_too_high(fabric, losses, rise):
+    values = [*(3 / n for n in range(1, 31)), *losses, "inf", "nan"]
+    (fabric.cwd / "log").write_text("".join(f"step {n} loss {x}\n" for n, x in enumerate(values, 1)))
+    said = fabric.out("why", "log")
+    assert "infinite from step 33" in said and (f"too high since: {rise}" in said) == bool(rise)

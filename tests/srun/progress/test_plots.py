@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from stepwire.srun.comparison.sweep import sorted_by
+from stepwire.srun.progress.plot import Chart
 from stepwire.srun.progress.result import Member, Sweep
 from stepwire.srun.progress.scales import smoothed
+from stepwire.srun.views.plots import plot_lines
 
 
 def write(fabric, name, losses):
@@ -159,3 +161,9 @@ def test_a_series_that_is_asked_for_gets_its_best_step(fabric):
     lines = (f"step {n} loss={1 / n:.3f} eval_loss={1 + (n - 40) ** 2 / 99:.3f}\n" for n in range(10, 99, 10))
     (fabric.cwd / "fit.log").write_text("".join(lines))
     assert "eval_loss was lowest at 40, with 1\n" in fabric.out("metrics", "fit.log", "-m", "eval_loss")
+
+
+def test_axes_stay_straight_and_start_at_zero():
+    lines = plot_lines(Chart([[(0, -1.518e296), (1, 6.747e295)]], "step"), 60, 9, False)
+    assert {re.search("[┤│└]", line).start() for line in lines[:-1]} == {10}
+    assert Chart([[(0, 0), (1, 0)]], "seconds", from_zero=True).bounds()[2:] == (0, 1)
