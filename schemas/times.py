@@ -45,6 +45,11 @@ def format_elapsed(seconds: float | None) -> str:
     return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:{rest:02}"
 
 
+def time_option(seconds: float) -> str:
+    """Always with hours, since a person reads 3:00 as three of them, and Slurm as minutes."""
+    return f"--time={'0:' * (seconds < 3600)}{format_duration(seconds).zfill(5)}"
+
+
 def format_moment(time_ns: int, unknown: str = "Unknown") -> str:
     """In local time. 0 is a moment that has not come yet."""
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time_ns // 10**9)) if time_ns else unknown

@@ -121,7 +121,8 @@ def _print(flags: _Flags, style: Style, found: Target, selection: Selection) -> 
     if flags.errors:
         from stepwire.srun.views.errors import print_errors
 
-        print_errors(found, selection)
+        if not (print_errors(found, selection) or flags.every_job):
+            click.echo("stepwire: no line is known as an error: `stepwire why` says how it went", err=True)
         return
     if (style.clean or flags.grep is None) and not flags.reshapes:
         print_frames(Following(found, selection, follow=flags.follow), style)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stepwire.schemas.times import format_duration
+from stepwire.schemas.times import time_option
 
 _TIME_MARGIN = 1.08
 
@@ -38,7 +38,7 @@ def time_flag(needed_seconds: float) -> str:
     """With a margin, and rounded up as a person would."""
     seconds = needed_seconds * _TIME_MARGIN
     grain = 60 if seconds < 3 * 3600 else 300 if seconds < 5 * 3600 else 600
-    return f"--time={format_duration(math.ceil(seconds / grain) * grain)}"
+    return time_option(math.ceil(seconds / grain) * grain)
 
 
 def place_text(work: Work, done: float) -> str:

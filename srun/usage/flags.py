@@ -5,7 +5,7 @@ from math import ceil
 
 from msgspec import Struct
 
-from stepwire.schemas.times import format_duration
+from stepwire.schemas.times import time_option
 from stepwire.schemas.usage import Request
 
 _MEMORY_MARGIN, _SPARE_KIB = 1.2, 100 * 1024
@@ -82,5 +82,5 @@ def flags_for(need: Need) -> list[str]:
     if need.is_whole and need.seconds:
         seconds = need.seconds * _TIME_MARGIN + _SPARE_SECONDS
         unit = 60 if seconds < 1800 else 900
-        flags.append(f"--time={format_duration(ceil(seconds / unit) * unit)}")
+        flags.append(time_option(ceil(seconds / unit) * unit))
     return flags

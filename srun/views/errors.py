@@ -66,8 +66,8 @@ class _ErrorList:
         self.errors[form] = *min((time_ns, record), (written_ns, lines)), authors
 
 
-def print_errors(target: Target, selection: Selection) -> None:
-    """In the order in which they first appeared."""
+def print_errors(target: Target, selection: Selection) -> bool:
+    """In the order in which they first appeared. Returns whether there were any."""
     reading = Reading(target, selection, follow=False, frames=True, cursors=False)
     found, following = _ErrorList(bool(reading.following.from_files)), reading.following
     for event in reading:
@@ -89,3 +89,4 @@ def print_errors(target: Target, selection: Selection) -> None:
         write_all(
             2, [b"stepwire: there are more distinct errors: narrow the search with --rank or --since\n"]
         )
+    return bool(found.errors)

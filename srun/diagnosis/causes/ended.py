@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from stepwire.daemons.slurm.says.messages import Event
-from stepwire.schemas.times import format_duration
+from stepwire.schemas.times import time_option
 from stepwire.srun.diagnosis.causes.finding import Finding, Findings
 from stepwire.srun.diagnosis.read.blocks import ordinary_lines_after
 from stepwire.srun.diagnosis.read.facts import Facts
@@ -35,7 +35,7 @@ def _twice_the_time(facts: Facts) -> list[str]:
     """A forecast takes its place, where the output tells how much work was left."""
     state = facts.case.state
     limit = state.info.time_limit_seconds if state.met_own_limit else facts.case.job.finite_limit_seconds
-    return ["srun " * state.met_own_limit + f"--time={format_duration(2 * limit)}"] if limit else []
+    return ["srun " * state.met_own_limit + time_option(2 * limit)] if limit else []
 
 
 def find(facts: Facts) -> Findings:

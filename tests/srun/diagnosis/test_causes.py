@@ -293,3 +293,13 @@ def test_a_divergence_says_since_when_the_loss_was_far_too_high(fabric, losses, 
     (fabric.cwd / "log").write_text("".join(f"step {n} loss {x}\n" for n, x in enumerate(values, 1)))
     said = fabric.out("why", "log")
     assert "infinite from step 33" in said and (f"too high since: {rise}" in said) == bool(rise)
+
+
+def test_a_line_without_a_label_is_not_taken_for_the_failed_ranks(fabric):
+    text = "bad mesh\nfile 17\nsrun: error: n1: task 0: Exited with exit code 1\nfile 18\n"
+    (fabric.cwd / "log").write_text(text)
+    assert "may be another rank's" in fabric.out("why", "log")
+    (fabric.cwd / "log").write_text(text + "stepwire: rank 0 on n1 failed: exit code 1, after: bad mesh\n")
+    assert fabric.out("why", "log").startswith("rank 0 on n1 failed: exit code 1, after: bad mesh\n")
+    done = fabric.run("logs", "--errors", "-", input=b"bad mesh\n")
+    assert not done.stdout and b"stepwire why" in done.stderr

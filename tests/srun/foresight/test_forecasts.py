@@ -94,8 +94,8 @@ def test_the_words_and_the_flag():
     )
     assert (forecast.advice, forecast.seconds_left) == (["--time=5:30:00"], 2700)
     assert [time_flag(each) for each in (1, 750, 86400)] == [
-        "--time=1:00",
-        "--time=14:00",
+        "--time=0:01:00",
+        "--time=0:14:00",
         "--time=1-02:00:00",
     ]
 
