@@ -47,6 +47,8 @@ class Group(Struct, frozen=True, kw_only=True):
     """Another task of its step is to blame."""
     mixed: bool = False
     """It joins tasks that ended in different ways."""
+    speaker: int | None = None
+    """The task whose lines these are, if `example` has none."""
 
 
 class _Condition(Struct, frozen=True):
@@ -145,11 +147,13 @@ def with_victims_as_one(groups: Sequence[Group]) -> list[Group]:
     if len(victims) < 2:
         return list(groups)
     largest = max(victims, key=lambda group: len(group.tasks))
+    lender = None if largest.lines else next((group for group in victims if group.lines), None)
     joint = replace(
         largest,
         tasks=sorted(task for group in victims for task in group.tasks),
         nodes=sorted({node for group in victims for node in group.nodes}, key=natural_key),
-        lines=largest.lines or next((group.lines for group in victims if group.lines), []),
+        lines=(lender or largest).lines,
+        speaker=lender.example if lender else None,
         mixed=len({(group.state, group.exit) for group in victims}) > 1,
     )
     return [

@@ -169,7 +169,11 @@ def headline_of(group: Group, diagnosis: Diagnosis) -> str:
         who += of_step if several_steps and (example.step.job != FILES_JOB or example.step.step > 0) else ""
     in_files = all(has_files_for_nodes(state) for state in diagnosis.steps if state.info.key in steps)
     text = f"{'*' if group.odd else ' '} {who}{node_list(group.nodes, in_files)}: {condition(group)}"
-    if len(jobs) > 1 and group.lines and not group.failed_first:
+    if group.speaker is not None:
+        speaker = diagnosis.members[group.speaker]
+        of_its_step = f" of step {step_name(speaker.step, diagnosis)}" * (len(steps) > 1)
+        text += f"; the lines are those of task {speaker.task}{of_its_step}"
+    elif len(jobs) > 1 and group.lines and not group.failed_first:
         text += f"; the lines are those of {_job_list({example.step.job}, diagnosis)}"
     if not group.failed_first or example.step.step == BATCH:
         return text

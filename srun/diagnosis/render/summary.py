@@ -27,7 +27,7 @@ def summary_lines(diagnosis: Diagnosis) -> list[str]:
         example = diagnosis.members[group.example]
         lines.append(f"  {headline(replace(group, tasks=tasks, example=example.task), example.node)}")
         said = group.lines if group.failed_first or group is shown[0] else group.lines[-1:]
-        lines += [f"    | {clip(line, _LINE_CHARACTERS)}" for line in said]
+        lines += [f"    | {clip(line, _LINE_CHARACTERS)}" for line in said if group.speaker is None]
     if others := failed - sum(len(group.tasks) for group in shown):
         lines.append(f"  and {others} more: see `stepwire why {key}`")
     return [f"stepwire: {line}" for line in lines]

@@ -347,6 +347,7 @@ def test_victims_show_the_lines_of_the_one_who_writes():
     state.sources[0].joined_ns, state.streams[2] = 1, StreamState(last_output_ns=NOW)
     groups = with_victims_as_one(group_tasks(state, {1: ["step 9"]}, now_ns=NOW, blamed=[3]))
     assert [(group.tasks, group.lines) for group in groups] == [([3], []), ([0, 1, 2], ["step 9"])]
+    assert groups[1].speaker == 1
 
 
 def test_members_whose_errors_differ_in_numbers_are_told_apart(cluster):
