@@ -1,6 +1,7 @@
 """The files in which a job's folder says what its runs were."""
 
 import re
+from collections.abc import Iterator
 
 import zstandard
 
@@ -34,3 +35,9 @@ def run_files(files: Files, job: int, attempt: int) -> list[str]:
     names = [match[0] for match in matches if match and int(match[1]) == attempt]
     names.sort(key=lambda name: ("batch" not in name, len(name), name))
     return [f"{job}/{name}" for name in names[:_MOST_FILES]]
+
+
+def recorded_steps(files: Files, job: int, attempt: int) -> Iterator[StepRun]:
+    """Of all of the attempt's collectors."""
+    for path in run_files(files, job, attempt):
+        yield from read_run_file(files, path)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from stepwire.daemons.store.runs import read_run_file, run_files
+from stepwire.daemons.store.runs import recorded_steps
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH, StepKey
 from stepwire.schemas.runs import Checkout, StepRun
@@ -48,10 +48,7 @@ class Run:
         return [each for each in found if self.target.step in (None, each.step)]
 
     def _records(self, job: int, attempt: int) -> list[StepRun]:
-        files = self.catalog.files
-        found = {
-            each.step: each for path in run_files(files, job, attempt) for each in read_run_file(files, path)
-        }
+        found = {each.step: each for each in recorded_steps(self.catalog.files, job, attempt)}
         return [found[number] for number in sorted(found)]
 
     @property

@@ -82,13 +82,7 @@ def _settings(runs: dict[str, Run]) -> dict[str, dict[str, str]]:
 def sweep_of(targets: Sequence[Target], runs: Sequence[RunCurves], metric: str | None = None) -> Sweep:
     """`runs` are those of `targets`. The default metric is the training loss. The text holds no secret."""
     metric = metric or next(iter(names_of(runs)), "")
-    jobs = {
-        job.id: replace(
-            target, job=job, attempt=target.attempt if target.one_attempt else job.attempt, whole_array=False
-        )
-        for target in targets
-        for job in target.jobs()
-    }
+    jobs = {job.id: target.of_member(job) for target in targets for job in target.jobs()}
     own = {run.name: jobs[run.job] for run in runs if run.job is not None and run.job in jobs}
     settings = _settings({name: Run(target) for name, target in own.items()})
     masker = Masker([each for target in targets for each in known_secrets(target)] if settings else [])

@@ -86,6 +86,11 @@ class Target(Struct, frozen=True):
             return self.catalog.array_members(array.job)
         return self.jobs() or [self.job]
 
+    def of_member(self, job: Job) -> "Target":
+        """One of its jobs alone, in the attempt that was asked for or else in that job's latest."""
+        attempt = self.attempt if self.one_attempt else job.attempt
+        return replace(self, job=job, attempt=attempt, whole_array=False)
+
     def lacks_id(self, job: Job) -> bool:
         """On Slurm, the members of an array go by its id until they start."""
         shares_id = job.array is not None and job.array.job == job.id and not job.started_ns

@@ -180,8 +180,7 @@ def _of_array(target: Target) -> tuple[Usage, Need | None]:
     for job in (each for each in members if each.started_ns):
         if files_of(target.catalog, job.id):
             target.require_one_job()  # each would cost a call to sacct
-        attempt = target.attempt if target.one_attempt else job.attempt
-        own, need = _of_job(replace(target, job=job, attempt=attempt, whole_array=False), ask_slurm=False)
+        own, need = _of_job(target.of_member(job), ask_slurm=False)
         usage.seconds = max(usage.seconds, own.seconds)
         usage.ranks += own.ranks
         usage.nodes += own.nodes

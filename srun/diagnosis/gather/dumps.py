@@ -12,7 +12,7 @@ import msgspec
 
 from stepwire.daemons.host.deadline import do_on_thread
 from stepwire.daemons.store.catalog import Catalog
-from stepwire.daemons.store.runs import read_run_file, run_files
+from stepwire.daemons.store.runs import recorded_steps
 from stepwire.schemas import limits
 from stepwire.schemas.errors import StepwireError
 from stepwire.schemas.ids import BATCH
@@ -113,11 +113,7 @@ def _variables(case: Case, catalog: Catalog) -> dict[str, str]:
     key, files = case.state.info.key, catalog.files
     found: dict[str, str] = {}
     with suppress(StepwireError, OSError):  # only the owner may read the record
-        runs = {
-            run.step: run
-            for path in run_files(files, key.job, key.attempt)
-            for run in read_run_file(files, path)
-        }
+        runs = {run.step: run for run in recorded_steps(files, key.job, key.attempt)}
         for run in filter(None, map(runs.get, (BATCH, key.step))):
             found |= run.variables | (run.python.variables if run.python else {})
     return found

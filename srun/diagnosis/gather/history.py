@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from stepwire.daemons.slurm.says.messages import CANCELLATIONS, messages_in
 from stepwire.daemons.store.catalog import Catalog
-from stepwire.daemons.store.runs import read_run_file, run_files
+from stepwire.daemons.store.runs import recorded_steps
 from stepwire.fabric.journal.reader import JournalReader
 from stepwire.fabric.journal.records import Record
 from stepwire.schemas import limits
@@ -92,10 +92,9 @@ def start_of_divergence(reader: JournalReader, end: int, case: Case) -> list[Tra
 
 def _python_of(catalog: Catalog, key: StepKey) -> Python | None:
     with suppress(StepwireError, OSError):  # only the job's owner can read its record
-        for path in run_files(catalog.files, key.job, key.attempt):
-            for run in read_run_file(catalog.files, path):
-                if run.step == key.step != BATCH and run.python and _RUNS_PYTHON.match(run.command):
-                    return run.python
+        for run in recorded_steps(catalog.files, key.job, key.attempt):
+            if run.step == key.step != BATCH and run.python and _RUNS_PYTHON.match(run.command):
+                return run.python
     return None
 
 

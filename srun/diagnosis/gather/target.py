@@ -30,8 +30,7 @@ def gather_target(target: Target, *, stacks: bool | None, asked: bool) -> tuple[
         known, visit_error, visited = (None, "", BATCH) if target.whole_array else _visit(target, files)
     keys = target.steps()
     for other in target.jobs(known=[target.job.id]):
-        attempt = target.attempt if target.one_attempt else other.attempt
-        keys += replace(target, job=other, attempt=attempt).steps()
+        keys += target.of_member(other).steps()
     backend = None if files else target.backend
     case = gather_steps(target.catalog, keys, backend, stacks=stacks, asked=asked, known=known)
     for step in case.steps if known else ():
